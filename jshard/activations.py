@@ -1,0 +1,40 @@
+"""Named activations, which a plan's `"@name"` keys pin."""
+
+from collections.abc import Collection
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+
+from jshard.errors import ShardingError, nearest
+from jshard.patterns import matches
+from jshard.plan import Plan
+from jshard.scope import Scope, current_scope
+
+
+def constrain(x: jax.Array, name: str) -> jax.Array:
+    """Name the activation `x`, so that the key `"@name"` pins it. Outside a plan, the identity."""
+    scope = current_scope()
+    if scope is None:
+        return x
+    spec = activation_spec(scope, name, x.shape)
+    return checkpoint_name(x if spec is None else scope.axes.pin(x, spec), f"@{name}")
+
+
+def activation_spec(scope: Scope, name: str, shape: tuple[int, ...]) -> PartitionSpec | None:
+    for rule in scope.activations:
+        if matches(rule.pattern, f"@{name}"):
+            return rule.fit(f"the activation {name}", shape, scope.axes)[0]
+    return None
+
+
+def check_overrides_matched(plan: Plan, names: Collection[str]) -> None:
+    """`names` are those that `checkpoint_name` left in a traced loss."""
+    named = [name for name in names if name.startswith("@")]
+    for rule in plan.activations:
+        if rule.kind == "override" and not any(matches(rule.pattern, name) for name in named):
+            known = f"The nearest names are {nearest(rule.pattern, named)}. " if named else ""
+            raise ShardingError(
+                f"The {rule} matches no activation of this loss. {known}"
+                f"Name one with jshard.constrain(x, {rule.pattern[1:]!r})."
+            )

@@ -1,0 +1,96 @@
+"""Batches: their rows split over the devices, and into microbatches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jshard.errors import ShardingError
+from jshard.mesh import Axes
+from jshard.plan import Plan
+from jshard.specs import spec_of
+from jshard.trees import PyTree, leaves_with_paths
+
+
+def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
+    """Split the rows of every array in `batch` over `replica` and `data`. Scalars are replicated.
+
+    With `local=True` each process gives its own rows, as many as every other process and none the
+    same, on any mesh. Together they make the global batch.
+    """
+    axes = plan.axes
+    processes = len({d.process_index for d in axes.mesh.devices.flat}) if local else 1
+    check_rows(batch, axes, plan.microbatches, processes=processes)
+
+    def place(x: jax.Array) -> jax.Array:
+        sharding = axes.sharding(row_spec(np.ndim(x), axes))
+        if processes > 1 and np.ndim(x):
+            return _from_local_rows(np.asarray(x), sharding, processes)
+        if sharding.is_fully_addressable or isinstance(x, jax.Array):
+            return jax.device_put(x, sharding)
+        # device_put would compare the array between processes, which blocks.
+        return jax.make_array_from_process_local_data(sharding, np.asarray(x), np.shape(x))
+
+    return jax.tree.map(place, batch)
+
+
+def _from_local_rows(rows: np.ndarray, sharding: NamedSharding, processes: int) -> jax.Array:
+    shape = (len(rows) * processes, *rows.shape[1:])
+    needed = {index[0].start for index in sharding.addressable_devices_indices_map(shape).values()}
+    if len(needed) * sharding.shard_shape(shape)[0] == len(rows):
+        return jax.make_array_from_process_local_data(sharding, rows, shape)
+    # The model axis spans processes, so each needs rows that the others hold.
+    devices = sorted(sharding.device_set, key=lambda device: (device.process_index, device.id))
+    by_process = Mesh(np.array(devices).reshape(processes, -1), ("process", "local"))
+    held = NamedSharding(by_process, PartitionSpec("process"))
+    return jax.device_put(jax.make_array_from_process_local_data(held, rows, shape), sharding)
+
+
+def row_spec(rank: int, axes: Axes) -> PartitionSpec:
+    return spec_of([axes.batch] if rank else [])
+
+
+def check_rows(batch: PyTree, axes: Axes, microbatches: int, *, processes: int = 1) -> None:
+    shapes = {path: np.shape(x) for path, x in leaves_with_paths(batch) if np.ndim(x)}
+    if len({shape[0] for shape in shapes.values()}) > 1:
+        listed = ", ".join(f"{path} {shape}" for path, shape in shapes.items())
+        raise ShardingError(
+            f"The batch's arrays differ in their number of rows: {listed}. Give each one a row "
+            "for every example, and close over anything else in the loss."
+        )
+    parts = axes.batch_shards * microbatches
+    for path, shape in shapes.items():
+        rows = shape[0] * processes
+        if rows == 0 or rows % parts:
+            split = axes.describe(axes.batch) + f" x microbatches={microbatches}" * (microbatches > 1)
+            raise ShardingError(
+                f"The batch's {path or 'array'} of shape {shape} has {rows} rows in all, which do "
+                f"not divide over {split}: {rows} % {parts} = {rows % parts}. Use a multiple of "
+                f"{parts} rows, such as {(rows // parts + 1) * parts}."
+            )
+
+
+def pin_rows(batch: PyTree, axes: Axes) -> PyTree:
+    return jax.tree.map(lambda x: axes.pin(jnp.asarray(x), row_spec(np.ndim(x), axes)), batch)
+
+
+def microbatch(batch: PyTree, index: jax.Array | int, count: int, axes: Axes) -> PyTree:
+    """Rows `index::count`: the same rows on every mesh, and already on the right devices."""
+    if count == 1:
+        return batch
+
+    def take(x: jax.Array) -> jax.Array:
+        if x.ndim == 0:
+            return x
+        grouped = x.reshape(len(x) // count, count, *x.shape[1:])
+        return jax.lax.dynamic_index_in_dim(grouped, index, axis=1, keepdims=False)
+
+    return pin_rows(jax.tree.map(take, batch), axes)
+
+
+def cast_floats(tree: PyTree, dtype: jnp.dtype | None) -> PyTree:
+    def cast(x: jax.Array) -> jax.Array:
+        is_floating = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return jnp.asarray(x, dtype) if is_floating else x
+
+    return tree if dtype is None else jax.tree.map(cast, tree)

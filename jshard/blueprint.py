@@ -1,0 +1,59 @@
+"""Parameters as the caller gave them: a tree, its shapes, or a function that builds it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jshard.errors import ShardingError
+from jshard.trees import Leaf, PyTree, describe_leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    structure: Any
+    leaves: list[Leaf]
+    existing: dict[int, Any]  # by position: arrays, or bare shapes
+    build: Callable[[], dict[int, Any]]  # computes all the other leaves
+    activation_names: tuple[str, ...] | None  # if the model declares them
+
+
+def read_blueprint(params: PyTree | Callable[[], PyTree]) -> Blueprint:
+    """Describe `params` without allocating anything."""
+    is_leaf = jax.tree_util.all_leaves([params]) and not isinstance(params, nnx.Module)
+    if not (callable(params) and is_leaf) and not isinstance(params, jax.tree_util.Partial):
+        return _of_tree(params, traced=False)[0]
+    try:
+        return _of_function(params)
+    except ShardingError:
+        raise
+    except ValueError:
+        # An annotated NNX variable shards itself when made, and raises if it finds no mesh. This
+        # is not the first try because the switch is recorded in every variable's metadata.
+        with nnx.use_eager_sharding(False):
+            return _of_function(params)
+
+
+def _of_function(function: Callable[[], PyTree]) -> Blueprint:
+    seen = []
+
+    def build() -> dict[int, Any]:
+        blueprint, computed = _of_tree(function(), traced=True)
+        seen.append(blueprint)
+        return computed
+
+    jitted = jax.jit(build)
+    jitted.trace()
+    return dataclasses.replace(seen[0], build=jitted)
+
+
+def _of_tree(tree: PyTree, *, traced: bool) -> tuple[Blueprint, dict[int, Any]]:
+    values, structure = jax.tree.flatten(tree)
+    if not values:
+        raise ShardingError("There are no parameters. Pass a pytree of arrays.")
+    computed = {i: x for i, x in enumerate(values) if traced and isinstance(x, jax.core.Tracer)}
+    existing = {i: x for i, x in enumerate(values) if i not in computed}
+    names = getattr(type(tree), "activation_names", None)
+    return Blueprint(structure, describe_leaves(tree), existing, dict, names), computed

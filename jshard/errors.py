@@ -1,0 +1,22 @@
+"""What jshard raises and warns of."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardingError(ValueError):
+    """A mistake that the caller can fix. The message names its cause and a fix."""
+
+
+class ShardingWarning(UserWarning):
+    """A layout that works, but wastes memory or devices."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The few known names most like `word`, listed for a message."""
+    return ", ".join(difflib.get_close_matches(word, sorted(set(known)), n=3, cutoff=0))
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
+        raise ShardingError(f"{name}={value!r} is not a whole number of at least 1.")

@@ -1,0 +1,103 @@
+"""What jshard knows of each GPU: how fast it is, and how to describe it to XLA."""
+
+import dataclasses
+from typing import Any
+
+from jshard.errors import ShardingError
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """From the device descriptions that XLA ships, in xla/backends/gpu/target_config."""
+
+    capability: int
+    cores: int
+    fpus_per_core: int
+    clock_ghz: float
+    l2_bytes: int
+    shared_bytes_per_core: int
+    bandwidth: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """One GPU and its links. Rates are per second and per GPU, and are achieved ones."""
+
+    name: str
+    device_kind: str
+    memory_bytes: int
+    peak_flops: float  # dense bfloat16, from the data sheet: the denominator of MFU
+    matmul_flops: float
+    attention_flops: float  # counting causal attention at half
+    memory_bandwidth: float
+    host_bandwidth: float  # a collective's bus bandwidth inside a host
+    network_bandwidth: float  # one adapter's, between hosts
+    chip: Chip
+    collective_latency: float = 30e-6
+    gpus_per_host: int = 8
+
+
+_H100 = Hardware(
+    "h100",
+    "NVIDIA H100 80GB HBM3",
+    memory_bytes=84_929_347_584,
+    peak_flops=989.4e12,
+    matmul_flops=700e12,
+    attention_flops=500e12,
+    memory_bandwidth=2.7e12,
+    host_bandwidth=360e9,
+    network_bandwidth=47e9,
+    chip=Chip(9, 132, 128, 1.98, 52_428_800, 233_472, 3_352_320_000_000),
+)
+# Where nothing was measured, an achieved rate is the H100's share of the data sheet's.
+HARDWARE = {
+    hardware.name: hardware
+    for hardware in (
+        Hardware(
+            "a100",
+            "NVIDIA A100-SXM4-80GB",
+            memory_bytes=85_100_068_864,
+            peak_flops=312e12,
+            matmul_flops=221e12,
+            attention_flops=158e12,
+            memory_bandwidth=1.64e12,
+            host_bandwidth=240e9,
+            network_bandwidth=23.5e9,
+            chip=Chip(8, 108, 64, 1.41, 41_943_040, 167_936, 2_039_040_000_000),
+        ),
+        _H100,
+        dataclasses.replace(
+            _H100,
+            name="h200",
+            device_kind="NVIDIA H200",
+            memory_bytes=151_397_597_184,
+            memory_bandwidth=3.87e12,
+            chip=dataclasses.replace(_H100.chip, bandwidth=4_800_000_000_000),
+        ),
+        Hardware(
+            "b200",
+            "NVIDIA B200",
+            memory_bytes=191_502_876_672,
+            peak_flops=2250e12,
+            matmul_flops=1590e12,
+            attention_flops=1140e12,
+            memory_bandwidth=6.18e12,
+            host_bandwidth=720e9,
+            network_bandwidth=47e9,
+            chip=Chip(10, 148, 128, 1.965, 132_644_864, 233_472, 7_672_320_000_000),
+        ),
+    )
+}
+
+
+def find_hardware(hardware: str | Hardware) -> Hardware:
+    if isinstance(hardware, Hardware):
+        return hardware
+    if str(hardware).lower() not in HARDWARE:
+        raise ShardingError(f"The hardware {hardware!r} is not one of {', '.join(HARDWARE)}.")
+    return HARDWARE[hardware.lower()]
+
+
+def hardware_of(device: Any) -> Hardware | None:
+    """The profile of `device`. PCIe and NVL parts are slower than their namesakes, and have none."""
+    return next((h for h in HARDWARE.values() if h.device_kind == device.device_kind), None)

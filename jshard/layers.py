@@ -1,0 +1,83 @@
+"""The loop over a model's layers, unrolled or scanned, with the plan's remat policy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from jshard.errors import ShardingError
+from jshard.scope import current_scope
+from jshard.trees import PyTree, is_variable
+
+Carry = TypeVar("Carry")
+
+
+def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
+    """cuDNN's forward kernel, whose output and softmax statistics spare it a second run."""
+    return primitive.name.startswith("dot_product_attention_fwd") or (
+        params.get("name") == "jshard.attention"
+    )
+
+
+_policies = jax.checkpoint_policies
+REMAT_POLICIES = {
+    "none": None,
+    "matmuls": _policies.dots_with_no_batch_dims_saveable,
+    "attention": _is_attention,
+    "full": _policies.nothing_saveable,
+}
+
+
+def check_remat(remat: str | None) -> None:
+    if remat is not None and remat not in REMAT_POLICIES:
+        raise ShardingError(f"remat={remat!r} is not one of {', '.join(REMAT_POLICIES)}.")
+
+
+def run_layers(
+    block: Callable[[Any, Carry], Carry],
+    layers: PyTree,
+    x: Carry,
+    *,
+    remat: str | None = None,
+) -> Carry:
+    """Compute `x = block(layer, x)` for each layer in turn.
+
+    A list of layers is unrolled. Anything else is a stack, a pytree whose leaves have a leading
+    layer axis, and is scanned. Under a plan, weights are gathered ahead of their layer either way.
+
+    `remat` defaults to the plan's. Failing that a list saves everything, and a stack saves its
+    matmuls' outputs, since a scan has to copy all that it saves. What `block` writes to a layer's
+    NNX variables is kept.
+    """
+    check_remat(remat)
+    scope = current_scope()
+    is_list = isinstance(layers, Sequence | nnx.List) and not hasattr(layers, "_fields")
+    policy = REMAT_POLICIES[remat or (scope and scope.remat) or ("none" if is_list else "matmuls")]
+
+    def body(x: Carry, layer: PyTree) -> tuple[Carry, dict[int, jax.Array]]:
+        variables = _variables(layer)
+        before = [variable.get_raw_value() for variable in variables]
+        x = block(layer, x)
+        after = [variable.get_raw_value() for variable in variables]
+        return x, {i: value for i, value in enumerate(after) if value is not before[i]}
+
+    step = body if policy is None else jax.checkpoint(body, policy=policy, prevent_cse=is_list)
+    if not is_list:
+        x, written = jax.lax.scan(step, x, layers)
+        _write(layers, written)
+        return x
+    for layer in layers:
+        x, written = step(x, layer)
+        _write(layer, written)
+    return x
+
+
+def _variables(tree: PyTree) -> list[nnx.Variable]:
+    return [node for node in jax.tree.leaves(tree, is_variable) if is_variable(node)]
+
+
+def _write(tree: PyTree, values: dict[int, jax.Array]) -> None:
+    variables = _variables(tree)
+    for i, value in values.items():
+        variables[i].set_raw_value(value)

@@ -1,0 +1,80 @@
+"""A transformer's operations that need care to shard. Outside a plan they are the plain ones."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jshard.absent import attention_stand_in, needs_stand_in
+from jshard.activations import activation_spec, constrain
+from jshard.scope import current_scope
+from jshard.specs import dims_of, spec_of
+
+
+def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The rows of `table` at `tokens`.
+
+    Where the vocabulary is split, each device looks up the rows that it has and the results are
+    added; the table itself does not move. A token outside the table gives NaN.
+    """
+    # XLA fuses these casts away going forward. Going back they sum a common token's many
+    # gradients in float32, where bfloat16 would stop counting.
+    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+    return jnp.take(wide, tokens, axis=0).astype(table.dtype)
+
+
+def cross_entropy(logits: jax.Array, targets: jax.Array, vocabulary: int) -> jax.Array:
+    """Each position's loss in float32. Logits past `vocabulary` are padding.
+
+    It only reduces over the vocabulary, so split logits are never gathered.
+    """
+    ids = jnp.arange(logits.shape[-1])
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    if vocabulary < len(ids):
+        logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
+    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    target_logit = jnp.where(ids == targets[..., None], shifted, 0).sum(axis=-1)
+    losses = jnp.log(jnp.exp(shifted).sum(axis=-1)) - target_logit
+    return jnp.where((targets >= 0) & (targets < vocabulary), losses, jnp.nan)
+
+
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Grouped-query attention over `[batch, seq, heads, head_dim]`, laid out as `"@heads"` says.
+
+    In half precision on an NVIDIA GPU it is cuDNN's flash attention.
+    """
+    scope = current_scope()
+    device = scope.axes.device if scope else jax.devices()[0]
+    implementation: Any = "cudnn" if _has_flash_attention(device, q) else "xla"
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, implementation=implementation
+    )
+    if scope is None:
+        return attend(q, k, v)
+
+    axes = scope.axes
+    spec = activation_spec(scope, "heads", q.shape)
+    if spec is None:
+        spec = spec_of([axes.batch if len(q) % axes.batch_shards == 0 else ()])
+    rows, _, heads, _ = dims_of(spec, 4)
+    # With fewer KV heads than devices, each device takes a copy of those that its queries read.
+    copies = math.lcm(k.shape[2], axes.size(heads)) // k.shape[2]
+    if copies > 1:
+        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
+    q, k, v = (constrain(x, "heads") for x in (q, k, v))
+    if implementation == "xla":
+        return constrain(checkpoint_name(attend(q, k, v), "jshard.attention"), "heads")
+    local = spec_of([rows, (), heads, ()])
+    kernel: Any = attention_stand_in if needs_stand_in(device) else attend
+    out = jax.shard_map(kernel, mesh=axes.mesh, in_specs=local, out_specs=local)(q, k, v)
+    return constrain(out, "heads")
+
+
+def _has_flash_attention(device: Any, q: jax.Array) -> bool:
+    if device is None or device.platform != "gpu" or "NVIDIA" not in device.device_kind:
+        return False
+    is_half, head_dim = q.dtype in (jnp.bfloat16, jnp.float16), q.shape[-1]
+    return is_half and float(device.compute_capability) >= 8 and head_dim in range(8, 129, 8)

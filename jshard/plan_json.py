@@ -1,0 +1,106 @@
+"""A Plan as JSON, and back."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+from jshard.blueprint import read_blueprint
+from jshard.errors import ShardingError
+from jshard.mesh import ROLES, Axes, describe_sizes
+from jshard.plan import Placement, Plan
+from jshard.planner import float_dtype
+from jshard.rules import Rule
+from jshard.specs import dims_of, spec_of
+from jshard.trees import Leaf, PyTree
+
+FORMAT, VERSION = "jshard-plan", 1
+_SETTINGS = ("zero", "microbatches", "remat", "overlap")
+_DTYPES = ("compute_dtype", "reduce_dtype")
+
+
+def plan_to_json(plan: Plan) -> str:
+    dtypes = {name: getattr(plan, name) for name in _DTYPES}
+    return json.dumps(
+        {
+            "format": FORMAT,
+            "version": VERSION,
+            "mesh": dict(plan.mesh.shape),
+            "roles": {role: getattr(plan.axes, role) for role in ROLES},
+            **{name: getattr(plan, name) for name in _SETTINGS},
+            **{name: None if dtype is None else str(dtype) for name, dtype in dtypes.items()},
+            "parameters": [
+                {
+                    **vars(p),
+                    "dtype": str(p.dtype),
+                    "stored": dims_of(p.stored),
+                    "used": dims_of(p.used),
+                    "bytes_per_device": p.stored_bytes(plan.axes),
+                }
+                for p in plan.placements
+            ],
+            "activations": [{**vars(r), "spec": dims_of(r.spec)} for r in plan.activations],
+            "optimizer_bytes": plan.optimizer_bytes,
+            "bytes_per_device": plan.bytes_per_device,
+            "notes": plan.notes,
+        }
+    )
+
+
+def plan_from_json(
+    text: str | bytes, params: PyTree | Callable[[], PyTree], mesh: Mesh | AbstractMesh
+) -> Plan:
+    """The plan that `Plan.to_json` wrote, for the same parameters on a mesh of the same shape."""
+    try:
+        saved = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+            raise ShardingError(
+                f"This is {saved['format']!r} version {saved['version']!r}, and this jshard reads "
+                f"{FORMAT!r} version {VERSION}. Upgrade jshard, or make the plan again."
+            )
+        return _restore(saved, params, mesh)
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ShardingError(f"This is not a whole saved plan: {error!r}.") from error
+
+
+def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -> Plan:
+    if dict(mesh.shape) != saved["mesh"]:
+        raise ShardingError(
+            f"The plan was made for the mesh {describe_sizes(saved['mesh'])}, not "
+            f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
+        )
+    axes, blueprint = Axes.of(mesh, **saved["roles"]), read_blueprint(params)
+    leaves = {leaf.path: leaf for leaf in blueprint.leaves}
+    plan = Plan(
+        axes=axes,
+        structure=blueprint.structure,
+        placements=tuple(_placement(p, leaves.get(p["path"])) for p in saved["parameters"]),
+        activations=tuple(
+            Rule(r["kind"], r["pattern"], spec_of(r["spec"])) for r in saved["activations"]
+        ),
+        **{name: saved[name] for name in _SETTINGS},
+        **{name: float_dtype(name, saved[name]) for name in _DTYPES},
+        notes=tuple(saved["notes"]),
+        optimizer_bytes=saved["optimizer_bytes"],
+    )
+    plan.check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves])
+    return plan
+
+
+def _placement(saved: dict[str, Any], leaf: Leaf | None) -> Placement:
+    # A random key's dtype cannot be made from its name.
+    is_same = leaf is not None and str(leaf.dtype) == saved["dtype"]
+    return Placement(
+        path=saved["path"],
+        shape=tuple(saved["shape"]),
+        dtype=leaf.dtype if leaf and is_same else jnp.dtype(saved["dtype"]),
+        stored=spec_of(saved["stored"]),
+        used=spec_of(saved["used"]),
+        source=saved["source"],
+        trainable=saved["trainable"],
+        stacked=saved["stacked"],
+        tied_to=saved["tied_to"],
+        notes=tuple(saved["notes"]),
+    )

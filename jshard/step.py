@@ -1,0 +1,158 @@
+"""The train step, and other functions of the parameters, under a Plan."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jshard.batch import cast_floats, check_rows, microbatch, pin_rows
+from jshard.errors import ShardingError, require_count
+from jshard.gradients import compute_gradients
+from jshard.loss_scale import next_scale
+from jshard.losses import Mean, is_mean
+from jshard.objective import Objective, assemble, replaced
+from jshard.plan import Plan
+from jshard.planner import float_dtype
+from jshard.scope import following
+from jshard.state import TrainState, state_shardings
+from jshard.trees import PyTree
+from jshard.zero.gathers import place_gathers
+from jshard.zero.tracing import trace
+from jshard.zero.weights import weights_of
+
+Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
+
+_FROM_PLAN: Any = object()
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    tx: optax.GradientTransformation,
+    plan: Plan,
+    *,
+    microbatches: int | None = None,
+    compute_dtype: Any = _FROM_PLAN,
+    rng: jax.Array | None = None,
+) -> Step:
+    """A pure function `step(state, batch) -> (state, metrics)`, to jit with `donate_argnums=0`.
+
+    Args:
+      loss_fn: `loss_fn(params, batch)`, returning a mean loss, a `Mean` or an `Output`. It means
+        what it would on one device, given a whole microbatch.
+      tx: any optax optimizer. It sees the parameter tree with None for each untrained leaf.
+      plan: the layout, the ZeRO stage, and the defaults of the next two.
+      microbatches: how many parts of the batch to run in turn.
+      compute_dtype: what trainable weights and floating batch leaves are cast to, or None.
+      rng: if given, `loss_fn` gets a third argument: a new key for each step and microbatch.
+    """
+    if microbatches is not None:
+        require_count("microbatches", microbatches)
+        plan = dataclasses.replace(plan, microbatches=microbatches)
+    if compute_dtype is not _FROM_PLAN:
+        plan = dataclasses.replace(plan, compute_dtype=float_dtype("compute_dtype", compute_dtype))
+    if not plan.trained:
+        raise ShardingError("No parameter is trainable. Name some in make_plan's trainable=.")
+
+    def train_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        check_rows(batch, plan.axes, plan.microbatches)
+        with following(plan):
+            batch = cast_floats(pin_rows(batch, plan.axes), plan.compute_dtype)
+            key = None if rng is None else jax.random.fold_in(rng, state.step)
+            objective = Objective(loss_fn, plan, jax.tree.structure(state.params))
+            new_state, metrics = _advance(state, objective, tx, batch, key)
+            # The same dtypes and layouts go out as came in, so that one compilation serves a run.
+            new_state = jax.tree.map(_like, new_state, state, state_shardings(state, plan))
+            return new_state, metrics
+
+    return train_step
+
+
+def _like(new: jax.Array, old: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jnp.asarray(new, jax.typeof(old).dtype), sharding)
+
+
+def _advance(
+    state: TrainState,
+    objective: Objective,
+    tx: optax.GradientTransformation,
+    batch: PyTree,
+    key: jax.Array | None,
+) -> tuple[TrainState, dict[str, Any]]:
+    plan, structure = objective.plan, objective.structure
+    leaves = plan.flatten(state.params)
+    masters = [leaves[i] for i in plan.trained]
+    scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
+
+    result = compute_gradients(objective, leaves, batch, key, scale)
+    metrics = jax.tree.map(lambda mean: mean.value, result.means, is_leaf=is_mean)
+    values = [g.astype(master.dtype) for g, master in zip(result.values, masters, strict=True)]
+    gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])
+
+    params = plan.trained_tree(structure, masters)
+    # Optimizers that want these take them by name, and the others ignore them.
+    updates, opt_state = optax.with_extra_args_support(tx).update(
+        gradients,
+        state.opt_state,
+        params,
+        value=metrics["loss"],
+        grad=gradients,
+        value_fn=functools.partial(_loss_at, objective, leaves, batch, key),
+    )
+    trained = jax.tree.leaves(optax.apply_updates(params, updates))
+    leaves = objective.with_trained(replaced(leaves, result.changed), trained)
+    leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]
+    new_state = state.replace(params=structure.unflatten(leaves), opt_state=opt_state)
+
+    if scale is not None:
+        is_finite = jnp.all(jnp.stack([jnp.isfinite(g).all() for g in values]))
+        kept = optax.tree.where(is_finite, new_state, state)
+        new_state = kept.replace(loss_scale=next_scale(scale, state.step, is_finite))
+        metrics.update(loss_scale=scale, skipped=~is_finite)
+    return new_state.replace(step=state.step + 1), metrics
+
+
+def _loss_at(
+    objective: Objective,
+    leaves: Sequence[jax.Array],
+    batch: PyTree,
+    key: jax.Array | None,
+    trained: PyTree,
+) -> jax.Array:
+    """This batch's loss at other weights, for a line search."""
+    plan = objective.plan
+    leaves = objective.with_trained(leaves, jax.tree.leaves(trained))
+    used = [weight.gather(x) for weight, x in zip(weights_of(plan), leaves, strict=True)]
+
+    def loss(index: jax.Array) -> Mean:
+        rows = microbatch(batch, index, plan.microbatches, plan.axes)
+        rows_key = None if key is None else jax.random.fold_in(key, index)
+        return objective.evaluate(used, rows, rows_key)[0]["loss"]
+
+    return jax.tree.map(jnp.sum, jax.lax.map(loss, jnp.arange(plan.microbatches))).value
+
+
+def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    """`fn(params, ...)` with the plan's casts, gathers and constraints, to jit or differentiate.
+
+    Floating arrays among the other arguments are cast as a batch's are.
+    """
+
+    @functools.wraps(fn)
+    def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = plan.flatten(params), jax.tree.structure(params)
+        weights = weights_of(plan)
+        with following(plan):
+            args, kwargs = cast_floats((args, kwargs), plan.compute_dtype)
+            traced = trace(
+                lambda used: fn(assemble(plan, structure, used), *args, **kwargs),
+                [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
+            )
+            program = traced.program()
+            place_gathers(program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap)
+            return jax.tree.unflatten(jax.tree.structure(traced.output_shapes), program(*leaves))
+
+    return applied

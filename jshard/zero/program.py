@@ -1,0 +1,100 @@
+"""A traced computation as a list of operations that is easy to rearrange, and to run again."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A variable. A later operation may assign it again."""
+
+    shape: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    run: Callable[..., Sequence[Any]]
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+    constants: dict[Value, Any]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        values = {**self.constants, **dict(zip(self.inputs, args, strict=True))}
+        for op in self.ops:
+            results = op.run(*(values[x] for x in op.inputs))
+            values.update(zip(op.outputs, results, strict=True))
+        return [values[x] for x in self.outputs]
+
+    def insert(self, before: Mapping[int, Iterable[Op]]) -> None:
+        """Add operations ahead of those at the given positions. `len(ops)` is the end."""
+        old, self.ops = self.ops, []
+        for position in range(len(old) + 1):
+            self.ops += [*before.get(position, ()), *old[position : position + 1]]
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """A scan. Its inputs are constants, carries, then stacks; its outputs carries, then stacks."""
+
+    body: Program
+    constant_count: int
+    carry_count: int
+    length: int
+    reverse: bool
+    unroll: int
+
+    @property
+    def first_stack(self) -> int:
+        return self.constant_count + self.carry_count
+
+    def __call__(self, *args: Any) -> list[Any]:
+        def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = self.body(*args[: self.constant_count], *carries, *slices)
+            return results[: self.carry_count], results[self.carry_count :]
+
+        carries, stacks = jax.lax.scan(
+            step,
+            list(args[self.constant_count : self.first_stack]),
+            list(args[self.first_stack :]),
+            length=self.length,
+            reverse=self.reverse,
+            unroll=self.unroll,
+        )
+        return [*carries, *stacks]
+
+
+def single(name: str, inputs: Sequence[Value], output: Value, function: Callable[..., Any]) -> Op:
+    """An operation with one result."""
+    return Op(name, list(inputs), [output], lambda *args: [function(*args)])
+
+
+def barrier(inputs: Sequence[Value], outputs: Sequence[Value] | None = None) -> Op:
+    """No use of any output starts until every input is ready. It costs nothing at run time."""
+    return Op(
+        "barrier",
+        list(inputs),
+        list(inputs if outputs is None else outputs),
+        lambda *args: jax.lax.optimization_barrier(args),
+    )
+
+
+def main_input(op: Op, ignored: Collection[Value]) -> Value | None:
+    """The largest array that `op` computes on: a barrier that holds it holds `op` back."""
+    inputs = op.inputs
+    if isinstance(op.run, Loop):
+        inputs = inputs[op.run.constant_count : op.run.first_stack]
+    arrays = [x for x in inputs if x.shape and x not in ignored]
+    return max(arrays, key=lambda x: math.prod(x.shape), default=None)

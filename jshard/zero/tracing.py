@@ -1,0 +1,133 @@
+"""From a function to a Program. All that depends on the form of JAX's jaxprs is here."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from jshard.trees import PyTree
+from jshard.zero.program import Loop, Op, Program, Value, barrier
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    jaxpr: Any
+    output_shapes: PyTree
+
+    def program(self) -> Program:
+        """A new Program of the flattened arguments and results, with calls inlined."""
+        return _convert(self.jaxpr)
+
+    @property
+    def names(self) -> set[str]:
+        """The labels given by `checkpoint_name`."""
+        return {e.params["name"] for e in _equations(self.jaxpr) if e.primitive.name == "name"}
+
+    @property
+    def has_remat(self) -> bool:
+        return any(e.primitive is core.primitives.remat_p for e in _equations(self.jaxpr))
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    return Traced(*jax.make_jaxpr(function, return_shape=True)(*args))
+
+
+def _open(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """Until jax 0.11 a jaxpr's constants were held by a wrapper."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    if "num_consts" in params:  # jax 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def _value(variable: Any) -> Value:
+    return Value(tuple(getattr(variable.aval, "shape", ())))
+
+
+def _convert(jaxpr: Any) -> Program:
+    program = Program([_value(x) for x in _open(jaxpr)[0].invars], [], [], {})
+    program.outputs = _inline(program, jaxpr, program.inputs, source_info_util.new_name_stack())
+    return program
+
+
+def _inline(program: Program, closed: Any, args: Sequence[Value], scope: Any) -> list[Value]:
+    jaxpr, constants = _open(closed)
+    values = dict(zip(jaxpr.invars, args, strict=True))
+
+    def constant(variable: Any, content: Any) -> Value:
+        value = _value(variable)
+        program.constants[value] = content
+        return value
+
+    def read(atom: Any) -> Value:
+        return constant(atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    values.update((x, constant(x, c)) for x, c in zip(jaxpr.constvars, constants, strict=True))
+    for equation in jaxpr.eqns:
+        inputs, params = [read(x) for x in equation.invars], equation.params
+        inner_scope = scope + equation.source_info.name_stack
+        if _is_plain_jit(equation):
+            outputs = _inline(program, params["jaxpr"], inputs, inner_scope)
+        elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
+            inputs = _fence(program, inputs, params["prevent_cse"])
+            outputs = _inline(program, params["jaxpr"], inputs, inner_scope)
+        else:
+            outputs = [_value(x) for x in equation.outvars]
+            if equation.primitive is core.primitives.scan_p:
+                run: Callable[..., Sequence[Any]] = Loop(
+                    _convert(params["jaxpr"]),
+                    *_scan_counts(params),
+                    params["length"],
+                    params["reverse"],
+                    params["unroll"],
+                )
+            else:
+                run = _rebind(equation, inner_scope)
+            program.ops.append(Op(equation.primitive.name, inputs, outputs, run, params))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(x) for x in jaxpr.outvars]
+
+
+def _is_plain_jit(equation: Any) -> bool:
+    if equation.primitive is not core.primitives.jit_p:
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return not any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+
+
+def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Value]:
+    """Keep what remat recomputes apart from the forward pass, as JAX's own lowering does."""
+    flags = prevent_cse if isinstance(prevent_cse, tuple) else (prevent_cse,) * len(inputs)
+    fenced = {x: Value(x.shape) for x, flag in zip(inputs, flags, strict=True) if flag}
+    if fenced:
+        program.ops.append(barrier(list(fenced), list(fenced.values())))
+    return [fenced.get(x, x) for x in inputs]
+
+
+def _rebind(equation: Any, scope: Any) -> Callable[..., Sequence[Any]]:
+    primitive = equation.primitive
+
+    def run(*args: Any) -> Sequence[Any]:
+        # The user's source line and scopes go on into the compiled program.
+        origin = source_info_util.user_context(
+            equation.source_info.traceback,
+            name_stack=source_info_util.current_name_stack() + scope,
+        )
+        with origin, equation.ctx.manager:
+            result = primitive.bind(*args, **primitive.get_bind_params(equation.params))
+        return result if primitive.multiple_results else [result]
+
+    return run

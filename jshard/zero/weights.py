@@ -1,0 +1,102 @@
+"""One weight's collectives: the gather that fetches it, and the sum that returns its gradient."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jshard.mesh import Axes
+from jshard.plan import Plan
+from jshard.specs import axes_in, dims_of, one_layer, shard_size, spec_of
+
+# Below this a collective is all latency, so such arrays travel together, once a step.
+_SMALL_BYTES = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    path: str
+    shape: tuple[int, ...]
+    stored: PartitionSpec
+    used: PartitionSpec
+    dtype: Any  # in the computation
+    reduce_dtype: Any
+    is_gathered: bool
+    is_small: bool
+    axes: Axes
+
+    @property
+    def used_bytes(self) -> int:
+        return shard_size(self.shape, self.used, self.axes) * self.dtype.itemsize
+
+    @property
+    def layer(self) -> "Weight | None":
+        """One slice of the leading dimension, if every device holds a part of each."""
+        if not self.shape or self.axes.size(dims_of(self.stored)[0]) > 1:
+            return None
+        stored, used = one_layer(self.stored), one_layer(self.used)
+        return dataclasses.replace(self, shape=self.shape[1:], stored=stored, used=used)
+
+    @property
+    def partial_spec(self) -> PartitionSpec:
+        """The layout of a gradient that has a leading dimension of one addend for each shard."""
+        return spec_of([self.axes.batch, *dims_of(self.used)])
+
+    def gather(self, master: jax.Array) -> jax.Array:
+        """stored -> used. Unless the cast is pinned to the shard, XLA gathers in float32."""
+        with jax.named_scope(f"gather[{self.path}]"):
+            cast = master if master.dtype == self.dtype else master.astype(self.dtype)
+            return self.axes.pin(self.axes.pin(cast, self.stored), self.used)
+
+    def reduce(self, partial: jax.Array) -> jax.Array:
+        """partial -> stored: a reduce-scatter over the axes that split it, then an all-reduce."""
+        axes, dims = self.axes, list(dims_of(self.used))
+        scatters = [
+            (name, i)
+            for i, names in enumerate(dims_of(self.stored))
+            for name in names
+            if name in axes.batch
+        ]
+        for name, i in scatters:
+            dims[i] += (name,)
+        copied_over = tuple(name for name in axes.batch if name not in axes_in(self.stored))
+
+        def add_up(addends: jax.Array) -> jax.Array:
+            total = addends[0].astype(self.reduce_dtype)
+            for name, i in scatters:
+                total = jax.lax.psum_scatter(total, name, scatter_dimension=i, tiled=True)
+            return jax.lax.psum(total, copied_over)
+
+        with jax.named_scope(f"reduce[{self.path}]"):
+            summed = jax.shard_map(
+                add_up, mesh=axes.mesh, in_specs=self.partial_spec, out_specs=spec_of(dims)
+            )(partial)
+            return axes.pin(summed, self.stored)
+
+    def store(self, gradient: jax.Array) -> jax.Array:
+        """A whole gradient -> stored, by whichever collective the partitioner picks."""
+        with jax.named_scope(f"reduce[{self.path}]"):
+            return self.axes.pin(gradient, self.stored)
+
+
+def weights_of(plan: Plan) -> list[Weight]:
+    """A Weight for each leaf of the plan."""
+    sizes = [p.layer_size * plan.compute_dtype_of(p).itemsize for p in plan.placements]
+    # In a model of nothing but small matrices, those are still what ZeRO is for.
+    small = min(_SMALL_BYTES, math.ceil(max(sizes) / 16))
+    return [
+        Weight(
+            path=p.path,
+            shape=p.shape,
+            stored=p.stored,
+            used=p.used,
+            dtype=plan.compute_dtype_of(p),
+            reduce_dtype=plan.compute_dtype_of(p) if plan.reduce_dtype is None else plan.reduce_dtype,
+            is_gathered=p.is_gathered(plan.axes),
+            is_small=size < small,
+            axes=plan.axes,
+        )
+        for p, size in zip(plan.placements, sizes, strict=True)
+    ]

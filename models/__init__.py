@@ -1,0 +1,7 @@
+"""Llama and GPT-2 in Flax NNX, with their rule tables and their Hugging Face checkpoints."""
+
+from jshard.models.decoder import loss
+from jshard.models.families import PRESETS, create, rules
+from jshard.models.hub import load
+
+__all__ = ["PRESETS", "create", "load", "loss", "rules"]

@@ -1,0 +1,105 @@
+"""Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jshard
+from jshard import ops
+from jshard.errors import require_count
+from jshard.models.decoder import Config, Decoder, add, dense, normalize
+
+
+@dataclasses.dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's: slow rotations are stretched by `factor`, and fast ones are left alone."""
+
+    factor: float
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_context: int = 8192
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LlamaConfig(Config):
+    kv_heads: int
+    head_dim: int
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("kv_heads", self.kv_heads)
+        require_count("head_dim", self.head_dim)
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise jshard.ShardingError(
+                f"kv_heads={self.kv_heads} must divide heads={self.heads}, and "
+                f"head_dim={self.head_dim} must be even."
+            )
+
+
+def rope_frequencies(config: LlamaConfig) -> np.ndarray:
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if scaling := config.rope_scaling:
+        turns = frequencies * scaling.original_context / (2 * math.pi)
+        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        frequencies *= kept + (1 - kept) / scaling.factor
+    return frequencies.astype(np.float32)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turn each pair (i, i + head_dim / 2) of `[batch, seq, heads, head_dim]` by its angle."""
+    a, b = jnp.split(x, 2, axis=-1)
+    halves = [a * cos - b * sin, b * cos + a * sin]
+    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
+
+
+class Attention(nnx.Module):
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.q = dense(c.width, (c.heads, c.head_dim), rngs)
+        self.k = dense(c.width, (c.kv_heads, c.head_dim), rngs)
+        self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs)
+        self.o = dense((c.heads, c.head_dim), c.width, rngs, scale=(2 * c.layers) ** -0.5)
+
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        q, k, v = rotate(self.q(x), cos, sin), rotate(self.k(x), cos, sin), self.v(x)
+        return self.o(ops.causal_attention(q, k, v))
+
+
+class SwiGLU(nnx.Module):
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.gate = dense(c.width, c.mlp_width, rngs)
+        self.up = dense(c.width, c.mlp_width, rngs)
+        self.down = dense(c.mlp_width, c.width, rngs, scale=(2 * c.layers) ** -0.5)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jshard.constrain(jax.nn.silu(self.gate(x)) * self.up(x), "mlp"))
+
+
+class Block(nnx.Module):
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.attn_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.attn = Attention(c, rngs)
+        self.mlp_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.mlp = SwiGLU(c, rngs)
+
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        x = add(x, self.attn(normalize(self.attn_norm, x), cos, sin))
+        return add(x, self.mlp(normalize(self.mlp_norm, x)))
+
+
+class Llama(Decoder):
+    def __init__(self, config: LlamaConfig, rngs: nnx.Rngs, *, scan: bool = False) -> None:
+        super().__init__(config, Block, rngs, scan)
+        self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+
+    def features(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+        angles = jnp.arange(tokens.shape[1])[:, None, None] * rope_frequencies(self.config)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        x = jshard.constrain(self.embed_tokens(tokens), "residual")
+        x = jshard.run_layers(lambda block, x: block(x, cos, sin), self.layers, x)
+        return normalize(self.norm, x)

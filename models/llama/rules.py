@@ -1,0 +1,21 @@
+"""Llama's layout. ZeRO adds `data` to these, so the one table gives FSDP, TP or both."""
+
+from jax.sharding import PartitionSpec as P
+
+from jshard.models.family import ACTIVATION_RULES, vocabulary_rules
+from jshard.models.llama.model import LlamaConfig
+
+
+def rules(config: LlamaConfig) -> dict[str, P]:
+    return {
+        **vocabulary_rules(config),
+        "layers/*/attn/q/kernel": P(None, "model", None),  # width, heads, head_dim
+        "layers/*/attn/k/kernel": P(None, "model", None),
+        "layers/*/attn/v/kernel": P(None, "model", None),
+        "layers/*/attn/o/kernel": P("model", None, None),  # heads, head_dim, width
+        "layers/*/mlp/gate/kernel": P(None, "model"),
+        "layers/*/mlp/up/kernel": P(None, "model"),
+        "layers/*/mlp/down/kernel": P("model", None),
+        "**/*norm/scale": P(),
+        **ACTIVATION_RULES,
+    }
