@@ -81,7 +81,9 @@ def _opaque(direction: str, results: list[jax.ShapeDtypeStruct], *operands: jax.
     with jax.named_scope(f"{STAND_IN_SCOPE}_{direction}"):
         arrays = jax.ffi.ffi_call(STAND_IN_TARGET, results)(*operands)
     varying = jax.typeof(operands[0]).mat.varying
-    return [jax.lax.pcast(x, tuple(varying - jax.typeof(x).mat.varying), to="varying") for x in arrays]
+    return [
+        jax.lax.pcast(x, tuple(varying - jax.typeof(x).mat.varying), to="varying") for x in arrays
+    ]
 
 
 def _shape(x: jax.Array) -> jax.ShapeDtypeStruct:

@@ -1,12 +1,15 @@
 """Batches: their rows split over the devices, and into microbatches."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jshard.absent import is_absent
 from jshard.errors import ShardingError
-from jshard.mesh import Axes
+from jshard.mesh import Axes, by_host
 from jshard.plan import Plan
 from jshard.specs import spec_of
 from jshard.trees import PyTree, leaves_with_paths
@@ -17,13 +20,19 @@ def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
 
     With `local=True` each process gives its own rows, as many as every other process and none the
     same, on any mesh. Together they make the global batch.
+
+    Given shapes, or a mesh of absent devices, it returns shapes to compile a step with.
     """
     axes = plan.axes
+    axes.require_devices()
     processes = len({d.process_index for d in axes.mesh.devices.flat}) if local else 1
     check_rows(batch, axes, plan.microbatches, processes=processes)
 
-    def place(x: jax.Array) -> jax.Array:
+    def place(x: Any) -> Any:
         sharding = axes.sharding(row_spec(np.ndim(x), axes))
+        if isinstance(x, jax.ShapeDtypeStruct) or is_absent(axes.device):
+            shape = (len(x) * processes, *x.shape[1:]) if np.ndim(x) else ()
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(x), sharding=sharding)
         if processes > 1 and np.ndim(x):
             return _from_local_rows(np.asarray(x), sharding, processes)
         if sharding.is_fully_addressable or isinstance(x, jax.Array):
@@ -36,11 +45,12 @@ def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
 
 def _from_local_rows(rows: np.ndarray, sharding: NamedSharding, processes: int) -> jax.Array:
     shape = (len(rows) * processes, *rows.shape[1:])
-    needed = {index[0].start for index in sharding.addressable_devices_indices_map(shape).values()}
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    needed = {index[0].start for index in indices if index}
     if len(needed) * sharding.shard_shape(shape)[0] == len(rows):
         return jax.make_array_from_process_local_data(sharding, rows, shape)
     # The model axis spans processes, so each needs rows that the others hold.
-    devices = sorted(sharding.device_set, key=lambda device: (device.process_index, device.id))
+    devices = by_host(sharding.device_set)
     by_process = Mesh(np.array(devices).reshape(processes, -1), ("process", "local"))
     held = NamedSharding(by_process, PartitionSpec("process"))
     return jax.device_put(jax.make_array_from_process_local_data(held, rows, shape), sharding)
@@ -62,7 +72,9 @@ def check_rows(batch: PyTree, axes: Axes, microbatches: int, *, processes: int =
     for path, shape in shapes.items():
         rows = shape[0] * processes
         if rows == 0 or rows % parts:
-            split = axes.describe(axes.batch) + f" x microbatches={microbatches}" * (microbatches > 1)
+            split = axes.describe(axes.batch) + f" x microbatches={microbatches}" * (
+                microbatches > 1
+            )
             raise ShardingError(
                 f"The batch's {path or 'array'} of shape {shape} has {rows} rows in all, which do "
                 f"not divide over {split}: {rows} % {parts} = {rows % parts}. Use a multiple of "

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jshard.errors import ShardingError
 from jshard.trees import Leaf, PyTree, describe_leaves
+from jshard.zero.tracing import trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +45,8 @@ def _of_function(function: Callable[[], PyTree]) -> Blueprint:
         seen.append(blueprint)
         return computed
 
-    jitted = jax.jit(build)
-    jitted.trace()
-    return dataclasses.replace(seen[0], build=jitted)
+    traced = trace(build)
+    return dataclasses.replace(seen[0], build=traced.evaluate)
 
 
 def _of_tree(tree: PyTree, *, traced: bool) -> tuple[Blueprint, dict[int, Any]]:

@@ -94,10 +94,9 @@ def _rewritten(
     deferred = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
     partial = place_reductions(program, gradients, rows, deferred=deferred, overlap=plan.overlap)
     place_gathers(program, fetched, free=plan.zero == 3, overlap=plan.overlap)
-    structure = jax.tree.structure(traced.output_shapes)
 
     def run(*args: PyTree) -> PyTree:
-        return structure.unflatten(program(*jax.tree.leaves(args)))
+        return traced.unflatten(program(*jax.tree.leaves(args)))
 
     return run, partial, traced.output_shapes
 

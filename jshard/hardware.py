@@ -99,5 +99,5 @@ def find_hardware(hardware: str | Hardware) -> Hardware:
 
 
 def hardware_of(device: Any) -> Hardware | None:
-    """The profile of `device`. PCIe and NVL parts are slower than their namesakes, and have none."""
+    """The profile of `device`. PCIe and NVL parts, slower than their namesakes, have none."""
     return next((h for h in HARDWARE.values() if h.device_kind == device.device_kind), None)

@@ -29,7 +29,7 @@ class Mean:
     @property
     def value(self) -> jax.Array:
         """`total / count`. A count of zero, as in a fully masked batch, divides by one."""
-        return self.total / divisor(self.count)
+        return jnp.divide(self.total, divisor(self.count))
 
     def __float__(self) -> float:
         return float(self.value)
@@ -62,7 +62,9 @@ def is_mean(node: Any) -> bool:
 def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
     """A loss function's metrics, `loss` among them and every one a `Mean`, and its updates."""
     output = result if isinstance(result, Output) else Output(result)
-    parts = (output.loss.total, output.loss.count) if isinstance(output.loss, Mean) else [output.loss]
+    parts = (
+        (output.loss.total, output.loss.count) if isinstance(output.loss, Mean) else [output.loss]
+    )
     for part in parts:
         if not jnp.isscalar(part) or isinstance(part, str):
             found = f"shape {part.shape}" if hasattr(part, "shape") else f"a {type(part).__name__}"

@@ -23,7 +23,7 @@ def make_mesh(
     Neighbours on `model` are neighbours in a host, where the links are fastest.
     """
     if devices is None:
-        devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+        devices = by_host(jax.devices())
     sizes = mesh_sizes({"replica": replica, "data": data, "model": model}, len(devices))
     needed = math.prod(sizes.values())
     if 1 < needed < len(devices):
@@ -34,6 +34,10 @@ def make_mesh(
             stacklevel=2,
         )
     return Mesh(np.array(devices[:needed]).reshape(tuple(sizes.values())), ROLES)
+
+
+def by_host(devices: Iterable[Any]) -> list[Any]:
+    return sorted(devices, key=lambda device: (device.process_index, device.id))
 
 
 def mesh_sizes(asked: dict[str, int], device_count: int) -> dict[str, int]:
@@ -119,6 +123,13 @@ class Axes:
         """One of the mesh's devices, or None if the mesh is abstract."""
         return self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else None
 
+    def require_devices(self) -> None:
+        if self.device is None:
+            raise ShardingError(
+                "This plan's mesh is abstract, so it can only be read. To run a step, use "
+                "make_mesh; to compile one, make_mesh(devices=jshard.absent_devices(...))."
+            )
+
     def size(self, names: Iterable[str]) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
 
@@ -139,3 +150,9 @@ class Axes:
 
     def pin(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(spec))
+
+    def adopt(self, x: Any) -> Any:
+        """An array from the Explicit twin of this mesh, in the same layout on this one."""
+        if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes:
+            return self.pin(x, jax.typeof(x).sharding.spec)
+        return x

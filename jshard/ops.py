@@ -1,6 +1,5 @@
 """A transformer's operations that need care to shard. Outside a plan they are the plain ones."""
 
-import functools
 import math
 from typing import Any
 
@@ -48,10 +47,7 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """
     scope = current_scope()
     device = scope.axes.device if scope else jax.devices()[0]
-    implementation: Any = "cudnn" if _has_flash_attention(device, q) else "xla"
-    attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=True, implementation=implementation
-    )
+    attend = _flash_attention if _has_flash_attention(device, q) else _plain_attention
     if scope is None:
         return attend(q, k, v)
 
@@ -65,12 +61,22 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     if copies > 1:
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
     q, k, v = (constrain(x, "heads") for x in (q, k, v))
-    if implementation == "xla":
-        return constrain(checkpoint_name(attend(q, k, v), "jshard.attention"), "heads")
+    if attend is _plain_attention:
+        return constrain(attend(q, k, v), "heads")
     local = spec_of([rows, (), heads, ()])
     kernel: Any = attention_stand_in if needs_stand_in(device) else attend
     out = jax.shard_map(kernel, mesh=axes.mesh, in_specs=local, out_specs=local)(q, k, v)
     return constrain(out, "heads")
+
+
+def _flash_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype  # The CPU lacks that matmul.
+    out = jax.nn.dot_product_attention(*(x.astype(dtype) for x in (q, k, v)), is_causal=True)
+    return checkpoint_name(out.astype(q.dtype), "jshard.attention")
 
 
 def _has_flash_attention(device: Any, q: jax.Array) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.errors import ShardingError
@@ -15,6 +16,8 @@ from jshard.mesh import Axes
 from jshard.rules import Rule
 from jshard.specs import axes_in, shard_size
 from jshard.trees import PyTree, leaves_with_paths
+
+Shapes = list[tuple[str, tuple[int, ...]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +96,9 @@ class Plan:
                 if (self.zero < 3 if p.is_gathered(axes) else self.compute_dtype_of(p) != p.dtype)
             ),
             "gradients": sum(n * p.dtype.itemsize for n, p in used) if whole_gradients else masters,
-            "optimizer_state": 2 * masters if self.optimizer_bytes is None else self.optimizer_bytes,
+            "optimizer_state": 2 * masters
+            if self.optimizer_bytes is None
+            else self.optimizer_bytes,
         }
 
     def compute_dtype_of(self, placement: Placement) -> Any:
@@ -103,23 +108,12 @@ class Plan:
     def flatten(self, params: PyTree) -> list[Any]:
         """The leaves of `params`, once they are known to be the ones that were planned."""
         found = leaves_with_paths(params)
-        self.check_shapes([(path, jnp.shape(x)) for path, x in found])
+        check_shapes([(path, np.shape(x)) for path, x in found], self.shapes)
         return [x for _, x in found]
 
-    def check_shapes(self, found: Sequence[tuple[str, tuple[int, ...]]]) -> None:
-        planned = [(p.path, p.shape) for p in self.placements]
-        if list(found) == planned:
-            return
-        have, want = dict(found), dict(planned)
-        differences = [
-            f"{path} is {have.get(path, 'absent')} here and {want.get(path, 'absent')} in the plan"
-            for path in {**want, **have}
-            if have.get(path) != want.get(path)
-        ]
-        raise ShardingError(
-            "These are not the parameters that the plan was made for: "
-            f"{'; '.join(differences[:3]) or 'their order differs'}. Make the plan from this model."
-        )
+    @property
+    def shapes(self) -> Shapes:
+        return [(p.path, p.shape) for p in self.placements]
 
     def trained_tree(self, structure: Any, values: Sequence[Any]) -> PyTree:
         """What the optimizer sees: the parameter tree, with None for every untrained leaf."""
@@ -136,3 +130,18 @@ class Plan:
         from jshard.plan_table import format_plan
 
         return format_plan(self)
+
+
+def check_shapes(found: Shapes, planned: Shapes) -> None:
+    if found == planned:
+        return
+    have, want = dict(found), dict(planned)
+    differences = [
+        f"{path} is {have.get(path, 'absent')} here and {want.get(path, 'absent')} in the plan"
+        for path in {**want, **have}
+        if have.get(path) != want.get(path)
+    ]
+    raise ShardingError(
+        "These are not the parameters that the plan was made for: "
+        f"{'; '.join(differences[:3]) or 'their order differs'}. Make the plan from this model."
+    )

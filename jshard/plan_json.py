@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jshard.blueprint import read_blueprint
 from jshard.errors import ShardingError
 from jshard.mesh import ROLES, Axes, describe_sizes
-from jshard.plan import Placement, Plan
+from jshard.plan import Placement, Plan, check_shapes
 from jshard.planner import float_dtype
 from jshard.rules import Rule
 from jshard.specs import dims_of, spec_of
@@ -72,11 +72,12 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
             f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
         )
     axes, blueprint = Axes.of(mesh, **saved["roles"]), read_blueprint(params)
-    leaves = {leaf.path: leaf for leaf in blueprint.leaves}
-    plan = Plan(
+    planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
+    check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves], planned)
+    return Plan(
         axes=axes,
         structure=blueprint.structure,
-        placements=tuple(_placement(p, leaves.get(p["path"])) for p in saved["parameters"]),
+        placements=tuple(map(_placement, saved["parameters"], blueprint.leaves)),
         activations=tuple(
             Rule(r["kind"], r["pattern"], spec_of(r["spec"])) for r in saved["activations"]
         ),
@@ -85,17 +86,14 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
     )
-    plan.check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves])
-    return plan
 
 
-def _placement(saved: dict[str, Any], leaf: Leaf | None) -> Placement:
-    # A random key's dtype cannot be made from its name.
-    is_same = leaf is not None and str(leaf.dtype) == saved["dtype"]
+def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:
     return Placement(
         path=saved["path"],
         shape=tuple(saved["shape"]),
-        dtype=leaf.dtype if leaf and is_same else jnp.dtype(saved["dtype"]),
+        # A random key's dtype cannot be made from its name.
+        dtype=leaf.dtype if str(leaf.dtype) == saved["dtype"] else jnp.dtype(saved["dtype"]),
         stored=spec_of(saved["stored"]),
         used=spec_of(saved["used"]),
         source=saved["source"],

@@ -13,7 +13,8 @@ from jshard import loss_scale
 from jshard.blueprint import Blueprint, read_blueprint
 from jshard.errors import ShardingError
 from jshard.optimizer_layout import optimizer_specs
-from jshard.plan import Plan
+from jshard.plan import Placement, Plan, check_shapes
+from jshard.scope import following
 from jshard.trees import PyTree
 
 
@@ -31,6 +32,7 @@ def init_state(
 
     `params` is the tree, which is copied, or a function of no arguments that builds it.
     """
+    plan.axes.require_devices()
     blueprint = read_blueprint(params)
     create = _creator(blueprint, tx, plan)
     existing = {}
@@ -51,7 +53,9 @@ def abstract_state(
     """The shapes and shardings of `init_state`'s result, to compile a step without running it."""
     blueprint = read_blueprint(params)
     leaves = blueprint.leaves
-    existing = {i: jax.ShapeDtypeStruct(leaves[i].shape, leaves[i].dtype) for i in blueprint.existing}
+    existing = {
+        i: jax.ShapeDtypeStruct(leaves[i].shape, leaves[i].dtype) for i in blueprint.existing
+    }
     shapes = _creator(blueprint, tx, plan).eval_shape(existing)
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -71,7 +75,7 @@ def state_shardings(state: TrainState, plan: Plan) -> TrainState:
 
 
 def _creator(blueprint: Blueprint, tx: optax.GradientTransformation, plan: Plan) -> Any:
-    plan.check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves])
+    check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves], plan.shapes)
     for leaf, placement in zip(blueprint.leaves, plan.placements, strict=True):
         if leaf.tied_to and not placement.tied_to:
             raise ShardingError(
@@ -82,10 +86,10 @@ def _creator(blueprint: Blueprint, tx: optax.GradientTransformation, plan: Plan)
     @jax.jit
     def create(existing: dict[int, jax.Array]) -> TrainState:
         given = {**blueprint.build(), **existing}
-        leaves = [
-            given[i].astype(jnp.promote_types(given[i].dtype, p.dtype)) if p.trainable else given[i]
-            for i, p in enumerate(plan.placements)
-        ]
+        with following(plan):
+            return from_leaves([_master(given[i], p, plan) for i, p in enumerate(plan.placements)])
+
+    def from_leaves(leaves: list[jax.Array]) -> TrainState:
         trained = plan.trained_tree(blueprint.structure, [leaves[i] for i in plan.trained])
         state = TrainState(
             step=jnp.zeros((), jnp.int32),
@@ -98,3 +102,8 @@ def _creator(blueprint: Blueprint, tx: optax.GradientTransformation, plan: Plan)
         return jax.tree.map(lambda x: jnp.array(x, dtype=jax.typeof(x).dtype, copy=True), state)
 
     return create
+
+
+def _master(x: jax.Array, placement: Placement, plan: Plan) -> jax.Array:
+    x = plan.axes.pin(x, placement.stored)
+    return x.astype(jnp.promote_types(x.dtype, placement.dtype)) if placement.trainable else x

@@ -146,13 +146,16 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
         leaves, structure = plan.flatten(params), jax.tree.structure(params)
         weights = weights_of(plan)
         with following(plan):
-            args, kwargs = cast_floats((args, kwargs), plan.compute_dtype)
+            arguments = jax.tree.map(plan.axes.adopt, (args, kwargs))
+            args, kwargs = cast_floats(arguments, plan.compute_dtype)
             traced = trace(
                 lambda used: fn(assemble(plan, structure, used), *args, **kwargs),
                 [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
             )
             program = traced.program()
-            place_gathers(program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap)
-            return jax.tree.unflatten(jax.tree.structure(traced.output_shapes), program(*leaves))
+            place_gathers(
+                program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap
+            )
+            return traced.unflatten(program(*leaves))
 
     return applied

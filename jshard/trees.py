@@ -82,7 +82,7 @@ def describe_leaves(tree: PyTree) -> list[Leaf]:
             if path in leaves:
                 raise ShardingError(f"Two parameters have the path {path}. Rename one of them.")
             shape, dtype = _shape_and_dtype(path, value)
-            if is_variable(box) or isinstance(unit, nnx.Module):
+            if is_variable(box) or isinstance(unit, nnx.Module | nnx.State):
                 trainable = isinstance(box, nnx.Param)
             else:
                 trainable = not _is_linen_variables(unit) or inner.startswith("params/")
@@ -159,5 +159,5 @@ def share_variables(tree: PyTree, tied_to: Mapping[str, str]) -> PyTree:
     if not tied_to:
         return tree
     nodes = dict(_children(tree, is_variable))
-    structure = jax.tree.structure(tree, is_variable)
-    return structure.unflatten(nodes.get(tied_to.get(path, path), x) for path, x in nodes.items())
+    shared = [nodes.get(tied_to.get(path, path), x) for path, x in nodes.items()]
+    return jax.tree.unflatten(jax.tree.structure(tree, is_variable), shared)

@@ -32,6 +32,9 @@ class Config:
         for name in ("vocabulary", "width", "layers", "heads", "mlp_width", "context"):
             require_count(name, getattr(self, name))
 
+    def check_length(self, length: int) -> None:
+        """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
+
     @property
     def padded_vocabulary(self) -> int:
         return -(-self.vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
@@ -68,7 +71,9 @@ class Decoder(nnx.Module):
     def padded_logits(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
         x = self.features(_checked(tokens), key)
         if self.config.tied:
-            return jshard.constrain(jnp.einsum("btd,vd->btv", x, self.embed.embedding[...]), "logits")
+            return jshard.constrain(
+                jnp.einsum("btd,vd->btv", x, self.embed.embedding[...]), "logits"
+            )
         return jshard.constrain(self.lm_head(x), "logits")
 
 
@@ -126,7 +131,9 @@ def _is_token(config: Config) -> jax.Array:
     return jnp.arange(config.padded_vocabulary) < config.vocabulary
 
 
-def _layers(build: Callable[[jax.Array], nnx.Module], count: int, rngs: nnx.Rngs, scan: bool) -> Any:
+def _layers(
+    build: Callable[[jax.Array], nnx.Module], count: int, rngs: nnx.Rngs, scan: bool
+) -> Any:
     """The same weights either way: a list of layers, or one whose arrays are stacks."""
     keys = jax.random.split(rngs.params(), count)
     if not scan:

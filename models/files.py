@@ -26,7 +26,9 @@ def find_file(source: Source, name: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.HFValidationError as error:
-        raise ShardingError(f"{source} is neither a folder nor a model's name on the hub.") from error
+        raise ShardingError(
+            f"{source} is neither a folder nor a model's name on the hub."
+        ) from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         raise ShardingError(
             f"{source} is not a folder, and its {name} could not be had from the Hugging Face hub "

@@ -57,7 +57,9 @@ def load(
         for leaf, sharding in zip(leaves, shardings, strict=True):
             shape = leaf.shape[leaf.stacked :]
             values = (_read(stored, tensor, shape, dtype) for tensor in wanted[leaf.path])
-            arrays.append(_stack(values, sharding) if leaf.stacked else _put(next(values), sharding))
+            arrays.append(
+                _stack(values, sharding) if leaf.stacked else _put(next(values), sharding)
+            )
     return jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
 
 
@@ -74,7 +76,9 @@ def read_config(source: files.Source) -> Config:
         raise ShardingError(f"Cannot load {source}: in config.json, {error}") from error
 
 
-def _tensors_of(path: str, stacked: bool, table: Mapping[str, Tensor], config: Config) -> list[Tensor]:
+def _tensors_of(
+    path: str, stacked: bool, table: Mapping[str, Tensor], config: Config
+) -> list[Tensor]:
     tensor = table[path.replace("layers/", "layers/*/") if stacked else fold(path)]
     layers = range(config.layers) if stacked else [path.split("/")[1]]
     return [Tensor(tensor.name.format(i), tensor.shape, tensor.convert) for i in layers]
@@ -114,7 +118,9 @@ def _check(source: files.Source, stored: Mapping[str, Any], wanted: list[Tensor]
         )
 
 
-def _read(stored: Mapping[str, Any], tensor: Tensor, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _read(
+    stored: Mapping[str, Any], tensor: Tensor, shape: tuple[int, ...], dtype: Any
+) -> np.ndarray:
     file, key = stored[tensor.name]
     value = tensor.convert(file.get_tensor(key)).astype(dtype, copy=False)
     if value.ndim != len(shape) or value.shape == shape:  # Heads are a dimension of their own.

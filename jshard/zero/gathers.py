@@ -93,7 +93,7 @@ def place_gathers(
     gathers = {}
     for i, visit in enumerate(visits):
         early = _lead(visits[:i], visit) if overlap else visit
-        release, gathers[visit] = visit.source.fetch(visit.value, early and early.anchor)
+        release, gathers[visit] = visit.source.fetch(visit.value, early.anchor if early else None)
         added[early.first if early else 0] += release
     _insert(program, added, gathers, views)
     program.ops[:0] = eager
@@ -213,7 +213,12 @@ def _enter_loops(
             for slot in range(op.run.first_stack, len(op.inputs)):
                 value, steps = origins[slot]
                 is_plain = all(step.name in ("alias", "copy", "name") for step in steps)
-                if is_plain and value in stored and value not in whole and stored[value].weight.layer:
+                if (
+                    is_plain
+                    and value in stored
+                    and value not in whole
+                    and stored[value].weight.layer
+                ):
                     stacks[slot] = value
         if not free:
             whole.update(value for value, _ in origins)
@@ -257,7 +262,7 @@ def _gather_in_loop(
             early = _lead([*visits[i:], *visits[:i]], dataclasses.replace(visit, first=-1))
             upcoming, first = Value(visit.value.shape), Value(visit.value.shape)
             ahead = dataclasses.replace(visit.source, index=next_index)
-            release, prefetch = ahead.fetch(upcoming, early and early.anchor)
+            release, prefetch = ahead.fetch(upcoming, early.anchor if early else None)
             prefetches.append(prefetch)
             carried.append((first, visit.value, upcoming))
             sources[first] = _Source(visit.source.weight, masters[visit.value], first_index)
@@ -265,13 +270,20 @@ def _gather_in_loop(
     _insert(body, added, gathers, views)
     body.ops += prefetches
 
-    def rewire(old: list[Value], constants: list[Value], carries: list[Value], new: list[Value]) -> list[Value]:
+    def rewire(
+        old: list[Value], constants: list[Value], carries: list[Value], new: list[Value]
+    ) -> list[Value]:
         rest = [x for slot, x in enumerate(old) if slot >= loop.first_stack and slot not in stacks]
         return [*constants, *old[: loop.first_stack], *carries, *rest, *new]
 
-    op.inputs = rewire(op.inputs, list(masters.values()), [c[0] for c in carried], [indices, next_indices])
+    op.inputs = rewire(
+        op.inputs, list(masters.values()), [c[0] for c in carried], [indices, next_indices]
+    )
     body.inputs = rewire(
-        body.inputs, [s.master for s in layers.values()], [c[1] for c in carried], [index, next_index]
+        body.inputs,
+        [s.master for s in layers.values()],
+        [c[1] for c in carried],
+        [index, next_index],
     )
     body.outputs[loop.carry_count : loop.carry_count] = [c[2] for c in carried]
     op.outputs[loop.carry_count : loop.carry_count] = [Value() for _ in carried]

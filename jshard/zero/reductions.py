@@ -144,7 +144,9 @@ def _split_sums(
             continue
         ways = dims or [None] * len(op.inputs)
         is_ready = [x in partials for x in op.inputs]
-        is_zero = [x in program.constants and not np.any(_known(program.constants[x])) for x in op.inputs]
+        is_zero = [
+            x in program.constants and not np.any(_known(program.constants[x])) for x in op.inputs
+        ]
         op.run = _per_shard(op.run, ways, is_ready, is_zero, shards)
     return max((position for position, dims in chain.items() if dims), default=None)
 
@@ -185,7 +187,9 @@ def _per_shard(
 ) -> Callable[..., Sequence[Any]]:
     def addends(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
         if (dim := row_dims[i]) is not None:
-            return x.reshape(*x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :]), dim
+            return x.reshape(
+                *x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :]
+            ), dim
         if is_partial[i] or is_zero[i]:
             return x, 0 if is_partial[i] else None
         # A term that owes nothing to the rows, such as a penalty's, must be counted once.

@@ -19,7 +19,9 @@ def follow_rows(program: Program, rows: Rows) -> None:
             _copy(op.inputs, op.outputs, rows)
         else:
             for output in op.outputs:
-                dims = (_carried(op, i, rows[x], output) for i, x in enumerate(op.inputs) if x in rows)
+                dims = (
+                    _carried(op, i, rows[x], output) for i, x in enumerate(op.inputs) if x in rows
+                )
                 dim = next((dim for dim in dims if dim is not None), None)
                 if dim is not None:
                     rows[output] = dim
@@ -52,7 +54,9 @@ def _carried(op: Op, operand: int, dim: int, output: Value) -> int | None:
         return params["broadcast_dimensions"][dim]
     if op.name in ("reshape", "squeeze"):
         ahead = math.prod(shape[:dim])
-        starts = (i for i, n in enumerate(output.shape) if n > 1 and math.prod(output.shape[:i]) == ahead)
+        starts = (
+            i for i, n in enumerate(output.shape) if n > 1 and math.prod(output.shape[:i]) == ahead
+        )
         return next(starts, None)
     if op.name == "dot_general":
         contracted, batched = params["dimension_numbers"]

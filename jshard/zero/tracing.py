@@ -16,6 +16,13 @@ class Traced:
     jaxpr: Any
     output_shapes: PyTree
 
+    def evaluate(self) -> PyTree:
+        """The result of a function of no arguments, without tracing it again."""
+        return self.unflatten(core.jaxpr_as_fun(self.jaxpr)())
+
+    def unflatten(self, outputs: Sequence[Any]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
+
     def program(self) -> Program:
         """A new Program of the flattened arguments and results, with calls inlined."""
         return _convert(self.jaxpr)

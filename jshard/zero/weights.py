@@ -93,7 +93,9 @@ def weights_of(plan: Plan) -> list[Weight]:
             stored=p.stored,
             used=p.used,
             dtype=plan.compute_dtype_of(p),
-            reduce_dtype=plan.compute_dtype_of(p) if plan.reduce_dtype is None else plan.reduce_dtype,
+            reduce_dtype=plan.compute_dtype_of(p)
+            if plan.reduce_dtype is None
+            else plan.reduce_dtype,
             is_gathered=p.is_gathered(plan.axes),
             is_small=size < small,
             axes=plan.axes,

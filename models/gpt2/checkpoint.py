@@ -43,7 +43,9 @@ def tensors(c: GPT2Config) -> dict[str, Tensor]:
             return np.split(fused, parts, axis=-1)[part]
 
         return {
-            f"layers/*/{path}/kernel": Tensor(f"{layer}.{name}.weight", (inputs, outputs * parts), take),
+            f"layers/*/{path}/kernel": Tensor(
+                f"{layer}.{name}.weight", (inputs, outputs * parts), take
+            ),
             f"layers/*/{path}/bias": Tensor(f"{layer}.{name}.bias", (outputs * parts,), take),
         }
 

@@ -26,6 +26,13 @@ class GPT2Config(Config):
         if not 0 <= self.dropout < 1:
             raise jshard.ShardingError(f"dropout={self.dropout} must be at least 0 and below 1.")
 
+    def check_length(self, length: int) -> None:
+        if length > self.context:
+            raise jshard.ShardingError(
+                f"A sequence of {length} tokens is longer than this model's {self.context} "
+                f"positions. Use at most {self.context}."
+            )
+
     @property
     def head_dim(self) -> int:
         return self.width // self.heads
@@ -87,12 +94,8 @@ class GPT2(Decoder):
         self.norm = layer_norm(config, rngs)
 
     def features(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
-        length, context = tokens.shape[1], self.config.context
-        if length > context:
-            raise jshard.ShardingError(
-                f"A sequence of {length} tokens is longer than this model's {context} positions. "
-                f"Use at most {context}."
-            )
+        length = tokens.shape[1]
+        self.config.check_length(length)
         x = self.embed_tokens(tokens) + self.positions.embedding[:length]
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
         x, _ = jshard.run_layers(lambda block, carry: block(*carry), self.layers, carry)

@@ -35,7 +35,9 @@ def read_config(settings: Mapping[str, Any]) -> LlamaConfig:
 
 
 def _read_scaling(rope: Mapping[str, Any]) -> RopeScaling | None:
-    kind = require({"rope_type": rope.get("type", "default"), **rope}, "rope_type", "default", "llama3")
+    kind = require(
+        {"rope_type": rope.get("type", "default"), **rope}, "rope_type", "default", "llama3"
+    )
     if kind == "default":
         return None
     return RopeScaling(

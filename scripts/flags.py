@@ -1,0 +1,96 @@
+"""Groups of flags, each declared once as a dataclass and shared between commands."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from jshard.hardware import HARDWARE
+from jshard.layers import REMAT_POLICIES
+from jshard.models import PRESETS
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFlags:
+    """What is trained, and how it is laid out."""
+
+    model: Annotated[
+        str, Option(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}.")
+    ] = "llama-tiny"
+    layers: Annotated[int | None, Option(min=1, max=10_000, help="Cut a preset to this depth.")] = (
+        None
+    )
+    mesh: Annotated[
+        str, Option(help="Sizes of replica, data and model. If not given, data takes the rest.")
+    ] = "data=-1"
+    zero: Annotated[int, Option(min=0, max=3, help="The ZeRO stage.")] = 3
+    rules: Annotated[Path | None, Option(help="A TOML file of overrides.")] = None
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="PATTERN=SPEC", help="An override: 'lm_head/kernel=None,model'."),
+    ] = None
+    no_zero: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Exempt parameters from ZeRO.")
+    ] = None
+    batch: Annotated[
+        int | None, Option(min=1, max=2**22, help="Sequences a step, over all devices.")
+    ] = None
+    seq: Annotated[int | None, Option(min=2, max=2**24, help="Tokens in a sequence.")] = None
+    microbatches: Annotated[int, Option(min=1, help="Parts of a batch to run in turn.")] = 1
+    remat: Annotated[
+        str | None,
+        Option(metavar="|".join(REMAT_POLICIES), help="Default: none, or matmuls with --scan."),
+    ] = None
+    scan: Annotated[bool, Option(help="Scan the layers: quicker to compile, slower to run.")] = (
+        False
+    )
+    dtype: Annotated[
+        Dtype | None, Option(help="The compute dtype. Default: bfloat16 on a GPU, else float32.")
+    ] = None
+    reduce_dtype: Annotated[
+        Dtype | None, Option(help="What gradients are summed in. Default: --dtype.")
+    ] = None
+    overlap: Annotated[bool, Option(help="Hide ZeRO's collectives behind compute.")] = True
+    cpu_devices: Annotated[
+        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterFlags:
+    """GPUs that are not attached."""
+
+    hardware: Annotated[
+        str | None, Option(metavar="|".join(HARDWARE), help="Use GPUs that are not attached.")
+    ] = None
+    devices: Annotated[
+        int | None, Option(min=1, help="How many of them. Default: what --mesh needs, or 8.")
+    ] = None
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` for Typer: each field of a dataclass argument becomes a flag of its own."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
+
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        command(**values)
+
+    flags = [
+        flag for group in groups.values() for flag in inspect.signature(group).parameters.values()
+    ]
+    flags += [parameter for name, parameter in parameters.items() if name not in groups]
+    flat.__dict__["__signature__"] = inspect.Signature(flags)
+    flat.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    flat.__doc__ = command.__doc__
+    return flat

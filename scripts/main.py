@@ -1,0 +1,40 @@
+"""The `jshard` command: its subcommands, and how a user's mistake ends."""
+
+import sys
+import warnings
+
+import typer
+
+from jshard import ShardingError
+from jshard.scripts.flags import with_flags
+from jshard.scripts.plan import plan_command
+from jshard.scripts.train import train_command
+from jshard.text import printable
+
+app = typer.Typer(
+    help="Shard Llama and GPT models over a mesh of GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(with_flags(train_command))
+app.command("plan")(with_flags(plan_command))
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"{kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+        try:
+            app(prog_name="jshard")
+        except ShardingError as error:
+            _tell("error", error)
+            sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

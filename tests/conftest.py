@@ -1,0 +1,15 @@
+import os
+
+import hypothesis
+import jax
+
+# Tiny models spend their time compiling. There is no persistent cache, as several tests read
+# what the compiler prints.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
+)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")

@@ -1,0 +1,92 @@
+import jax
+import numpy as np
+import pytest
+
+import jshard
+import jshard.models
+from jshard.models.tokenizer import load_encoder
+
+pytestmark = pytest.mark.hub
+
+TEXT = "A mesh is a grid of devices. Each weight is split over some of its axes, and not the rest."
+
+
+def reference(source, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    with torch.no_grad():
+        output = model(torch.tensor(tokens).long(), labels=torch.tensor(tokens).long())
+    return output.logits.numpy(), float(output.loss)
+
+
+def assert_agrees(source, tokens, atol, **options):
+    logits, loss = reference(source, tokens)
+    model = jshard.models.load(source, **options)
+
+    def evaluate(model):
+        return model(tokens), jshard.models.loss(model, {"tokens": tokens})
+
+    if "mesh" in options:
+        plan = jshard.make_plan(model, options["mesh"], jshard.models.rules(model))
+        evaluate = jshard.apply(evaluate, plan)
+    found_logits, found_loss = jax.jit(evaluate)(model)
+    print(f"{source}: logits differ by {np.abs(found_logits - logits).max():.1e}")
+    np.testing.assert_allclose(found_logits, logits, atol=atol, rtol=0)
+    assert float(found_loss) == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_real_checkpoints(name, sharded):
+    tokens = load_encoder(name)(TEXT)[:20]
+    options = {"mesh": jshard.make_mesh(data=2, model=4), "scan": True} if sharded else {}
+    assert_agrees(name, np.stack([tokens, tokens[::-1]]), 1e-3, **options)
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+GPT2 = {
+    "n_embd": 32,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_inner": 48,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {**LLAMA, "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False}),
+        ("llama", {**LLAMA, "tie_word_embeddings": True, "rms_norm_eps": 0.1}),
+        ("gpt2", {**GPT2, "activation_function": "gelu", "tie_word_embeddings": False}),
+    ],
+)
+def test_checkpoints_that_transformers_wrote(tmp_path, family, settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=100, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert_agrees(tmp_path, np.random.default_rng(0).integers(0, 100, (2, 48)), 1e-4)
