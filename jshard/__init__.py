@@ -6,6 +6,9 @@ from jshard.absent import absent_devices
 from jshard.activations import constrain
 from jshard.batch import shard_batch
 from jshard.errors import ShardingError, ShardingWarning
+from jshard.hardware import HARDWARE, Hardware
+from jshard.inspection.inspector import inspect
+from jshard.inspection.report import Report
 from jshard.layers import run_layers
 from jshard.losses import Mean, Output
 from jshard.mesh import make_mesh
@@ -23,9 +26,12 @@ if not (_here / "models" / "__init__.py").exists():
     __path__.append(str(_here.parent))
 
 __all__ = [
+    "HARDWARE",
+    "Hardware",
     "Mean",
     "Output",
     "Plan",
+    "Report",
     "ShardingError",
     "ShardingWarning",
     "TrainState",
@@ -35,6 +41,7 @@ __all__ = [
     "compiler_options",
     "constrain",
     "init_state",
+    "inspect",
     "make_mesh",
     "make_plan",
     "make_train_step",

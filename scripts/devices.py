@@ -79,3 +79,9 @@ def absent_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
             f"{count}. Make them agree, or set one axis to -1."
         )
     return AbstractMesh(tuple(sizes.values()), ROLES)
+
+
+def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) -> Mesh:
+    shape = absent_mesh(flags, cluster)
+    logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: not record.exc_info)
+    return jshard.make_mesh(**shape.shape, devices=jshard.absent_devices(hardware, shape.size))

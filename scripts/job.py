@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.batch import check_rows, row_spec
+from jshard.batch import check_rows
 from jshard.errors import nearest
 from jshard.mesh import Axes
 from jshard.models.decoder import Config, Decoder
@@ -43,10 +43,8 @@ class Job:
 
     @property
     def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        sharding = self.plan.axes.sharding(row_spec(2, self.plan.axes))
-        return {
-            "tokens": jax.ShapeDtypeStruct((self.batch, self.seq), jnp.int32, sharding=sharding)
-        }
+        tokens = jax.ShapeDtypeStruct((self.batch, self.seq), jnp.int32)
+        return jshard.shard_batch({"tokens": tokens}, self.plan)
 
     @property
     def flops_per_token(self) -> int:

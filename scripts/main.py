@@ -7,6 +7,7 @@ import typer
 
 from jshard import ShardingError
 from jshard.scripts.flags import with_flags
+from jshard.scripts.inspect import inspect_command
 from jshard.scripts.plan import plan_command
 from jshard.scripts.train import train_command
 from jshard.text import printable
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command("train")(with_flags(train_command))
 app.command("plan")(with_flags(plan_command))
+app.command("inspect")(with_flags(inspect_command))
 
 
 def _tell(kind: str, message: object) -> None:

@@ -1,0 +1,59 @@
+"""A collective: what it carries, over which mesh axes, and for how long."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from jshard.hardware import Hardware
+from jshard.inspection.groups import device_groups
+from jshard.inspection.hlo import Array, Instruction
+
+KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    kind: str
+    arrays: tuple[Array, ...]  # whole: a gather's results, or any other kind's operands
+    axes: tuple[str, ...] | None  # None if its groups could not be read
+    devices: int
+    moved: int  # bytes that each device receives
+    seconds: float
+
+
+def kind_of(instruction: Instruction) -> str | None:
+    kind = instruction.opcode.removesuffix("-start")
+    return kind if kind in KINDS else None
+
+
+def read_transfer(instruction: Instruction, mesh: Mapping[str, int], hardware: Hardware) -> Transfer:
+    kind, sizes = kind_of(instruction), tuple(mesh.values())
+    assert kind
+    arrays = [array for operand in instruction.operands for array in operand.arrays]
+    if kind == "all-gather":
+        is_start = instruction.opcode.endswith("-start")
+        arrays = instruction.arrays[len(arrays) * is_start :][: len(arrays)]
+
+    count = int(np.prod(sizes))
+    groups, axes = device_groups(instruction, count), None
+    if groups is None:
+        groups = np.arange(count)[None]
+    else:
+        coordinates = zip(mesh, np.unravel_index(groups, sizes or 1), strict=False)
+        axes = tuple(name for name, place in coordinates if np.ptp(place, axis=1).any())
+    devices = groups.shape[1]
+    share = {"all-reduce": 2 * (devices - 1) / devices, "collective-permute": 1}
+    moved = round(sum(x.bytes for x in arrays) * share.get(kind, (devices - 1) / devices))
+    seconds = hardware.collective_latency + moved / _bandwidth(kind, groups, hardware)
+    return Transfer(kind, tuple(arrays), axes, devices, moved, seconds)
+
+
+def _bandwidth(kind: str, groups: np.ndarray, hardware: Hardware) -> float:
+    hosts = groups // hardware.gpus_per_host
+    if not np.ptp(hosts, axis=1).any():
+        return hardware.host_bandwidth
+    # A ring leaves a host by the adapters of all its members there. A direct send has just one.
+    is_ring = kind not in ("all-to-all", "collective-permute")
+    adapters = np.unique(hosts[0], return_counts=True)[1].min() if is_ring else 1
+    return min(hardware.host_bandwidth, int(adapters) * hardware.network_bandwidth)

@@ -1,0 +1,183 @@
+"""Known ways for a sharded step to waste memory or time, each with its fix."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from jshard.inspection.collectives import Transfer
+from jshard.inspection.hlo import Array, Instruction
+from jshard.inspection.memory import Input
+from jshard.inspection.origins import origin
+from jshard.inspection.replay import Replay
+from jshard.patterns import fold
+from jshard.planner import LARGE_BYTES
+from jshard.specs import axes_in
+from jshard.text import format_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    code: str
+    problem: str
+    places: tuple[str, ...]
+    fix: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    replay: Replay
+    inputs: Sequence[Input]
+    mesh: Mapping[str, int]
+    data_axis: str | None
+    model_axis: str | None
+    is_planned_in_half: bool
+    compiler_log: str
+
+    def large(self, kind: str) -> Iterator[tuple[Instruction, Transfer, Array]]:
+        for x, transfer in self.replay.transfers.items():
+            if transfer.kind == kind:
+                yield from ((x, transfer, a) for a in transfer.arrays if a.bytes >= LARGE_BYTES)
+
+    def at(self, x: Instruction, what: object) -> str:
+        return f"{what} at {origin(self.replay.module, x)}"
+
+    @property
+    def is_half(self) -> bool:
+        dtypes = {kernel.dtype for kernel in self.replay.kernels.values()}
+        return self.is_planned_in_half or bool(dtypes & {"bf16", "f16"})
+
+
+def _wide_gathers(e: Evidence) -> Iterator[str]:
+    for x, transfer, array in e.large("all-gather"):
+        if e.is_half and array.dtype == "f32" and transfer.axes != (e.model_axis,):
+            yield e.at(x, array)
+
+
+def _wide_matmuls(e: Evidence) -> Iterator[str]:
+    flops = {x: k.flops * e.replay.counts[x] for x, k in e.replay.kernels.items()}
+    worth_telling = sum(flops.values()) / 1000
+    for x, kernel in e.replay.kernels.items():
+        if kernel.dtype == "f32" and flops[x] > worth_telling and kernel.hero and e.is_half:
+            yield e.at(kernel.hero, kernel.hero.arrays[0])
+
+
+def _stack_gathers(e: Evidence) -> Iterator[str]:
+    turns = {loop.trip_count for loop in e.replay.loops}
+    # XLA may have unrolled a loop by two.
+    stacks = [w for w in e.inputs if w.role == "weights" and len(w.shape) > 2]
+    stacks = [w for w in stacks if {w.shape[0], w.shape[0] // 2} & turns]
+    for x, transfer, array in e.large("all-gather"):
+        for stack in stacks:
+            if len(array.shape) != len(stack.shape) or array.shape[0] != stack.shape[0]:
+                continue
+            is_part = not any(n % m for n, m in zip(stack.shape, array.shape, strict=True))
+            others = math.prod(e.mesh.values()) // transfer.devices
+            if is_part and others % (math.prod(stack.shape) // array.size) == 0:
+                yield e.at(x, array)
+                break
+
+
+def _sliced_all_reduces(e: Evidence) -> Iterator[str]:
+    def is_sliced(value: Instruction, size: int) -> bool:
+        for user in value.users:
+            if user.opcode == "dynamic-slice" and user.operands[0].arrays[0].size == size:
+                return True
+            if user.opcode == "fusion":
+                [fused] = e.replay.module.called(user)
+                if is_sliced(fused.parameter(user.operands.index(value)), size):
+                    return True
+            passes_on = ("bitcast", "convert", "copy", "transpose", "get-tuple-element")
+            if (user.opcode in passes_on or user.opcode.endswith("-done")) and is_sliced(user, size):
+                return True
+        return False
+
+    yield from (e.at(x, array) for x, _, array in e.large("all-reduce") if is_sliced(x, array.size))
+
+
+def _unplanned_all_to_alls(e: Evidence) -> Iterator[str]:
+    for x, transfer in e.replay.transfers.items():
+        if transfer.kind == "all-to-all" and not x.op_name.endswith("all_to_all"):
+            yield e.at(x, format_bytes(sum(array.bytes for array in transfer.arrays)))
+
+
+def _rematerializations(e: Evidence) -> Iterator[str]:
+    for line in e.compiler_log.splitlines():
+        if "involuntary full rematerialization" in line.lower():
+            array, name = re.search(r"= (\w+\[[\d,]*\])", line), re.search(r'op_name="(.*?)"', line)
+            yield " at ".join(match[1] for match in (array, name) if match) or line[:200]
+
+
+def _replicated_state(e: Evidence) -> Iterator[str]:
+    can_split = e.data_axis is not None and e.mesh[e.data_axis] > 1
+    for x in e.inputs:
+        if x.role == "other_inputs" or x.bytes < LARGE_BYTES or math.prod(e.mesh.values()) == 1:
+            continue
+        axes = [name for name in axes_in(getattr(x.sharding, "spec", ())) if e.mesh[name] > 1]
+        if e.data_axis not in axes if can_split else not axes:
+            yield f"{fold(x.path)}, {format_bytes(x.bytes)}"
+
+
+_CHECKS: dict[str, tuple[Callable[[Evidence], Iterator[str]], str, str]] = {
+    "fp32-gather": (
+        _wide_gathers,
+        "Weights are gathered in float32 in a half-precision step, at twice the traffic.",
+        "Cast each shard, constrain the cast to the shard's layout, and only then gather it, at "
+        "its first use. make_plan(compute_dtype=) does this for trained weights.",
+    ),
+    "fp32-matmul": (
+        _wide_matmuls,
+        "A matmul runs in float32 in a half-precision step, at half the speed or less.",
+        "Cast both operands. One float32 array, such as a frozen weight or a table of positions, "
+        "promotes all that follows it.",
+    ),
+    "stack-gather": (
+        _stack_gathers,
+        "A whole stack of layers is gathered at once, so nothing hides it and all of it is held.",
+        "Keep the layer axis whole (make_plan's stacked=), and pass the stack to the scan as it "
+        "is, so that each turn gathers one layer.",
+    ),
+    "all-reduce-then-slice": (
+        _sliced_all_reduces,
+        "An all-reduce's result is then sliced, where a reduce-scatter would move half as much.",
+        "Constrain the sum to its sharded layout straight after the operation that produces it, "
+        "before any other use.",
+    ),
+    "all-to-all": (
+        _unplanned_all_to_alls,
+        "The partitioner added an all-to-all to get from one layout to another.",
+        "Name the activations round it with jshard.constrain, and pin them to split the same "
+        "dimension over the same axis.",
+    ),
+    "full-rematerialization": (
+        _rematerializations,
+        "The partitioner could reshard an array only by first making it whole on every device.",
+        "Pin it and its neighbours to layouts that differ by one axis at a time.",
+    ),
+    "replicated-state": (
+        _replicated_state,
+        "Large weights or optimizer state are whole on every data shard.",
+        "Use zero=1 or above (3 for frozen weights), with a dimension that the data axis divides.",
+    ),
+}
+
+
+# The CPU compiler widens half precision and has no reduce-scatter of its own accord.
+_NOT_ON_CPU = ("fp32-gather", "fp32-matmul", "all-reduce-then-slice")
+
+
+def find_faults(evidence: Evidence, *, on_cpu: bool) -> list[Finding]:
+    return [
+        Finding(code, problem, places, fix)
+        for code, (check, problem, fix) in _CHECKS.items()
+        if not (on_cpu and code in _NOT_ON_CPU) and (places := tuple(dict.fromkeys(check(evidence))))
+    ]
+
+
+def out_of_memory(peak: int, size: int) -> Finding:
+    return Finding(
+        "out-of-memory",
+        "The step does not fit the device.",
+        (f"{format_bytes(peak)} of {format_bytes(size)}",),
+        "Try more microbatches, remat='full', zero=3, or more devices on the data or model axis.",
+    )

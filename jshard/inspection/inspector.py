@@ -1,0 +1,166 @@
+"""`jshard.inspect`: compile a step, read its schedule and report."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jshard.absent import STAND_IN_SCOPE
+from jshard.errors import ShardingError
+from jshard.hardware import HARDWARE, Hardware, find_hardware, hardware_of
+from jshard.inspection.compiling import compile_with_log
+from jshard.inspection.findings import Evidence, find_faults, out_of_memory
+from jshard.inspection.hlo import Instruction, Module
+from jshard.inspection.memory import Input, memory_by_kind, read_inputs
+from jshard.inspection.origins import origin
+from jshard.inspection.replay import Replay
+from jshard.inspection.report import Collective, Report, Span
+from jshard.plan import Plan
+from jshard.trees import PyTree
+
+# JAX allocates no more of a GPU than this unless XLA_PYTHON_CLIENT_MEM_FRACTION says so.
+_DEFAULT_MEMORY_SHARE = 0.75
+
+
+def inspect(
+    step: Callable[..., Any],
+    *args: PyTree,
+    plan: Plan | None = None,
+    hardware: str | Hardware | None = None,
+) -> Report:
+    """Compile `step(*args)` without running it, and report on the result.
+
+    Args:
+      step: any function, jitted as you would run it. If it is not, it is jitted with its first
+        argument donated.
+      *args: arrays, or shapes with shardings, whose mesh says what to compile for. For GPUs that
+        are not attached, see `absent_devices`, `abstract_state` and `shard_batch`.
+      plan: tells the findings the compute dtype and the roles of a mesh's own axis names.
+      hardware: the rates to predict with. By default, those of the mesh's devices.
+    """
+    inputs = read_inputs(args)
+    mesh, device = _mesh_of(inputs)
+    profile = find_hardware(hardware) if hardware else hardware_of(device)
+    if device.platform == "cpu":
+        profile = None
+    jitted: Any = step if hasattr(step, "lower") else jax.jit(step, donate_argnums=0)
+    compiled, log = compile_with_log(jitted.lower(*args))
+    hlo = compiled.as_text() or ""
+    replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"])
+    memory = memory_by_kind(compiled, inputs)
+
+    evidence = Evidence(
+        replay,
+        inputs,
+        mesh,
+        data_axis=plan.axes.data if plan else "data" if "data" in mesh else None,
+        model_axis=plan.axes.model if plan else "model",
+        is_planned_in_half=bool(plan and getattr(plan.compute_dtype, "itemsize", 4) == 2),
+        compiler_log=log,
+    )
+    findings = find_faults(evidence, on_cpu=device.platform == "cpu")
+    peak = sum(memory.values())
+    if profile and peak > profile.memory_bytes:
+        findings.insert(0, out_of_memory(peak, profile.memory_bytes))
+    name = functools.cache(functools.partial(origin, replay.module))
+    return Report(
+        device=device.device_kind,
+        mesh=mesh,
+        jax_version=jax.__version__,
+        memory=memory,
+        device_bytes=profile.memory_bytes if profile else None,
+        collectives=_collectives(replay, name, is_timed=profile is not None),
+        step_ms=replay.now * 1e3 if profile else None,
+        exposed_ms=sum(replay.waits.values()) * 1e3 if profile else None,
+        compute_ms=_compute_ms(replay) if profile else None,
+        findings=tuple(findings),
+        not_understood=_not_understood(replay, name) if device.platform != "cpu" else (),
+        notes=tuple(_notes(device, profile, peak, hlo)),
+        timeline=_timeline(replay, name) if profile else (),
+        hlo=hlo,
+    )
+
+
+def _mesh_of(inputs: Sequence[Input]) -> tuple[dict[str, int], Any]:
+    meshes = [x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh")]
+    for mesh in meshes:
+        if isinstance(mesh, Mesh):
+            return dict(mesh.shape), mesh.devices.flat[0]
+    if meshes:
+        raise ShardingError(
+            "An abstract mesh cannot be compiled for. Make the mesh with "
+            "make_mesh(devices=jshard.absent_devices('h100', count))."
+        )
+    return {"device": 1}, jax.devices()[0]
+
+
+def _collectives(
+    replay: Replay, name: Callable[[Instruction], str], *, is_timed: bool
+) -> tuple[Collective, ...]:
+    alike = collections.defaultdict(list)
+    for x, transfer in replay.transfers.items():
+        alike[transfer, name(x)].append(x)
+    rows = []
+    for (transfer, cause), calls in alike.items():
+        count = sum(replay.counts[x] for x in calls)
+        rows.append(
+            Collective(
+                kind=transfer.kind,
+                dtype="+".join(sorted({array.dtype for array in transfer.arrays})),
+                bytes=sum(array.bytes for array in transfer.arrays),
+                arrays=len(transfer.arrays),
+                axes=transfer.axes,
+                origin=cause,
+                count=count,
+                received_bytes=count * transfer.moved,
+                ms=count * transfer.seconds * 1e3 if is_timed else None,
+                exposed_ms=sum(replay.waits.get(x, 0) for x in calls) * 1e3 if is_timed else None,
+            )
+        )
+    return tuple(sorted(rows, key=lambda row: -row.received_bytes))
+
+
+def _compute_ms(replay: Replay) -> dict[str, float]:
+    totals: dict[str, float] = collections.defaultdict(float)
+    for x, kernel in replay.kernels.items():
+        totals[kernel.kind] += replay.counts[x] * kernel.seconds * 1e3
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def _timeline(replay: Replay, name: Callable[[Instruction], str]) -> tuple[Span, ...]:
+    return tuple(
+        Span(e.stream, e.kind, f"{e.kind} {name(e.instruction)}", e.start * 1e3, e.seconds * 1e3)
+        for e in replay.events
+    )
+
+
+def _not_understood(replay: Replay, name: Callable[[Instruction], str]) -> tuple[str, ...]:
+    doubts = [f"{x.target or x.opcode} at {name(x)}: {why}" for x, why in replay.doubts.items()]
+    unread = [f"an unread line, left out of every total: {line}" for line in replay.module.unread]
+    return tuple(dict.fromkeys(doubts + unread))
+
+
+def _notes(device: Any, profile: Hardware | None, peak: int, hlo: str) -> Iterator[str]:
+    if device.platform == "cpu":
+        yield (
+            "This is the CPU compiler's program, whose collectives and memory are not a GPU's, so "
+            "no time is predicted. Compile for absent GPUs instead, as --hardware h100 does."
+        )
+    elif profile is None:
+        yield f"There is no profile of the {device.device_kind}. For times, pass hardware=."
+    elif _DEFAULT_MEMORY_SHARE < peak / profile.memory_bytes <= 1:
+        yield (
+            "JAX takes only 75% of a GPU by default, and jshard train takes 92%. This step needs "
+            f"XLA_PYTHON_CLIENT_MEM_FRACTION above {peak / profile.memory_bytes:.2f}."
+        )
+    if STAND_IN_SCOPE in hlo:
+        yield (
+            f"jax {jax.__version__} cannot compile cuDNN attention without a GPU, so an opaque "
+            "call with the same operands and results stands in for it."
+        )
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):
+        yield "TF_CPP_MIN_LOG_LEVEL hides XLA's warnings, so rematerialization went unchecked."

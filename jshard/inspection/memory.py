@@ -1,0 +1,57 @@
+"""What a compiled step holds on each device."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jshard.trees import PyTree, leaves_with_paths
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    path: str
+    role: str  # "weights", "optimizer_state" or "other_inputs"
+    shape: tuple[int, ...]
+    bytes: int  # on one device
+    sharding: Any
+
+
+def read_inputs(args: Sequence[PyTree]) -> list[Input]:
+    """Optimizer state is whatever optax's types hold. The rest of the first argument is weights."""
+    inputs = []
+    for position, argument in enumerate(args):
+        marked = jax.tree.map(
+            lambda node: jax.tree.map(lambda _: _is_optax(node), node), argument, is_leaf=_is_optax
+        )
+        for (path, x), is_state in zip(leaves_with_paths(argument), jax.tree.leaves(marked), strict=True):
+            if not hasattr(x, "shape"):
+                continue
+            role = "weights" if position == 0 and x.shape else "other_inputs"
+            if is_state or path.startswith("opt_state"):
+                role = "optimizer_state"
+            sharding = getattr(x, "sharding", None)
+            shard = sharding.shard_shape(x.shape) if sharding else x.shape
+            inputs.append(Input(path, role, x.shape, math.prod(shard) * x.dtype.itemsize, sharding))
+    return inputs
+
+
+def _is_optax(node: Any) -> bool:
+    return type(node).__module__.startswith("optax")
+
+
+def memory_by_kind(compiled: jax.stages.Compiled, inputs: Sequence[Input]) -> dict[str, int]:
+    """Bytes that add up to the peak. A result that reuses a donated input costs nothing."""
+    sizes: Any = compiled.memory_analysis()
+    held = {
+        role: sum(x.bytes for x in inputs if x.role == role)
+        for role in ("weights", "optimizer_state")
+    }
+    return {
+        **held,
+        "other_inputs": max(0, sizes.argument_size_in_bytes - sum(held.values())),
+        "outputs": sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
+        "temporaries": sizes.temp_size_in_bytes,
+    }

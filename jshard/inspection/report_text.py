@@ -1,0 +1,109 @@
+"""A Report for the terminal."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+
+from jshard.inspection.collectives import KINDS
+from jshard.inspection.report import Report, Span
+from jshard.mesh import describe_sizes
+from jshard.text import format_bytes, format_table, printable
+
+_COLUMNS = 80
+_BARS = " ▁▂▃▄▅▆▇█"
+_MOST_ROWS = 24
+_MOST_PLACES = 4
+
+
+def format_report(report: Report) -> str:
+    devices = f"{math.prod(report.mesh.values())} x {report.device}"
+    sections = [
+        printable(f"{devices}, {describe_sizes(report.mesh)}, jax {report.jax_version}"),
+        _memory(report),
+        _collectives(report),
+        _time(report),
+        _findings(report),
+        _list("Not understood, so the step may take longer than predicted", report.not_understood),
+        _list("Notes", report.notes),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _section(title: str, body: str) -> str:
+    return f"{title}\n{textwrap.indent(body, '  ')}"
+
+
+def _list(title: str, lines: Sequence[str]) -> str:
+    return _section(title, "\n".join(map(printable, lines))) if lines else ""
+
+
+def _memory(report: Report) -> str:
+    title = f"Will it fit (compiled): {format_bytes(report.peak_bytes)} on each device"
+    if report.device_bytes:
+        title += f", of {format_bytes(report.device_bytes)}. {'Yes' if report.fits else 'No'}."
+    rows = [[kind.replace("_", " "), format_bytes(size)] for kind, size in report.memory.items()]
+    return _section(title, format_table(rows, right={1}))
+
+
+def _collectives(report: Report) -> str:
+    if not report.collectives:
+        return "What travels (compiled): nothing."
+    rows = [["kind", "dtype", "size", "axes", "count", "received", "exposed*", "cause"]]
+    for c in report.collectives[:_MOST_ROWS]:
+        rows.append(
+            [
+                c.kind,
+                c.dtype,
+                format_bytes(c.bytes),
+                "?" if c.axes is None else "+".join(c.axes),
+                str(c.count),
+                format_bytes(c.received_bytes),
+                "" if c.exposed_ms is None else f"{c.exposed_ms:.2f} ms",
+                c.origin + f" and {c.arrays - 1} more" * (c.arrays > 1),
+            ]
+        )
+    lines = [format_table(rows, right={2, 4, 5, 6})]
+    if (hidden := len(report.collectives) - _MOST_ROWS) > 0:
+        lines.append(f"... and {hidden} smaller rows, which the JSON form has")
+    totals = [f"{k} {format_bytes(n)}" for k in KINDS if (n := report.received_bytes(k))]
+    lines += [f"A device receives in a step: {', '.join(totals)}", "* predicted"]
+    return _section("What travels (compiled)", "\n".join(lines))
+
+
+def _time(report: Report) -> str:
+    if not report.step_ms or report.exposed_ms is None or report.compute_ms is None:
+        return ""
+    title = (
+        f"What waits (predicted): {report.exposed_ms:.1f} ms exposed in a step of "
+        f"{report.step_ms:.1f} ms ({report.exposed_ms / report.step_ms:.2%})"
+    )
+    lines = [
+        f"{stream:<12}|{_bars([s for s in report.timeline if s.stream == stream], report.step_ms)}|"
+        for stream in ("compute", "collectives", "waiting")
+    ]
+    kernels = ", ".join(f"{kind} {ms:.1f} ms" for kind, ms in report.compute_ms.items())
+    return _section(title, "\n".join([*lines, f"compute is {kernels}"]))
+
+
+def _bars(spans: Sequence[Span], step_ms: float) -> str:
+    """How busy a stream is in each slice of the step. Any use at all shows."""
+    times = [0, *(t for span in spans for t in (span.start_ms, span.start_ms + span.ms))]
+    busy = np.cumsum([0, *(ms for span in spans for ms in (0, span.ms))])
+    edges = np.linspace(0, step_ms, _COLUMNS + 1)
+    shares = np.diff(np.interp(edges, times, busy)) / (step_ms / _COLUMNS)
+    return "".join(_BARS[min(8, math.ceil(round(share * 8, 6)))] for share in shares)
+
+
+def _findings(report: Report) -> str:
+    if not report.findings:
+        return "What is wrong: nothing found."
+    parts = []
+    for finding in report.findings:
+        lines = list(finding.places[:_MOST_PLACES])
+        if (hidden := len(finding.places) - _MOST_PLACES) > 0:
+            lines.append(f"... and {hidden} more")
+        fix = textwrap.wrap(f"Fix: {finding.fix}", 94)
+        parts.append(_list(f"{finding.code}: {finding.problem}", lines + fix))
+    return _section("What is wrong", "\n".join(parts))

@@ -1,0 +1,69 @@
+"""`jshard inspect`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import jshard
+from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
+from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
+from jshard.scripts.job import Job, make_job, make_optimizer
+from jshard.scripts.progress import log
+
+
+@dataclasses.dataclass(frozen=True)
+class InspectFlags:
+    hlo: Annotated[Path | None, Option(dir_okay=False, help="Save the scheduled HLO here.")] = None
+    trace: Annotated[
+        Path | None, Option(dir_okay=False, help="Save the predicted timeline, for Perfetto.")
+    ] = None
+    fail_on_findings: Annotated[
+        bool, Option("--fail-on-findings", help="Exit with 1 if anything is wrong.")
+    ] = False
+
+
+def inspect_command(
+    flags: JobFlags, cluster: ClusterFlags, output: InspectFlags, as_json: AsJson = False
+) -> None:
+    """Compile the train step without running it: will it fit, what travels and what waits."""
+    for path in filter(None, (output.hlo, output.trace)):
+        if not path.parent.is_dir():
+            raise jshard.ShardingError(f"Cannot write {path}: there is no folder {path.parent}.")
+    hardware = absent_hardware(cluster)
+    mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
+    job = make_job(flags, mesh)
+    log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {flags.zero} ...")
+    report = inspect_job(job)
+
+    speed = report.step_ms and job.batch * job.seq / report.step_ms * 1e3 / mesh.size
+    if as_json:
+        settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": flags.zero}
+        print(json.dumps({**settings, **report.to_dict(), "tokens_per_s_per_device": speed}))
+    else:
+        print(report)
+        if speed:
+            print(f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted.")
+    if output.hlo:
+        _save(output.hlo, report.hlo)
+    if output.trace:
+        _save(output.trace, json.dumps(report.to_trace()))
+    if output.fail_on_findings and report.findings:
+        raise typer.Exit(1)
+
+
+def inspect_job(job: Job) -> jshard.Report:
+    """The report on the very step that `jshard train` would run."""
+    tx = make_optimizer(1e-4, steps=1000)
+    state = jshard.abstract_state(job.create, tx, job.plan)
+    return jshard.inspect(job.jitted_step(tx), state, job.batch_shapes, plan=job.plan)
+
+
+def _save(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise jshard.ShardingError(f"Cannot write {path}: {error.strerror}.") from error
