@@ -21,6 +21,17 @@ def constrain(x: jax.Array, name: str) -> jax.Array:
     return checkpoint_name(x if spec is None else scope.axes.pin(x, spec), f"@{name}")
 
 
+def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
+    """Like `constrain`, but for the gradient of `x` alone."""
+    scope = current_scope()
+    spec = activation_spec(scope, name, x.shape) if scope else None
+    if scope is None or spec is None:
+        return x
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvps(lambda tangent, *_: scope.axes.pin(tangent, spec))
+    return identity(x)
+
+
 def activation_spec(scope: Scope, name: str, shape: tuple[int, ...]) -> PartitionSpec | None:
     for rule in scope.activations:
         if matches(rule.pattern, f"@{name}"):

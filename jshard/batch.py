@@ -86,7 +86,7 @@ def pin_rows(batch: PyTree, axes: Axes) -> PyTree:
     return jax.tree.map(lambda x: axes.pin(jnp.asarray(x), row_spec(np.ndim(x), axes)), batch)
 
 
-def microbatch(batch: PyTree, index: jax.Array | int, count: int, axes: Axes) -> PyTree:
+def microbatch(batch: PyTree, index: jax.Array | int, count: int) -> PyTree:
     """Rows `index::count`: the same rows on every mesh, and already on the right devices."""
     if count == 1:
         return batch
@@ -97,7 +97,7 @@ def microbatch(batch: PyTree, index: jax.Array | int, count: int, axes: Axes) ->
         grouped = x.reshape(len(x) // count, count, *x.shape[1:])
         return jax.lax.dynamic_index_in_dim(grouped, index, axis=1, keepdims=False)
 
-    return pin_rows(jax.tree.map(take, batch), axes)
+    return jax.tree.map(take, batch)
 
 
 def cast_floats(tree: PyTree, dtype: jnp.dtype | None) -> PyTree:

@@ -1,30 +1,36 @@
 """A batch's gradient, summed over microbatches and devices as the ZeRO stage says."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jshard.activations import check_overrides_matched
-from jshard.batch import microbatch
+from jshard.batch import microbatch, pin_rows
 from jshard.errors import ShardingError
 from jshard.losses import divisor
 from jshard.objective import Objective, replaced
+from jshard.plan import Plan
 from jshard.trees import PyTree
 from jshard.zero.gathers import place_gathers
 from jshard.zero.reductions import place_reductions
 from jshard.zero.rows import follow_rows
-from jshard.zero.tracing import trace
+from jshard.zero.tracing import Traced, trace
+from jshard.zero.views import follow_weights
 from jshard.zero.weights import Weight, weights_of
 
 
-@dataclasses.dataclass(frozen=True)
-class Gradients:
-    values: list[jax.Array]  # for the trained leaves, laid out as those are stored
+class Gradients(NamedTuple):
+    values: list[jax.Array]  # of the trained leaves
     means: dict[str, Any]
-    changed: dict[int, jax.Array]
+    changed: dict[int, jax.Array]  # untrained leaves, by position
+
+
+class _Inputs(NamedTuple):
+    batch: PyTree
+    key: jax.Array | None
+    scale: jax.Array | None
 
 
 def compute_gradients(
@@ -34,50 +40,47 @@ def compute_gradients(
     key: jax.Array | None,
     scale: jax.Array | None,
 ) -> Gradients:
+    """The gradient of the batch's mean loss times `scale`, laid out as the weights are stored."""
     plan = objective.plan
     weights = weights_of(plan)
-    trained = [weights[i] for i in plan.trained]
-    count = plan.microbatches
 
-    def inputs(index: Any) -> tuple[PyTree, jax.Array | None, jax.Array | None]:
-        rows = microbatch(batch, index, count, plan.axes)
-        return rows, None if key is None else jax.random.fold_in(key, index), scale
+    def inputs(index: Any) -> _Inputs:
+        rows = pin_rows(microbatch(batch, index, plan.microbatches), plan.axes)
+        return _Inputs(rows, None if key is None else jax.random.fold_in(key, index), scale)
 
-    # Fetched once, outside the loop over microbatches. The rest are fetched where they are used.
-    held = {
-        i: weights[i].gather(leaves[i])
-        for i in plan.trained
-        if count > 1 and (plan.zero < 3 or weights[i].is_small or not weights[i].is_gathered)
-    }
-    fetched = {i: weight for i, weight in enumerate(weights) if i not in held}
-    run, partial, shapes = _rewritten(objective, leaves, weights, fetched, inputs(0))
-    leaves = replaced(leaves, held)
-
-    if count == 1:
-        values, (means, changed) = run(leaves, *inputs(0))
-    else:
-        values, means, changed = _accumulate(
-            lambda changed, index: run(replaced(leaves, changed), *inputs(index)),
-            count,
-            [_zeros(weight, is_partial=i in partial) for i, weight in enumerate(trained)],
-            jax.tree.map(jnp.zeros_like, shapes[1][0]),
-            {position: leaves[position] for position in shapes[1][1]},
-        )
-    values = [trained[i].reduce(x) if i in partial else x for i, x in enumerate(values)]
-    return Gradients(values, means, changed)
-
-
-def _rewritten(
-    objective: Objective,
-    leaves: Sequence[jax.Array],
-    weights: Sequence[Weight],
-    fetched: dict[int, Weight],
-    inputs: tuple[Any, ...],
-) -> tuple[Callable[..., Any], set[int], PyTree]:
-    """`objective.gradients` with ZeRO's collectives, which results are partial, and its shapes."""
-    plan = objective.plan
+    first = inputs(0)
     used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
-    traced = trace(objective.gradients, used, *inputs)
+    traced = trace(objective.gradients, used, *first)
+    _check(traced, plan)
+    batch_arrays = len(jax.tree.leaves(batch))
+    if plan.microbatches == 1:
+        run = _Microbatch(traced, plan, weights, batch_arrays)
+        return run.reduced(run(leaves, first)[0])
+
+    # What outlives a microbatch is fetched once: small arrays now, and at stages 1 and 2 the rest
+    # behind the first microbatch, which is taken out of the loop for that.
+    large = {i for i in plan.trained if weights[i].is_gathered and not weights[i].is_small}
+    early = {i: weights[i].gather(leaves[i]) for i in plan.trained if i not in large}
+    kept = sorted(large) if plan.zero < 3 else []
+    leaves = replaced(leaves, early)
+    run = _Microbatch(traced, plan, weights, batch_arrays, fetched={*early, *kept})
+    sums = run.zeros(leaves)
+    if kept:
+        run_first = _Microbatch(traced, plan, weights, batch_arrays, fetched=early, returned=kept)
+        result, gathered = run_first(leaves, first)
+        sums, leaves = _add(sums, result), replaced(leaves, gathered)
+
+    def turn(sums: Gradients, index: jax.Array) -> tuple[Gradients, None]:
+        return _add(sums, run(replaced(leaves, sums.changed), inputs(index))[0]), None
+
+    # The barrier keeps a loop of one turn, which XLA unrolls, from running beside the first.
+    indices = jnp.arange(bool(kept), plan.microbatches, dtype=jnp.uint32)
+    sums, _ = jax.lax.scan(turn, *jax.lax.optimization_barrier((sums, indices)))
+    count = divisor(sums.means["loss"].count)
+    return run.reduced(sums._replace(values=[total / count for total in sums.values]))
+
+
+def _check(traced: Traced, plan: Plan) -> None:
     check_overrides_matched(plan, traced.names)
     if plan.remat not in (None, "none") and not traced.has_remat:
         raise ShardingError(
@@ -85,38 +88,70 @@ def _rewritten(
             "jshard.run_layers, or use jax.checkpoint in the model and leave remat unset."
         )
 
-    program = traced.program()
-    batch_inputs = program.inputs[len(leaves) :][: len(jax.tree.leaves(inputs[0]))]
-    rows = {x: 0 for x in batch_inputs if x.shape}
-    follow_rows(program, rows)
-    gradients = {i: weights[position] for i, position in enumerate(plan.trained)}
-    once_a_step = plan.microbatches > 1 and plan.zero < 2
-    deferred = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
-    partial = place_reductions(program, gradients, rows, deferred=deferred, overlap=plan.overlap)
-    place_gathers(program, fetched, free=plan.zero == 3, overlap=plan.overlap)
 
-    def run(*args: PyTree) -> PyTree:
-        return traced.unflatten(program(*jax.tree.leaves(args)))
-
-    return run, partial, traced.output_shapes
+def _add(sums: Gradients, new: Gradients) -> Gradients:
+    """Each microbatch's gradient counts for as much as its loss does."""
+    weight = divisor(new.means["loss"].count)
+    values = [s + g.astype(s.dtype) * weight for s, g in zip(sums.values, new.values, strict=True)]
+    return Gradients(values, jax.tree.map(jnp.add, sums.means, new.means), new.changed)
 
 
-def _zeros(weight: Weight, *, is_partial: bool) -> jax.Array:
-    axes, dtype = weight.axes, jnp.promote_types(weight.dtype, jnp.float32)
-    if is_partial:
-        return axes.pin(jnp.zeros((axes.batch_shards, *weight.shape), dtype), weight.partial_spec)
-    return axes.pin(jnp.zeros(weight.shape, dtype), weight.stored)
+class _Microbatch:
+    """The traced gradient with ZeRO's collectives in it.
 
+    It takes its leaves as they are stored, but for those that are `fetched` already. It gives back
+    the leaves in `returned` as it gathered them.
+    """
 
-def _accumulate(run: Callable[..., Any], count: int, *start: PyTree) -> tuple[Any, Any, Any]:
-    """Average the microbatches' gradients, each weighted by its loss's count."""
+    def __init__(
+        self,
+        traced: Traced,
+        plan: Plan,
+        weights: Sequence[Weight],
+        batch_arrays: int,
+        fetched: Collection[int] = (),
+        returned: Sequence[int] = (),
+    ) -> None:
+        self._traced, self._returned = traced, returned
+        self._trained = [weights[i] for i in plan.trained]
+        program = self._program = traced.program()
+        follow_weights(program, weights)
+        rows = {x: 0 for x in program.inputs[len(weights) :][:batch_arrays] if x.shape}
+        follow_rows(program, rows)
 
-    def add(carry: Any, index: jax.Array) -> tuple[Any, None]:
-        sums, totals, changed = carry
-        gradients, (means, changed) = run(changed, index)
-        weight = divisor(means["loss"].count)
-        sums = [s + g.astype(s.dtype) * weight for s, g in zip(sums, gradients, strict=True)]
-        return (sums, jax.tree.map(jnp.add, totals, means), changed), None
+        once_a_step = plan.microbatches > 1 and plan.zero < 2
+        gradients = dict(enumerate(self._trained))
+        late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
+        self._partial = place_reductions(program, gradients, rows, late, overlap=plan.overlap)
+        program.outputs += [program.inputs[i] for i in returned]
+        stored = {i: weight for i, weight in enumerate(weights) if i not in fetched}
+        place_gathers(program, stored, free=plan.zero == 3, overlap=plan.overlap)
 
-    (sums, means, changed), _ = jax.lax.scan(add, start, jnp.arange(count, dtype=jnp.uint32))
-    return [s / divisor(means["loss"].count) for s in sums], means, changed
+    def __call__(
+        self, leaves: Sequence[jax.Array], inputs: _Inputs
+    ) -> tuple[Gradients, dict[int, jax.Array]]:
+        outputs = self._program(*leaves, *jax.tree.leaves(inputs))
+        count = len(outputs) - len(self._returned)
+        values, (means, changed) = self._traced.unflatten(outputs[:count])
+        gathered = dict(zip(self._returned, outputs[count:], strict=True))
+        return Gradients(values, means, changed), gathered
+
+    def zeros(self, leaves: Sequence[jax.Array]) -> Gradients:
+        """What its results are summed into."""
+        values = []
+        for i, weight in enumerate(self._trained):
+            axes, shape, spec = weight.axes, weight.shape, weight.stored
+            if i in self._partial:
+                shape, spec = (axes.batch_shards, *shape), weight.partial_spec
+            values.append(
+                axes.pin(jnp.zeros(shape, jnp.promote_types(weight.dtype, "float32")), spec)
+            )
+        _, (means, changed) = self._traced.output_shapes
+        return Gradients(
+            values, jax.tree.map(jnp.zeros_like, means), {i: leaves[i] for i in changed}
+        )
+
+    def reduced(self, result: Gradients) -> Gradients:
+        """`result` with its partial sums added up across devices."""
+        reduce = {i: self._trained[i].reduce(result.values[i]) for i in sorted(self._partial)}
+        return result._replace(values=replaced(result.values, reduce))

@@ -4,20 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jshard.absent import STAND_IN_TARGET
+from jshard.batch import microbatch
 from jshard.errors import ShardingError
-from jshard.scope import current_scope
+from jshard.scope import Scope, current_scope
 from jshard.trees import PyTree, is_variable
 
 Carry = TypeVar("Carry")
 
 
 def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
-    """cuDNN's forward kernel, whose output and softmax statistics spare it a second run."""
-    return primitive.name.startswith("dot_product_attention_fwd") or (
-        params.get("name") == "jshard.attention"
-    )
+    """Attention's results. With its output and statistics, cuDNN's kernel need not run again."""
+    is_kernel = primitive.name.startswith("dot_product_attention_fwd")
+    is_stand_in = params.get("target_name") == STAND_IN_TARGET
+    return is_kernel or is_stand_in or params.get("name") == "jshard.attention"
 
 
 _policies = jax.checkpoint_policies
@@ -40,6 +43,7 @@ def run_layers(
     x: Carry,
     *,
     remat: str | None = None,
+    independent_rows: bool = False,
 ) -> Carry:
     """Compute `x = block(layer, x)` for each layer in turn.
 
@@ -49,9 +53,19 @@ def run_layers(
     `remat` defaults to the plan's. Failing that a list saves everything, and a stack saves its
     matmuls' outputs, since a scan has to copy all that it saves. What `block` writes to a layer's
     NNX variables is kept.
+
+    `independent_rows` promises that `x` is arrays of the batch's rows, and that `block` treats each
+    row alone. Under tensor parallelism the rows then run as two halves, so that one half's
+    collectives hide behind the other's matmuls.
     """
     check_remat(remat)
     scope = current_scope()
+    if independent_rows and scope and _gains_from_halves(scope, x):
+        halves = [microbatch(x, i, 2) for i in range(2)]
+        halves = run_layers(
+            lambda layer, xs: [block(layer, x) for x in xs], layers, halves, remat=remat
+        )
+        return jax.tree.map(lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *halves)
     is_list = isinstance(layers, Sequence | nnx.List) and not hasattr(layers, "_fields")
     policy = REMAT_POLICIES[remat or (scope and scope.remat) or ("none" if is_list else "matmuls")]
 
@@ -71,6 +85,12 @@ def run_layers(
         x, written = step(x, layer)
         _write(layer, written)
     return x
+
+
+def _gains_from_halves(scope: Scope, x: PyTree) -> bool:
+    axes = scope.axes
+    divides = all(len(rows) % (2 * axes.batch_shards) == 0 for rows in jax.tree.leaves(x))
+    return scope.overlap and axes.is_tensor_parallel and divides
 
 
 def _variables(tree: PyTree) -> list[nnx.Variable]:

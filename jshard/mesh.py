@@ -119,6 +119,10 @@ class Axes:
         return self.size(self.batch)
 
     @property
+    def is_tensor_parallel(self) -> bool:
+        return self.mesh.size > self.batch_shards
+
+    @property
     def device(self) -> Any:
         """One of the mesh's devices, or None if the mesh is abstract."""
         return self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else None

@@ -13,16 +13,22 @@ from jshard.scope import current_scope
 from jshard.specs import dims_of, spec_of
 
 
+@jax.custom_jvp
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The rows of `table` at `tokens`.
+    """The rows of `table` at `tokens`, which must be in range.
 
     Where the vocabulary is split, each device looks up the rows that it has and the results are
-    added; the table itself does not move. A token outside the table gives NaN.
+    added; the table itself does not move.
     """
-    # XLA fuses these casts away going forward. Going back they sum a common token's many
-    # gradients in float32, where bfloat16 would stop counting.
-    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
-    return jnp.take(wide, tokens, axis=0).astype(table.dtype)
+    return jnp.take(table, tokens, axis=0, mode="clip")
+
+
+@embed.defjvp
+def _embed_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # A common token's many gradients are summed in float32, where bfloat16 would stop counting.
+    table, tokens = primals
+    wide = tangents[0].astype(jnp.promote_types(table.dtype, jnp.float32))
+    return embed(table, tokens), jnp.take(wide, tokens, axis=0, mode="clip").astype(table.dtype)
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array, vocabulary: int) -> jax.Array:

@@ -231,14 +231,13 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
 def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
     """Warn of each large leaf that is whole on every device, unless that was asked for."""
     axes, found = plan.axes, {}
-    has_model_axis = axes.mesh.size > axes.batch_shards
     for p in plan.placements:
         size = math.prod(p.shape) * p.dtype.itemsize
         if size < LARGE_BYTES or axes.size(axes_in(p.stored)) > 1 or p.path in exempt:
             continue
         if p.notes:
             reason = "; ".join(p.notes)
-        elif has_model_axis and p.source in ("no rule", "annotation"):
+        elif axes.is_tensor_parallel and p.source in ("no rule", "annotation"):
             reason = "no rule splits it"
         elif not p.trainable and plan.zero > 0 and axes.data and axes.size([axes.data]) > 1:
             reason = "it is not trained, and only ZeRO 3 splits untrained matrices"

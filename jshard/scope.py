@@ -16,6 +16,7 @@ class Scope:
     axes: Axes
     activations: tuple[Rule, ...]
     remat: str | None
+    overlap: bool
 
 
 # Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
@@ -29,6 +30,6 @@ def current_scope() -> Scope | None:
 
 @contextlib.contextmanager
 def following(plan: Plan) -> Iterator[None]:
-    scope = Scope(plan.axes, plan.activations, plan.remat)
+    scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap)
     with _current(scope), jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
         yield

@@ -49,7 +49,8 @@ def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> Pa
         return spec
     # A gather along the leading dimension needs no transpose. A short leading dimension may be a
     # stack of layers that nobody declared, though, and that must stay whole.
-    best = min(fits, key=lambda i: (shape[i] * 16 < max(shape), axes.size(dims[i]) > 1, i))
+    is_short = [not dims[i] and n * 16 < max(shape) for i, n in enumerate(shape)]
+    best = min(fits, key=lambda i: (is_short[i], axes.size(dims[i]) > 1, i))
     dims[best] = (*dims[best], axes.data)
     return spec_of(dims)
 

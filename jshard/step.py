@@ -22,6 +22,7 @@ from jshard.state import TrainState, state_shardings
 from jshard.trees import PyTree
 from jshard.zero.gathers import place_gathers
 from jshard.zero.tracing import trace
+from jshard.zero.views import follow_weights
 from jshard.zero.weights import weights_of
 
 Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
@@ -128,7 +129,7 @@ def _loss_at(
     used = [weight.gather(x) for weight, x in zip(weights_of(plan), leaves, strict=True)]
 
     def loss(index: jax.Array) -> Mean:
-        rows = microbatch(batch, index, plan.microbatches, plan.axes)
+        rows = microbatch(batch, index, plan.microbatches)
         rows_key = None if key is None else jax.random.fold_in(key, index)
         return objective.evaluate(used, rows, rows_key)[0]["loss"]
 
@@ -153,6 +154,7 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
                 [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
             )
             program = traced.program()
+            follow_weights(program, weights)
             place_gathers(
                 program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap
             )

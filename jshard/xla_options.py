@@ -10,7 +10,17 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     device = plan.axes.device
     if device is None or device.platform != "gpu":
         return {}
-    return {
-        "xla_gpu_enable_triton_gemm": False,
-        "xla_gpu_enable_latency_hiding_scheduler": True,
-    }
+    # cuBLAS takes a following addition into its kernel, and needs no autotuning of tiles.
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+    # XLA turns this scheduler on by itself only for the GPUs that it has a cost model of.
+    options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
+    if not plan.overlap:
+        return {**options, "xla_gpu_enable_analytical_sol_latency_estimator": False}
+    if plan.axes.replica and plan.mesh.shape[plan.axes.replica] > 1:
+        # The all-reduce across replicas shares its matmul with the next weight's gather.
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
+    if plan.axes.is_tensor_parallel:
+        # Merged, the two halves' collectives would have nothing left to hide behind.
+        options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
+        options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21
+    return options

@@ -11,6 +11,7 @@ from flax import nnx
 
 import jshard
 from jshard import ops
+from jshard.activations import constrain_gradient
 from jshard.errors import require_count
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
@@ -66,7 +67,11 @@ class Decoder(nnx.Module):
         return self.padded_logits(tokens, key)[..., : self.config.vocabulary]
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
-        return jshard.constrain(ops.embed(jnp.asarray(self.embed.embedding[...]), tokens), "hidden")
+        """The start of the residual stream. A token outside the vocabulary gives NaN."""
+        x = ops.embed(jnp.asarray(self.embed.embedding[...]), tokens)
+        x = jshard.constrain(jshard.constrain(x, "hidden"), "residual")
+        is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
+        return jnp.where(is_known[..., None], x, jnp.nan)
 
     def padded_logits(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
         x = self.features(_checked(tokens), key)
@@ -105,7 +110,9 @@ def normalize(norm: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array
 
 
 def add(x: jax.Array, update: jax.Array) -> jax.Array:
-    return jshard.constrain(x + jshard.constrain(update, "residual"), "residual")
+    # The backward pass gathers the update's cotangent once, for both of the matmuls that read it.
+    update = jshard.constrain(constrain_gradient(update, "hidden"), "residual")
+    return jshard.constrain(x + update, "residual")
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.

@@ -27,7 +27,9 @@ def kind_of(instruction: Instruction) -> str | None:
     return kind if kind in KINDS else None
 
 
-def read_transfer(instruction: Instruction, mesh: Mapping[str, int], hardware: Hardware) -> Transfer:
+def read_transfer(
+    instruction: Instruction, mesh: Mapping[str, int], hardware: Hardware
+) -> Transfer:
     kind, sizes = kind_of(instruction), tuple(mesh.values())
     assert kind
     arrays = [array for operand in instruction.operands for array in operand.arrays]

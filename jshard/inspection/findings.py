@@ -5,6 +5,8 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from jax.sharding import PartitionSpec
+
 from jshard.inspection.collectives import Transfer
 from jshard.inspection.hlo import Array, Instruction
 from jshard.inspection.memory import Input
@@ -88,7 +90,9 @@ def _sliced_all_reduces(e: Evidence) -> Iterator[str]:
                 if is_sliced(fused.parameter(user.operands.index(value)), size):
                     return True
             passes_on = ("bitcast", "convert", "copy", "transpose", "get-tuple-element")
-            if (user.opcode in passes_on or user.opcode.endswith("-done")) and is_sliced(user, size):
+            if (user.opcode in passes_on or user.opcode.endswith("-done")) and is_sliced(
+                user, size
+            ):
                 return True
         return False
 
@@ -113,7 +117,8 @@ def _replicated_state(e: Evidence) -> Iterator[str]:
     for x in e.inputs:
         if x.role == "other_inputs" or x.bytes < LARGE_BYTES or math.prod(e.mesh.values()) == 1:
             continue
-        axes = [name for name in axes_in(getattr(x.sharding, "spec", ())) if e.mesh[name] > 1]
+        spec = getattr(x.sharding, "spec", PartitionSpec())
+        axes = [name for name in axes_in(spec) if e.mesh[name] > 1]
         if e.data_axis not in axes if can_split else not axes:
             yield f"{fold(x.path)}, {format_bytes(x.bytes)}"
 
@@ -170,7 +175,8 @@ def find_faults(evidence: Evidence, *, on_cpu: bool) -> list[Finding]:
     return [
         Finding(code, problem, places, fix)
         for code, (check, problem, fix) in _CHECKS.items()
-        if not (on_cpu and code in _NOT_ON_CPU) and (places := tuple(dict.fromkeys(check(evidence))))
+        if not (on_cpu and code in _NOT_ON_CPU)
+        and (places := tuple(dict.fromkeys(check(evidence))))
     ]
 
 

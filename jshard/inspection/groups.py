@@ -43,7 +43,7 @@ def device_groups(instruction: Instruction, device_count: int) -> np.ndarray | N
     if match := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})?\}", text):
         rows = [_numbers(row) for row in re.findall(r"\{([^{}]*)\}", match[1] or "")]
         is_even = len({len(row) for row in rows}) <= 1
-        return np.array(rows or [range(device_count)]) if is_even else None
+        return np.array(rows or [list(range(device_count))]) if is_even else None
     if match := re.search(r"replica_groups=(\[[\d,]*\])<=(\[[\d,]*\](?:T\([\d,]*\))?)", text):
         return _iota(match[2]).reshape(_numbers(match[1]))
     pattern = r"replica_groups=mesh\[([^\]]*)\](?:,? device_ids=\((\S*)\))? \{([^}]*)\}"

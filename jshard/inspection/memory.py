@@ -26,7 +26,9 @@ def read_inputs(args: Sequence[PyTree]) -> list[Input]:
         marked = jax.tree.map(
             lambda node: jax.tree.map(lambda _: _is_optax(node), node), argument, is_leaf=_is_optax
         )
-        for (path, x), is_state in zip(leaves_with_paths(argument), jax.tree.leaves(marked), strict=True):
+        for (path, x), is_state in zip(
+            leaves_with_paths(argument), jax.tree.leaves(marked), strict=True
+        ):
             if not hasattr(x, "shape"):
                 continue
             role = "weights" if position == 0 and x.shape else "other_inputs"

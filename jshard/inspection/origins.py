@@ -14,7 +14,9 @@ _FRAMEWORKS = [Path(package.__path__[0]) for package in (jax, flax)]
 
 
 def origin(module: Module, instruction: Instruction) -> str:
-    if parameter := re.search(r"\b(?:gather|reduce)\[(.*)\]", instruction.op_name):
+    # XLA names merged collectives `shared/(first:second)`.
+    first = re.sub(r"/\((?=[^)]*:)", "/", instruction.op_name)
+    if parameter := re.search(r"\b(?:gather|reduce)\[([^\]:]*)", first):
         return fold(parameter[1])
     frames = [(Path(file), line) for file, line in module.frames(instruction)]
     for path, line in frames:

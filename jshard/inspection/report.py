@@ -76,9 +76,17 @@ class Report:
         """The timeline in the Trace Event format. Perfetto opens it, saved as JSON."""
         streams = ["compute", "waiting", "collectives"]
         process = {"name": f"Predicted, not measured: one {self.device}"}
-        events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": 1, "args": process}]
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": 1, "args": process}
+        ]
         events += [
-            {"ph": "M", "name": "thread_name", "pid": 1, "tid": i, "args": {"name": f"{x} (predicted)"}}
+            {
+                "ph": "M",
+                "name": "thread_name",
+                "pid": 1,
+                "tid": i,
+                "args": {"name": f"{x} (predicted)"},
+            }
             for i, x in enumerate(streams, start=1)
         ]
         for span in self.timeline:

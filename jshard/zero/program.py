@@ -1,8 +1,7 @@
 """A traced computation as a list of operations that is easy to rearrange, and to run again."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +21,9 @@ class Op:
     outputs: list[Value]
     run: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # A matmul that contracts a split dimension. A barrier on its result would force the sum across
+    # devices there and then, before XLA can merge it with others or make it a reduce-scatter.
+    is_unreduced: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,12 +91,3 @@ def barrier(inputs: Sequence[Value], outputs: Sequence[Value] | None = None) -> 
         list(inputs if outputs is None else outputs),
         lambda *args: jax.lax.optimization_barrier(args),
     )
-
-
-def main_input(op: Op, ignored: Collection[Value]) -> Value | None:
-    """The largest array that `op` computes on: a barrier that holds it holds `op` back."""
-    inputs = op.inputs
-    if isinstance(op.run, Loop):
-        inputs = inputs[op.run.constant_count : op.run.first_stack]
-    arrays = [x for x in inputs if x.shape and x not in ignored]
-    return max(arrays, key=lambda x: math.prod(x.shape), default=None)

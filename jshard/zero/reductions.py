@@ -5,15 +5,17 @@ that sum a leading dimension, one addend for each data shard, makes it local. It
 another order, so this holds for any loss, even one that couples its rows.
 """
 
+import bisect
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.zero.program import Loop, Op, Program, Value, barrier, main_input, single
+from jshard.zero.matmuls import end_of_kernel
+from jshard.zero.program import Loop, Op, Program, Value, barrier, single
 from jshard.zero.rows import Rows
 from jshard.zero.weights import Weight
 
@@ -36,16 +38,14 @@ _LINEAR = frozenset(
         "transpose",
     }
 )
-# A reduce-scatter has this many further gradients' matmuls to hide behind.
-_GRACE = 2
 
 
 def place_reductions(
     program: Program,
     gradients: Mapping[int, Weight],
     rows: Rows,
-    *,
     deferred: Collection[int],
+    *,
     overlap: bool,
 ) -> set[int]:
     """Rewrite `program` so that the outputs in `gradients` come out in their stored layouts.
@@ -57,7 +57,7 @@ def place_reductions(
     added: dict[int, list[Op]] = collections.defaultdict(list)
     in_loops: dict[int, dict[int, int]] = collections.defaultdict(dict)
     partial: set[int] = set()
-    reduced: list[tuple[int, int, Value]] = []
+    sums = []
 
     for index, weight in gradients.items():
         gradient = program.outputs[index]
@@ -67,48 +67,76 @@ def place_reductions(
             if slot >= loop.carry_count and weight.layer:
                 in_loops[position][slot] = index
                 continue
-        last_sum = _split_sums(program, gradient, weight, rows, producers, uses)
-        if last_sum is not None and index in deferred:
+        is_partial = _split_sums(program, gradient, weight, rows, producers, uses)
+        if is_partial and index in deferred:
             partial.add(index)
             continue
         stored = program.outputs[index] = Value(gradient.shape)
-        finish = weight.store if last_sum is None else weight.reduce
         after = producers.get(gradient, len(program.ops) - 1) + 1
-        added[after].append(single("reduce", [gradient], stored, finish))
-        if last_sum is not None:
-            reduced.append((after, last_sum, stored))
+        if is_partial:
+            sums.append(_Sum(after, weight, gradient, stored))
+        else:
+            added[after].append(single("reduce", [gradient], stored, weight.store))
 
     for position, slots in in_loops.items():
         op = program.ops[position]
         assert isinstance(op.run, Loop)
         layers = {slot: layer for slot, i in slots.items() if (layer := gradients[i].layer)}
         late = [slot for slot, index in slots.items() if index in deferred]
-        for slot in place_reductions(op.run.body, layers, rows, deferred=late, overlap=overlap):
+        for slot in place_reductions(op.run.body, layers, rows, late, overlap=overlap):
             stack = op.outputs[slot]
             added[position + 1].append(single("swap", [stack], stack, lambda x: x.swapaxes(0, 1)))
             partial.add(slots[slot])
 
-    reduced.sort(key=lambda reduction: reduction[0])
-    _set_deadlines(program, reduced, rows, added, _GRACE if overlap else 0)
+    _hide(program, sums, rows, added, overlap)
     program.insert(added)
     return partial
 
 
-def _set_deadlines(
-    program: Program,
-    reduced: Sequence[tuple[int, int, Value]],
-    rows: Rows,
-    added: dict[int, list[Op]],
-    grace: int,
+class _Sum(NamedTuple):
+    after: int  # the position from which `partial` is ready
+    weight: Weight
+    partial: Value
+    stored: Value
+
+
+def _hide(
+    program: Program, sums: list[_Sum], rows: Rows, added: dict[int, list[Op]], overlap: bool
 ) -> None:
-    """Left free, XLA may put every reduction off to the end and hold all the gradients whole."""
-    for i, (after, _, stored) in enumerate(reduced):
-        for _, position, _ in reduced[i + 1 + grace :]:
-            op = program.ops[position]
-            held = main_input(op, [x for x in op.inputs if x not in rows])
-            if position >= after and held:
-                added[position].append(barrier([held, stored]))
-                break
+    """Put each reduce-scatter round the next matmul: as a rule, its weight's other one.
+
+    Left free, XLA merges reductions, or puts them off and holds the gradients whole meanwhile.
+    A sum's second hop, across replicas, has until the next sum begins.
+    """
+    ops = program.ops
+    matmuls = [
+        position
+        for position, op in enumerate(ops)
+        if op.name == "dot_general" and op.outputs[0] in rows and not op.is_unreduced
+    ]
+    under_way: list[tuple[int, Value]] = []
+    for after, weight, partial, stored in sorted(sums, key=lambda each: each.after):
+        if not matmuls or matmuls[-1] < after:
+            added[after].append(single("reduce", [partial], stored, weight.reduce))
+            continue
+        position = matmuls[bisect.bisect_left(matmuls, after)]
+        held = [x for x in ops[position].inputs if x in rows][:1]
+        if not overlap:
+            reduce = single("reduce", [partial], stored, weight.reduce)
+            added[position] += [reduce, barrier([*held, stored])]
+            continue
+        # Gradients that share a matmul, as those of a fused weight's parts do, may travel together.
+        earlier = [x for done, x in under_way if done <= position]
+        end = end_of_kernel(ops, position) + 1
+        added[position] += [
+            barrier([*held, partial, *earlier]),
+            single("scatter", [partial], stored, weight.scatter),
+        ]
+        added[end] += [
+            barrier([*ops[end - 1].outputs, stored]),
+            single("finish", [stored], stored, weight.finish),
+        ]
+        under_way = [(done, x) for done, x in under_way if done > position] + [(end, stored)]
 
 
 def _split_sums(
@@ -118,8 +146,8 @@ def _split_sums(
     rows: Rows,
     producers: Mapping[Value, int],
     uses: Mapping[Value, int],
-) -> int | None:
-    """Make `gradient` a partial sum. Returns the position of its last sum over rows, if any."""
+) -> bool:
+    """Make `gradient` a partial sum, if it comes of sums over rows by linear steps."""
     shards = weight.axes.batch_shards
     chain: dict[int, Sequence[int | None] | None] = {}
     pending = [gradient]
@@ -148,7 +176,7 @@ def _split_sums(
             x in program.constants and not np.any(_known(program.constants[x])) for x in op.inputs
         ]
         op.run = _per_shard(op.run, ways, is_ready, is_zero, shards)
-    return max((position for position, dims in chain.items() if dims), default=None)
+    return gradient in partials
 
 
 def _known(constant: Any) -> Any:

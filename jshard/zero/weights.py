@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,29 +52,53 @@ class Weight:
             return self.axes.pin(self.axes.pin(cast, self.stored), self.used)
 
     def reduce(self, partial: jax.Array) -> jax.Array:
-        """partial -> stored: a reduce-scatter over the axes that split it, then an all-reduce."""
-        axes, dims = self.axes, list(dims_of(self.used))
-        scatters = [
-            (name, i)
-            for i, names in enumerate(dims_of(self.stored))
-            for name in names
-            if name in axes.batch
-        ]
-        for name, i in scatters:
-            dims[i] += (name,)
-        copied_over = tuple(name for name in axes.batch if name not in axes_in(self.stored))
+        """partial -> stored."""
+        return self.finish(self.scatter(partial))
 
-        def add_up(addends: jax.Array) -> jax.Array:
+    def scatter(self, partial: jax.Array) -> jax.Array:
+        """The sum's first hop, and the one that shrinks it: a reduce-scatter, if ZeRO splits it."""
+
+        def first_hop(addends: jax.Array) -> jax.Array:
             total = addends[0].astype(self.reduce_dtype)
-            for name, i in scatters:
+            for name, i in self._scatters:
                 total = jax.lax.psum_scatter(total, name, scatter_dimension=i, tiled=True)
-            return jax.lax.psum(total, copied_over)
+            return (total if self._scatters else jax.lax.psum(total, self.axes.batch))[None]
 
+        return self._on_shards(first_hop, self.partial_spec, self._scattered_spec, partial)
+
+    def finish(self, scattered: jax.Array) -> jax.Array:
+        """The second hop: an all-reduce of each shard over the replicas that hold it."""
+        spec = self._scattered_spec
+        names = dims_of(spec)[0]
+        if self.axes.size(names) == 1:
+            return self.store(scattered[0])
+        total = self._on_shards(
+            lambda x: jax.lax.psum(x[0], names), spec, one_layer(spec), scattered
+        )
+        return self.store(total)
+
+    @property
+    def _scatters(self) -> list[tuple[str, int]]:
+        dims = enumerate(dims_of(self.stored))
+        return [(name, i) for i, names in dims for name in names if name in self.axes.batch]
+
+    @property
+    def _scattered_spec(self) -> PartitionSpec:
+        dims = list(dims_of(self.used))
+        for name, i in self._scatters:
+            dims[i] += (name,)
+        unsummed = [name for name in self.axes.batch if name not in axes_in(self.stored)]
+        return spec_of([unsummed if self._scatters else (), *dims])
+
+    def _on_shards(
+        self,
+        function: Callable[..., Any],
+        before: PartitionSpec,
+        after: PartitionSpec,
+        x: jax.Array,
+    ) -> jax.Array:
         with jax.named_scope(f"reduce[{self.path}]"):
-            summed = jax.shard_map(
-                add_up, mesh=axes.mesh, in_specs=self.partial_spec, out_specs=spec_of(dims)
-            )(partial)
-            return axes.pin(summed, self.stored)
+            return jax.shard_map(function, mesh=self.axes.mesh, in_specs=before, out_specs=after)(x)
 
     def store(self, gradient: jax.Array) -> jax.Array:
         """A whole gradient -> stored, by whichever collective the partitioner picks."""

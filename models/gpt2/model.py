@@ -97,6 +97,9 @@ class GPT2(Decoder):
         length = tokens.shape[1]
         self.config.check_length(length)
         x = self.embed_tokens(tokens) + self.positions.embedding[:length]
+        key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
-        x, _ = jshard.run_layers(lambda block, carry: block(*carry), self.layers, carry)
+        x, _ = jshard.run_layers(
+            lambda block, carry: block(*carry), self.layers, carry, independent_rows=key is None
+        )
         return normalize(self.norm, x)

@@ -101,5 +101,7 @@ class Llama(Decoder):
         angles = jnp.arange(tokens.shape[1])[:, None, None] * rope_frequencies(self.config)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         x = jshard.constrain(self.embed_tokens(tokens), "residual")
-        x = jshard.run_layers(lambda block, x: block(x, cos, sin), self.layers, x)
+        x = jshard.run_layers(
+            lambda block, x: block(x, cos, sin), self.layers, x, independent_rows=True
+        )
         return normalize(self.norm, x)
