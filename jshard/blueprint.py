@@ -38,6 +38,10 @@ def read_blueprint(params: PyTree | Callable[[], PyTree]) -> Blueprint:
 
 
 def _of_function(function: Callable[[], PyTree]) -> Blueprint:
+    # NNX takes a module's array attribute for data, but a traced one, like a mask or a table of
+    # positions made in __init__, for static. It would then be missing from the tree, and leak.
+    for tracer in jax.core.Tracer.__subclasses__():
+        nnx.register_data_type(tracer)
     seen = []
 
     def build() -> dict[int, Any]:

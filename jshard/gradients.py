@@ -123,6 +123,14 @@ class _Microbatch:
         gradients = dict(enumerate(self._trained))
         late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
         self._partial = place_reductions(program, gradients, rows, late, overlap=plan.overlap)
+        # NNX's transforms hand frozen weights back as they came, which must not gather them.
+        untrained = {
+            x: i
+            for i, x in enumerate(program.inputs[: len(weights)])
+            if not plan.placements[i].trainable
+        }
+        self._untouched = {k: untrained[x] for k, x in enumerate(program.outputs) if x in untrained}
+        program.outputs = [x for x in program.outputs if x not in untrained]
         program.outputs += [program.inputs[i] for i in returned]
         stored = {i: weight for i, weight in enumerate(weights) if i not in fetched}
         place_gathers(program, stored, free=plan.zero == 3, overlap=plan.overlap)
@@ -131,6 +139,8 @@ class _Microbatch:
         self, leaves: Sequence[jax.Array], inputs: _Inputs
     ) -> tuple[Gradients, dict[int, jax.Array]]:
         outputs = self._program(*leaves, *jax.tree.leaves(inputs))
+        for position, i in self._untouched.items():
+            outputs.insert(position, leaves[i])
         count = len(outputs) - len(self._returned)
         values, (means, changed) = self._traced.unflatten(outputs[:count])
         gathered = dict(zip(self._returned, outputs[count:], strict=True))

@@ -1,6 +1,6 @@
 """The loop over a model's layers, unrolled or scanned, with the plan's remat policy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -66,7 +66,7 @@ def run_layers(
             lambda layer, xs: [block(layer, x) for x in xs], layers, halves, remat=remat
         )
         return jax.tree.map(lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *halves)
-    is_list = isinstance(layers, Sequence | nnx.List) and not hasattr(layers, "_fields")
+    is_list = isinstance(layers, list | nnx.List)
     policy = REMAT_POLICIES[remat or (scope and scope.remat) or ("none" if is_list else "matmuls")]
 
     def body(x: Carry, layer: PyTree) -> tuple[Carry, dict[int, jax.Array]]:

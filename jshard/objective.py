@@ -33,8 +33,10 @@ class Objective:
         before = dict(leaves_with_paths(params))
         result = self.loss_fn(params, batch) if key is None else self.loss_fn(params, batch, key)
         means, updates = read_result(result)
-        # NNX changes variables in place. Any that it adds, like intermediates, are not state.
-        mutated = {path: x for path, x in leaves_with_paths(params) if path in before}
+        # NNX changes variables in place. Any that it adds, like intermediates, are not state, and
+        # its transforms write even the trained ones back, unchanged.
+        untrained = {p.path for p in self.plan.placements if not p.trainable}
+        mutated = {path: x for path, x in leaves_with_paths(params) if path in untrained}
         changed = {}
         for path, x in [*mutated.items(), *leaves_with_paths(updates)]:
             if x is not before.get(path):
@@ -69,8 +71,8 @@ class Objective:
         placement = plan.placements[plan.positions[path]]
         if placement.trainable:
             raise ShardingError(
-                f"The loss changes {path}, which the optimizer trains. Leave it unchanged, or "
-                "leave it out of make_plan's trainable=."
+                f"Output's updates has {path}, which the optimizer trains. Leave it out of the "
+                "updates, or out of make_plan's trainable=."
             )
         if shape != placement.shape:
             raise ShardingError(

@@ -44,8 +44,8 @@ def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> Pa
     if axes.data is None or axes.data in axes_in(spec) or axes.size([axes.data]) == 1:
         return spec
     dims = list(dims_of(spec, len(shape)))
-    fits = [i for i, n in enumerate(shape) if n and n % axes.size((*dims[i], axes.data)) == 0]
-    if not fits:
+    fits = [i for i, n in enumerate(shape) if n % axes.size((*dims[i], axes.data)) == 0]
+    if not fits or 0 in shape:
         return spec
     # A gather along the leading dimension needs no transpose. A short leading dimension may be a
     # stack of layers that nobody declared, though, and that must stay whole.

@@ -15,6 +15,7 @@ from jshard.gradients import compute_gradients
 from jshard.loss_scale import next_scale
 from jshard.losses import Mean, is_mean
 from jshard.objective import Objective, assemble, replaced
+from jshard.optimizer_update import update
 from jshard.plan import Plan
 from jshard.planner import float_dtype
 from jshard.scope import following
@@ -94,15 +95,8 @@ def _advance(
     gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])
 
     params = plan.trained_tree(structure, masters)
-    # Optimizers that want these take them by name, and the others ignore them.
-    updates, opt_state = optax.with_extra_args_support(tx).update(
-        gradients,
-        state.opt_state,
-        params,
-        value=metrics["loss"],
-        grad=gradients,
-        value_fn=functools.partial(_loss_at, objective, leaves, batch, key),
-    )
+    loss_at = functools.partial(_loss_at, objective, leaves, batch, key)
+    updates, opt_state = update(tx, gradients, state.opt_state, params, metrics["loss"], loss_at)
     trained = jax.tree.leaves(optax.apply_updates(params, updates))
     leaves = objective.with_trained(replaced(leaves, result.changed), trained)
     leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]

@@ -16,6 +16,7 @@ from jshard.errors import require_count
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
+MAX_LAYERS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class Config:
     def __post_init__(self) -> None:
         for name in ("vocabulary", "width", "layers", "heads", "mlp_width", "context"):
             require_count(name, getattr(self, name))
+        if self.layers > MAX_LAYERS:
+            raise jshard.ShardingError(f"layers={self.layers} is over the limit of {MAX_LAYERS:,}.")
 
     def check_length(self, length: int) -> None:
         """Refuse a sequence that the model has no positions for. Rotary ones never run out."""

@@ -23,9 +23,7 @@ class JobFlags:
     model: Annotated[
         str, Option(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}.")
     ] = "llama-tiny"
-    layers: Annotated[int | None, Option(min=1, max=10_000, help="Cut a preset to this depth.")] = (
-        None
-    )
+    layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
     mesh: Annotated[
         str, Option(help="Sizes of replica, data and model. If not given, data takes the rest.")
     ] = "data=-1"
@@ -42,7 +40,9 @@ class JobFlags:
         int | None, Option(min=1, max=2**22, help="Sequences a step, over all devices.")
     ] = None
     seq: Annotated[int | None, Option(min=2, max=2**24, help="Tokens in a sequence.")] = None
-    microbatches: Annotated[int, Option(min=1, help="Parts of a batch to run in turn.")] = 1
+    microbatches: Annotated[
+        int, Option(min=1, max=2**16, help="Parts of a batch to run in turn.")
+    ] = 1
     remat: Annotated[
         str | None,
         Option(metavar="|".join(REMAT_POLICIES), help="Default: none, or matmuls with --scan."),

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
+import psutil
 from typer import Option
 
 import jshard
@@ -20,6 +22,7 @@ from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import AsJson, JobFlags
 from jshard.scripts.job import Job, make_job, make_optimizer
 from jshard.scripts.progress import Progress, log, prepare_metrics_file
+from jshard.text import format_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +47,19 @@ class TrainFlags:
 
 def train_command(flags: JobFlags, run: TrainFlags, as_json: AsJson = False) -> None:
     """Train or fine-tune a model on a text file."""
-    summary = train(make_job(flags, attached_mesh(flags), seed=run.seed), run)
+    try:
+        summary = train(make_job(flags, attached_mesh(flags), seed=run.seed), run)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise ShardingError(
+            f"Out of memory: {error}\nTry a smaller --batch or --seq, more --microbatches, or "
+            "--remat full. jshard inspect shows what a step needs without running it."
+        ) from error
     if as_json:
         print(json.dumps(summary))
     else:
-        first, last = summary["first_loss"] or math.nan, summary["loss"] or math.nan
+        first, last = summary["first_loss"], summary["loss"]
         print(f"The loss went from {first:.4f} to {last:.4f} in {run.steps} steps.")
 
 
@@ -56,6 +67,7 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
     """Run the job, and return its first and last loss and its speed."""
     plan, device = job.plan, job.plan.axes.device
     tx = make_optimizer(_learning_rate(job, run), run.steps)
+    _check_memory(job)
     batches = _batches(job, run)
     metrics_file = prepare_metrics_file(run.out) if run.out else None
     kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
@@ -81,6 +93,17 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
     assert previous
     _record(progress, *previous)
     return {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **progress.summary()}
+
+
+def _check_memory(job: Job) -> None:
+    """Simulated devices share the host's memory, and past that the system just kills the run."""
+    needed = sum(job.plan.bytes_per_device.values()) * job.plan.mesh.size
+    if job.plan.axes.device.platform == "cpu" and needed > psutil.virtual_memory().total:
+        raise ShardingError(
+            f"The state of {job.flags.model} takes {format_bytes(needed)}, more than this "
+            "machine's memory. Train it on GPUs, cut it with --layers, or see how it would run "
+            "with jshard inspect --hardware h100."
+        )
 
 
 def _record(progress: Progress, step: int, metrics: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ def scalar(loss):
     return loss.total / loss.count if isinstance(loss, jshard.Mean) else loss
 
 
-def plain_run(loss_fn, params, tx, batches):
+def plain_run(loss_fn, params, tx, batches, needs=()):
     """Textbook training on one device, with nothing of jshard's. Gives losses and weights."""
 
     @jax.jit
@@ -36,9 +36,9 @@ def plain_run(loss_fn, params, tx, batches):
             return scalar(loss_fn(params, batch))
 
         value, grad = jax.value_and_grad(value_fn)(params)
-        updates, opt_state = optax.with_extra_args_support(tx).update(
-            grad, opt_state, params, value=value, grad=grad, value_fn=value_fn
-        )
+        extra = {"value": value, "grad": grad, "value_fn": value_fn, "obj_fn": value_fn}
+        extra["grad_fn"] = lambda params, _: jax.grad(value_fn)(params)
+        updates, opt_state = tx.update(grad, opt_state, params, **{k: extra[k] for k in needs})
         return optax.apply_updates(params, updates), opt_state, value
 
     opt_state, losses = jax.jit(tx.init)(params), []
@@ -60,9 +60,9 @@ def sharded_run(loss_fn, params, tx, batches, plan, **step_options):
     return losses, state
 
 
-def assert_matches_plain_run(loss_fn, params, tx, batches, plan, atol=1e-5):
+def assert_matches_plain_run(loss_fn, params, tx, batches, plan, atol=1e-5, needs=()):
     losses, state = sharded_run(loss_fn, params, tx, batches, plan)
-    expected_losses, expected = plain_run(loss_fn, params, tx, batches)
+    expected_losses, expected = plain_run(loss_fn, params, tx, batches, needs)
     np.testing.assert_allclose(losses, expected_losses, atol=atol, rtol=0)
     assert_close(state.params, expected, atol)
     return state

@@ -1,5 +1,7 @@
 """Models that know nothing of jshard."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -215,3 +217,37 @@ def test_run_layers_keeps_what_a_layer_writes(scanned):
     np.testing.assert_allclose(found, second(first(x)), atol=1e-5)
     last = jax.tree.map(lambda x: x[1], layers) if scanned else layers[1]
     assert_close(last, second)
+
+
+class Transformed(nnx.Module):
+    def __init__(self):
+        keys = jax.random.split(jax.random.key(0), 3)
+        self.blocks = nnx.vmap(lambda key: NnxNet(nnx.Rngs(key)))(keys)
+
+    @nnx.jit
+    def __call__(self, x):
+        block = nnx.remat(lambda x, net: net(x))
+        return nnx.scan(block, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.blocks)
+
+
+def test_nnx_transforms_inside_the_loss():
+    batches, model, tx = regression_batches(2), Transformed(), optax.sgd(0.1)
+    plan = jshard.make_plan(Transformed, mesh(), RULES, stacked="blocks/**")
+    _, state = sharded_run(nnx_loss, Transformed, tx, batches, plan)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for batch in batches:
+        optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
+    assert_close(state.params, model)
+
+
+def test_a_frozen_stack_that_nnx_hands_back_is_not_gathered_whole():
+    plan = jshard.make_plan(Transformed, mesh(), stacked="blocks/**", trainable="**/bias")
+    tx, [batch] = optax.sgd(0.1), regression_batches(1)
+    step = jax.jit(jshard.make_train_step(nnx_loss, tx, plan))
+    state = jshard.init_state(Transformed, tx, plan)
+    gathered = re.findall(r"(f32\S+]).* all-gather\(", step.lower(state, batch).compile().as_text())
+    assert "f32[32,32]" in gathered
+    assert "f32[3,32,32]" not in gathered
+    assert_close(
+        step(state, batch)[0].params.blocks.first.kernel, Transformed().blocks.first.kernel, 1e-6
+    )

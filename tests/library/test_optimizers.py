@@ -29,7 +29,16 @@ OPTIMIZERS = {
     "schedule_free": optax.contrib.schedule_free_sgd(0.1),
     "noisy": optax.chain(optax.add_noise(1e-4, 0.5, key=0), optax.sgd(0.1)),
     "plateau": optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(patience=1)),
+    "sam": optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)),
+    "opaque_sam": optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), opaque_mode=True),
+    "sophia": optax.contrib.sophia(1e-3),
     "lbfgs": optax.lbfgs(memory_size=3, linesearch=optax.scale_by_backtracking_linesearch(4)),
+}
+NEEDS = {
+    "plateau": ["value"],
+    "lbfgs": ["value", "grad", "value_fn"],
+    "opaque_sam": ["grad_fn"],
+    "sophia": ["obj_fn"],
 }
 
 
@@ -37,7 +46,9 @@ OPTIMIZERS = {
 def test_any_optimizer_gives_the_one_device_result(name):
     params, tx = mlp(depth=2), OPTIMIZERS[name]
     plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), {"**/w": P(None, "model")})
-    state = assert_matches_plain_run(mlp_loss, params, tx, regression_batches(), plan)
+    state = assert_matches_plain_run(
+        mlp_loss, params, tx, regression_batches(), plan, needs=NEEDS.get(name, ())
+    )
     assert all(share(x) >= 4 for x in jax.tree.leaves(state.opt_state) if x.size >= 32)
 
 
@@ -48,3 +59,10 @@ def test_a_frozen_partition_stays_unchanged_and_the_rest_is_sharded():
     state = assert_matches_plain_run(mlp_loss, params, tx, regression_batches(), plan)
     np.testing.assert_array_equal(state.params["layers"][0]["w"], params["layers"][0]["w"])
     assert [share(x) for x in jax.tree.leaves(state.opt_state) if x.ndim] == [8] * 4
+
+
+def test_an_optimizers_own_error_comes_through():
+    tx = optax.stateless(lambda gradients, _: int("no number"))
+    plan = jshard.make_plan(mlp(), jshard.make_mesh())
+    with pytest.raises(ValueError, match="no number"):
+        assert_matches_plain_run(mlp_loss, mlp(), tx, regression_batches(1), plan)

@@ -183,3 +183,20 @@ def test_apply_casts_and_passes_other_arguments_through():
     )
     assert out["y"].dtype == out["w"].dtype == jnp.bfloat16
     assert out["w"].sharding.is_fully_replicated
+
+
+def test_leaves_of_every_kind():
+    params = {
+        **mlp(1),
+        "scalars": (np.float32(1), 2.0, 3, None),
+        "empty": np.zeros((0, 8), np.float32),
+        "mask": np.ones(3, bool),
+    }
+
+    def loss_fn(params, batch):
+        a, b, c, _ = params["scalars"]
+        return mlp_loss(params, batch) * a * b * c + params["empty"].sum()
+
+    losses, state = sharded_run(loss_fn, params, SGD, regression_batches(2), data_plan(params))
+    assert losses[0] == pytest.approx(6 * float(mlp_loss(params, regression_batches(1)[0])))
+    assert state.params["scalars"][1] < 2 < state.params["scalars"][2] == 3

@@ -46,6 +46,24 @@ def doubled_gradient(w):
 doubled_gradient.defvjp(lambda w: (w, None), lambda _, g: (2 * g,))
 
 
+@jax.custom_vjp
+def quantized_gradient(w):
+    return w
+
+
+quantized_gradient.defvjp(lambda w: (w, None), lambda _, g: (g.astype("int8").astype(g.dtype),))
+
+
+def test_a_gradient_is_summed_before_a_custom_rule_rounds_it():
+    def loss_fn(w, x):
+        return (x @ quantized_gradient(w)).sum()
+
+    w, x = np.zeros((8, 8), np.float32), np.full((8, 8), 0.6, np.float32)
+    plan = jshard.make_plan(w, jshard.make_mesh(data=8))
+    state = assert_matches_plain_run(loss_fn, w, SGD, [x], plan)
+    np.testing.assert_allclose(state.params, -0.4)
+
+
 def layer(p, i):
     return jax.tree.map(lambda x: x[i], p["layers"])
 

@@ -60,6 +60,7 @@ def test_an_indexed_bfloat16_checkpoint_with_a_byte_order_mark(tmp_path):
         (TENSORS, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         (TENSORS, {"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         (TENSORS, {"rope_parameters": {"rope_type": "llama3"}}, "lacks 'factor'"),
+        (TENSORS, {"num_hidden_layers": 10**9}, "over the limit"),
         (TENSORS, {"hidden_size": "32"}, "in config.json"),
     ],
 )

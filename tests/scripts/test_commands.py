@@ -78,6 +78,7 @@ def test_plan_for_absent_gpus_with_overrides(tmp_path):
         ("train --zero 4", "--zero"),
         ("train --batch 12", "12 % 8 = 4"),
         ("train --model gpt2-tiny --seq 2048", "1024 positions"),
+        ("train --model llama3-70b --layers 800 --scan", "more than this machine's memory"),
         ("train --data absent.txt", "Cannot read absent.txt"),
     ],
 )
