@@ -75,7 +75,13 @@ def compute_gradients(
 
     # The barrier keeps a loop of one turn, which XLA unrolls, from running beside the first.
     indices = jnp.arange(bool(kept), plan.microbatches, dtype=jnp.uint32)
-    sums, _ = jax.lax.scan(turn, *jax.lax.optimization_barrier((sums, indices)))
+    sums, indices = jax.lax.optimization_barrier((sums, indices))
+    if plan.zero < 2 and plan.overlap and run.can_hide_late_sums:
+        # The step's one reduction can hide only behind a backward pass that is out of the loop.
+        sums, _ = jax.lax.scan(turn, sums, indices[:-1])
+        sums, _ = turn(*jax.lax.optimization_barrier((sums, indices[-1])))
+    else:
+        sums, _ = jax.lax.scan(turn, sums, indices)
     count = divisor(sums.means["loss"].count)
     return run.reduced(sums._replace(values=[total / count for total in sums.values]))
 
@@ -145,6 +151,11 @@ class _Microbatch:
         values, (means, changed) = self._traced.unflatten(outputs[:count])
         gathered = dict(zip(self._returned, outputs[count:], strict=True))
         return Gradients(values, means, changed), gathered
+
+    @property
+    def can_hide_late_sums(self) -> bool:
+        """Whether there are partial sums, and they are ready one by one rather than from a scan."""
+        return bool(self._partial) and all(op.name != "scan" for op in self._program.ops)
 
     def zeros(self, leaves: Sequence[jax.Array]) -> Gradients:
         """What its results are summed into."""
