@@ -16,8 +16,8 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
     if not plan.overlap:
         return {**options, "xla_gpu_enable_analytical_sol_latency_estimator": False}
-    if plan.axes.replica and plan.mesh.shape[plan.axes.replica] > 1:
-        # The all-reduce across replicas shares its matmul with the next weight's gather.
+    if sum(size > 1 for size in plan.mesh.shape.values()) > 1:
+        # Collectives over two axes may have to share one matmul.
         options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
     if plan.axes.is_tensor_parallel:
         # Merged, the two halves' collectives would have nothing left to hide behind.

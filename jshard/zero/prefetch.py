@@ -20,6 +20,9 @@ from jshard.zero.weights import Weight
 
 # A weight is not worth freeing unless it lies idle for more matmuls than this.
 _IDLE_MATMULS = 3
+# Tensor parallelism's own collectives contend for the same matmuls, so there a gather is left free
+# to start this many times further ahead. Of 1, 4, 8, 12 and 100, this replayed fastest.
+_TENSOR_PARALLEL_LEAD = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Prefetcher:
     def __init__(self, program: Program, sources: Mapping[Value, Source], views: Views) -> None:
         self._program, self._sources, self._views = program, sources, views
         self._not_activations = {*sources, *views, *program.constants}
+        self._is_loose = any(s.weight.axes.is_tensor_parallel for s in sources.values())
         self._work = [*map(work, program.ops), 0]
         self._matmuls = [
             position
@@ -89,23 +93,27 @@ class Prefetcher:
 
     def gather(self, position: int, value: Value, *, overlap: bool) -> None:
         """Have the weight `value` ready for the operation at `position`."""
-        start = self._start(position, self._work[position]) if overlap else position
-        held = self._operands(start, with_weights=overlap)
-        release, gather = self._sources[value].fetch(value, held)
-        (self._releases if overlap else self._gathers)[start or 0] += release
-        ops = self._program.ops
-        if overlap and start is not None and position < len(ops):
+        ops, source = self._program.ops, self._sources[value]
+        if not overlap:
+            release, gather = source.fetch(value, self._operands(position)[:1])
+            self._gathers[position] += [*release, gather]
+            return
+        start = self._start(position, self._work[position])
+        release, gather = source.fetch(value, self._operands(start))
+        self._releases[start or 0] += release
+        if start is not None and position < len(ops):
             # Of two matmuls that do not need each other, XLA might run the waiting one first.
             matmul = self._matmuls[bisect.bisect_left(self._matmuls, position) - 1]
             if not depends_on(ops, position, matmul) and end_of_kernel(ops, matmul) < position:
-                return self._end_with(matmul, gather)
-        return self._gathers[position].append(gather)
+                self._end_with(matmul, gather)
+                return
+        self._gathers[position].append(gather)
 
     def gather_for_next_turn(self, position: int, source: Source, target: Value) -> None:
         """Gather into `target`, behind a loop body's last matmuls, what `position` next needs."""
         ops = self._program.ops
         start = self._start(len(ops), self._work[position])
-        release, gather = source.fetch(target, self._operands(start, with_weights=True))
+        release, gather = source.fetch(target, self._operands(start))
         if start is None:
             self._gathers[0].append(gather)
             return
@@ -127,25 +135,25 @@ class Prefetcher:
         ops = self._program.ops
         end = end_of_kernel(ops, matmul)
         self._gathers[end + 1].append(gather)
-        if not ops[matmul].is_unreduced:
+        if not self._is_loose:
             self._gathers[end + 1].append(barrier([*ops[end].outputs[:1], *gather.outputs]))
 
     def _start(self, position: int, needed: float) -> int | None:
         """The matmul from which as much work as `needed` is left before `position`."""
-        start = None
+        start, needed = None, needed * (_TENSOR_PARALLEL_LEAD if self._is_loose else 1)
         for start in reversed(self._matmuls[: bisect.bisect_left(self._matmuls, position)]):
             needed -= self._work[start]
             if needed <= 0:
                 break
         return start
 
-    def _operands(self, position: int | None, *, with_weights: bool) -> list[Value]:
+    def _operands(self, position: int | None) -> list[Value]:
+        """The activation, then the weights, of the operation at `position`."""
         if position is None or position == len(self._program.ops):
             return []
         op = self._program.ops[position]
         activation = activation_of(op, self._not_activations)
-        weights = self._weights_of(op) if with_weights else []
-        return [activation, *weights] if activation else []
+        return [activation, *self._weights_of(op)] if activation else []
 
     def _weights_of(self, op: Op) -> list[Value]:
         origins = (origin(x, self._views)[0] for x in op.inputs)
