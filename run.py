@@ -8,7 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = PROGRAMS / "python"
 
 
 def set_up() -> None:
@@ -30,7 +31,7 @@ def main(args: "list[str]") -> int:
     if args[:1] == ["test"]:
         pytest = ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
         return subprocess.call([str(PYTHON), *pytest, *args[1:]], cwd=ROOT)
-    return subprocess.call([str(PYTHON), "-m", "jshard", *args])
+    return subprocess.call([str(PROGRAMS / "jshard"), *args])
 
 
 if __name__ == "__main__":

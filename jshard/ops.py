@@ -51,6 +51,8 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
     In half precision on an NVIDIA GPU it is cuDNN's flash attention.
     """
+    dtype = jnp.result_type(q, k, v)  # A frozen weight is not cast, and widens its projection.
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
     scope = current_scope()
     device = scope.axes.device if scope else jax.devices()[0]
     attend = _flash_attention if _has_flash_attention(device, q) else _plain_attention

@@ -74,7 +74,7 @@ def _heading(plan: Plan) -> str:
 
 def _totals(plan: Plan) -> str:
     sizes = plan.bytes_per_device
-    assumed = " (assuming Adam; pass tx= to count yours)" if plan.optimizer_bytes is None else ""
+    assumed = ", if Adam's" if plan.optimizer_bytes is None else ""
     labels = {
         "weights": "weights",
         "compute_weights": "cast or gathered weights, held for a step",

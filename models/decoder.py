@@ -114,7 +114,7 @@ def normalize(norm: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array
 
 def add(x: jax.Array, update: jax.Array) -> jax.Array:
     # The backward pass gathers the update's cotangent once, for both of the matmuls that read it.
-    update = jshard.constrain(constrain_gradient(update, "hidden"), "residual")
+    update = jshard.constrain(constrain_gradient(update.astype(x.dtype), "hidden"), "residual")
     return jshard.constrain(x + update, "residual")
 
 

@@ -93,7 +93,6 @@ def make_job(flags: JobFlags, mesh: Mesh | AbstractMesh, *, seed: int = 0) -> Jo
         remat=flags.remat,
         overlap=flags.overlap,
         no_zero=flags.no_zero or (),
-        tx=make_optimizer(1.0, steps=1),
     )
     return Job(flags, config, create, plan, batch, seq)
 

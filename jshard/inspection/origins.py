@@ -14,6 +14,9 @@ _FRAMEWORKS = [Path(package.__path__[0]) for package in (jax, flax)]
 
 
 def origin(module: Module, instruction: Instruction) -> str:
+    # What a compiler pass made has no record of its own, so go by what it was made from.
+    while not instruction.op_name and instruction.operands:
+        instruction = instruction.operands[0]
     # XLA names merged collectives `shared/(first:second)`.
     first = re.sub(r"/\((?=[^)]*:)", "/", instruction.op_name)
     if parameter := re.search(r"\b(?:gather|reduce)\[([^\]:]*)", first):

@@ -142,3 +142,9 @@ def test_a_line_that_cannot_be_read_is_kept():
 )
 def test_a_collective_is_named_after_its_parameter(name, expected):
     assert origin(Module(""), Instruction("", "", [], "", f'op_name="{name}"')) == expected
+
+
+def test_a_collective_with_no_record_is_named_after_its_operand():
+    source = MATMUL.format(0) + ', metadata={op_name="jit(f)/dot_general"}'
+    result = replay(source, "%r = bf16[1,8] reduce-scatter(%m0), replica_groups={}")
+    assert [origin(result.module, x) for x in result.transfers] == ["jit(f)/dot_general"]

@@ -122,3 +122,13 @@ def test_dropout_gives_the_same_masks_on_any_mesh():
         runs.append(sharded_run(jshard.models.loss, params, SGD, BATCHES, plan, rng=rng)[0])
     np.testing.assert_allclose(runs[1], runs[2], atol=1e-5, rtol=0)
     assert abs(runs[0][0] - runs[1][0]) > 1e-3
+
+
+def test_frozen_float32_weights_beside_trained_bfloat16_ones():
+    params, trainable = model("llama-tiny", True), ["embed/*", "**/q/kernel", "**/attn_norm/*"]
+    plan = jshard.make_plan(
+        params, jshard.make_mesh(data=8), trainable=trainable, compute_dtype="bfloat16"
+    )
+    losses, state = sharded_run(jshard.models.loss, params, SGD, BATCHES[:1], plan)
+    assert losses[0] == pytest.approx(expected("llama-tiny", True)[0][0], abs=5e-3)
+    assert_close(state.params.layers.mlp, params.layers.mlp, atol=0)
