@@ -204,7 +204,7 @@ def test_a100s_need_the_compiler_options():
 
 @pytest.mark.parametrize("zero", [0, 1])
 def test_the_one_reduction_of_a_step_hides_behind_its_last_microbatch(zero):
-    layers = [mlp_shapes()] * 4
+    layers = [mlp_shapes()] * 8  # Nothing follows the first layer's gradients, at any depth.
     found = unmodified_report(unrolled_loss, layers, rows=3 * 8 * 8192, zero=zero, microbatches=3)
     sums = [c for c in found.collectives if c.kind != "all-gather"]
     assert sum(c.exposed_ms for c in sums) < 0.25 * sum(c.ms for c in sums)
