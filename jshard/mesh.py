@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jshard.errors import ShardingError, ShardingWarning, require_count
 
@@ -105,9 +105,10 @@ class Axes:
         if roles["model"] is None and len(spare) == 1:
             roles["model"] = spare[0]
         # On Explicit axes a constraint only asserts, so work on an Auto twin of the same devices.
+        auto = (AxisType.Auto,) * len(names)
         if isinstance(mesh, Mesh):
-            return cls(Mesh(mesh.devices, names), **roles)
-        return cls(AbstractMesh(mesh.axis_sizes, names), **roles)
+            return cls(Mesh(mesh.devices, names, axis_types=auto), **roles)
+        return cls(AbstractMesh(mesh.axis_sizes, names, axis_types=auto), **roles)
 
     @property
     def batch(self) -> tuple[str, ...]:
