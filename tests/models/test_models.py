@@ -60,7 +60,12 @@ def test_one_seed_gives_the_same_weights_on_any_mesh_scanned_or_not():
             return create("llama-tiny", seed=seed, scan=scan, width=32, mlp_width=32)
 
         plan = jshard.make_plan(init, jshard.make_mesh(**mesh), rules("llama-tiny"))
-        return jshard.init_state(init, optax.sgd(0.1), plan).params
+        # Bit for bit, so with the emitters that users get, and not conftest's quicker ones.
+        options = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+        create_state = jax.jit(
+            lambda: jshard.init_state(init, optax.sgd(0.1), plan), compiler_options=options
+        )
+        return create_state().params
 
     one = weights({})
     assert_close(weights({"data": 8}), one, atol=0)
