@@ -4,6 +4,7 @@ from pathlib import Path as _Path
 
 from jshard.absent import absent_devices
 from jshard.activations import constrain
+from jshard.applied import apply
 from jshard.batch import shard_batch
 from jshard.errors import ShardingError, ShardingWarning
 from jshard.hardware import HARDWARE, Hardware
@@ -17,7 +18,7 @@ from jshard.plan_json import plan_from_json
 from jshard.planner import make_plan
 from jshard.rules_file import read_rules
 from jshard.state import TrainState, abstract_state, init_state
-from jshard.step import apply, make_train_step
+from jshard.step import make_train_step
 from jshard.xla_options import compiler_options
 
 # In a checkout, jshard.models and jshard.scripts lie beside this folder rather than in it.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jshard.activations import check_overrides_matched
 from jshard.batch import microbatch, pin_rows
 from jshard.errors import ShardingError
+from jshard.fp8 import quantize_matmuls
 from jshard.losses import divisor
 from jshard.objective import Objective, replaced
 from jshard.plan import Plan
@@ -43,6 +44,8 @@ def compute_gradients(
     """The gradient of the batch's mean loss times `scale`, laid out as the weights are stored."""
     plan = objective.plan
     weights = weights_of(plan)
+    if scale is None and any(weight.fp8 for weight in weights):
+        scale = jnp.float32(1)  # FP8 tells gradients from activations by what depends on this.
 
     def inputs(index: Any) -> _Inputs:
         rows = pin_rows(microbatch(batch, index, plan.microbatches), plan.axes)
@@ -124,6 +127,7 @@ class _Microbatch:
         follow_weights(program, weights)
         rows = {x: 0 for x in program.inputs[len(weights) :][:batch_arrays] if x.shape}
         follow_rows(program, rows)
+        quantize_matmuls(program, weights, plan.trained, rows)
 
         once_a_step = plan.microbatches > 1 and plan.zero < 2
         gradients = dict(enumerate(self._trained))

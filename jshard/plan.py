@@ -34,6 +34,7 @@ class Placement:
     stacked: bool
     tied_to: str | None = None
     notes: tuple[str, ...] = ()
+    fp8: bool = False  # whether its matmuls run in FP8
 
     @property
     def layer_size(self) -> int:

@@ -101,4 +101,5 @@ def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:
         stacked=saved["stacked"],
         tied_to=saved["tied_to"],
         notes=tuple(saved["notes"]),
+        fp8=saved.get("fp8", False),
     )

@@ -29,7 +29,7 @@ def format_plan(plan: Plan) -> str:
                 _layout(stored, axes),
                 _layout(used, axes),
                 format_bytes(len(group) * p.stored_bytes(axes)),
-                p.source if p.trainable else f"{p.source} (not trained)",
+                p.source + " (not trained)" * (not p.trainable) + " (FP8)" * p.fp8,
             ]
         )
         notes += [f"{name}: {note}." for note in p.notes]

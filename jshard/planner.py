@@ -44,6 +44,7 @@ def make_plan(
     trainable: Patterns | None = None,
     stacked: Patterns | None = None,
     no_zero: Patterns = (),
+    fp8: bool | Patterns = False,
     data_axis: str | None = None,
     model_axis: str | None = None,
     replica_axis: str | None = None,
@@ -66,6 +67,7 @@ def make_plan(
       trainable: patterns of the leaves to train, in place of what Flax says.
       stacked: patterns of leaves with a leading layer axis, beside those that Flax marks.
       no_zero: patterns of leaves that ZeRO leaves as they are used.
+      fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
       data_axis, model_axis, replica_axis: your mesh's names for these roles.
     """
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
@@ -81,6 +83,7 @@ def make_plan(
     blueprint = read_blueprint(params)
     leaves = _mark(blueprint.leaves, stacked, trainable)
     exempt = _select("no_zero=", no_zero, leaves)
+    quantized = _select_fp8(fp8, leaves)
     _check_activation_overrides(activations, blueprint.activation_names)
     winners, notes = _match(weight_rules, leaves)
 
@@ -96,7 +99,8 @@ def make_plan(
             continue
         rule = winners.get(leaf.path) or _annotation_rule(leaf, axes)
         stage = 0 if leaf.path in exempt else zero
-        placements[leaf.path] = _place(leaf, rule, axes, stage, compute_dtype)
+        placement = _place(leaf, rule, axes, stage, compute_dtype)
+        placements[leaf.path] = dataclasses.replace(placement, fp8=leaf.path in quantized)
 
     plan = Plan(
         axes=axes,
@@ -145,6 +149,25 @@ def _select(argument: str, patterns: Patterns, leaves: Sequence[Leaf]) -> set[st
             raise _no_match(f"The {argument} pattern", pattern, leaves)
         selected.update(leaf.tied_to or leaf.path for leaf in found)
     return selected
+
+
+def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
+    matrices = [
+        leaf
+        for leaf in leaves
+        if len(leaf.shape) - leaf.stacked >= 2
+        and jnp.issubdtype(leaf.dtype, jnp.floating)
+        and not leaf.path.endswith("bias")
+    ]
+    if not isinstance(fp8, bool):
+        return _select("fp8=", fp8, matrices)
+    in_layers = {x.tied_to or x.path for x in matrices if x.stacked or fold(x.path) != x.path}
+    if fp8 and not in_layers:
+        raise ShardingError(
+            "fp8=True takes the matrices of numbered or stacked layers, and there are none. Name "
+            "the weights instead, as in fp8='**/kernel'."
+        )
+    return in_layers if fp8 else set()
 
 
 def _mark(leaves: list[Leaf], stacked: Patterns | None, trainable: Patterns | None) -> list[Leaf]:

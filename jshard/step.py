@@ -1,4 +1,4 @@
-"""The train step, and other functions of the parameters, under a Plan."""
+"""The train step under a Plan."""
 
 import dataclasses
 import functools
@@ -14,16 +14,13 @@ from jshard.errors import ShardingError, require_count
 from jshard.gradients import compute_gradients
 from jshard.loss_scale import next_scale
 from jshard.losses import Mean, is_mean
-from jshard.objective import Objective, assemble, replaced
+from jshard.objective import Objective, replaced
 from jshard.optimizer_update import update
 from jshard.plan import Plan
 from jshard.planner import float_dtype
 from jshard.scope import following
 from jshard.state import TrainState, state_shardings
 from jshard.trees import PyTree
-from jshard.zero.gathers import place_gathers
-from jshard.zero.tracing import trace
-from jshard.zero.views import follow_weights
 from jshard.zero.weights import weights_of
 
 Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
@@ -128,30 +125,3 @@ def _loss_at(
         return objective.evaluate(used, rows, rows_key)[0]["loss"]
 
     return jax.tree.map(jnp.sum, jax.lax.map(loss, jnp.arange(plan.microbatches))).value
-
-
-def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
-    """`fn(params, ...)` with the plan's casts, gathers and constraints, to jit or differentiate.
-
-    Floating arrays among the other arguments are cast as a batch's are.
-    """
-
-    @functools.wraps(fn)
-    def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = plan.flatten(params), jax.tree.structure(params)
-        weights = weights_of(plan)
-        with following(plan):
-            arguments = jax.tree.map(plan.axes.adopt, (args, kwargs))
-            args, kwargs = cast_floats(arguments, plan.compute_dtype)
-            traced = trace(
-                lambda used: fn(assemble(plan, structure, used), *args, **kwargs),
-                [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
-            )
-            program = traced.program()
-            follow_weights(program, weights)
-            place_gathers(
-                program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap
-            )
-            return traced.unflatten(program(*leaves))
-
-    return applied

@@ -60,6 +60,7 @@ class JobFlags:
     cpu_devices: Annotated[
         int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
     ] = None
+    fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typer import Option
 import jshard
 from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job, make_optimizer
+from jshard.scripts.job import Job, make_job
+from jshard.scripts.optimizers import make_optimizer
 from jshard.scripts.progress import log
 
 

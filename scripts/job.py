@@ -22,7 +22,6 @@ from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
 from jshard.scripts.flags import JobFlags
 from jshard.specs import parse_spec
-from jshard.trees import PyTree, leaves_with_paths
 
 # With no --seq and --batch: the longest sequence, and how many tokens each data shard gets.
 _GPU_DEFAULTS, _CPU_DEFAULTS = (4096, 8192), (128, 128)
@@ -93,24 +92,9 @@ def make_job(flags: JobFlags, mesh: Mesh | AbstractMesh, *, seed: int = 0) -> Jo
         remat=flags.remat,
         overlap=flags.overlap,
         no_zero=flags.no_zero or (),
+        fp8=flags.fp8,
     )
     return Job(flags, config, create, plan, batch, seq)
-
-
-def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
-    """AdamW with clipping: a warm-up over a tenth of the run, then a cosine down to a tenth."""
-    warmup = max(1, steps // 10)
-    schedule = optax.warmup_cosine_decay_schedule(
-        learning_rate / (warmup + 1), learning_rate, warmup, warmup + steps, learning_rate / 10
-    )
-    adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.1, mask=_decayed)
-    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
-
-
-def _decayed(params: PyTree) -> PyTree:
-    """By name, since a stack of norms or biases has a matrix's rank."""
-    flags = [path.endswith(("kernel", "embedding")) for path, _ in leaves_with_paths(params)]
-    return jax.tree.unflatten(jax.tree.structure(params), flags)
 
 
 def _config(flags: JobFlags) -> Config:

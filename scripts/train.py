@@ -18,9 +18,12 @@ from jshard import ShardingError
 from jshard.mesh import describe_sizes
 from jshard.models.tokenizer import load_encoder
 from jshard.scripts import text_data
+from jshard.scripts.compile_cache import use_compile_cache
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import AsJson, JobFlags
-from jshard.scripts.job import Job, make_job, make_optimizer
+from jshard.scripts.job import Job, make_job
+from jshard.scripts.optimizers import make_optimizer
+from jshard.scripts.profiling import Profile
 from jshard.scripts.progress import Progress, log, prepare_metrics_file
 from jshard.text import format_bytes
 
@@ -43,6 +46,13 @@ class TrainFlags:
         int, Option(min=0, max=2**31 - 1, help="Of the weights and the data's order.")
     ] = 0
     out: Annotated[Path | None, Option(help="A folder for metrics.jsonl.")] = None
+    profile: Annotated[
+        bool, Option("--profile", help="Write a trace of a few steps to profile/ in --out.")
+    ] = False
+    compile_cache: Annotated[
+        str | None,
+        Option(metavar="DIR|off", help="Keep compiled steps. Default on a GPU: ~/.cache/jshard."),
+    ] = None
 
 
 def train_command(flags: JobFlags, run: TrainFlags, as_json: AsJson = False) -> None:
@@ -70,6 +80,8 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
     _check_memory(job)
     batches = _batches(job, run)
     metrics_file = prepare_metrics_file(run.out) if run.out else None
+    use_compile_cache(run.compile_cache, device)
+    profile = Profile((run.out or Path()) / "profile" if run.profile else None, run.steps)
     kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
     log(
         f"Training {job.flags.model} on {plan.mesh.size} {kind} devices: "
@@ -84,12 +96,13 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
 
     progress = Progress(job, run.steps, metrics_file)
     previous = None
-    for number, batch in enumerate(itertools.islice(batches, run.steps), start=1):
-        state, metrics = step(state, jshard.shard_batch(batch, plan))
-        # A step's loss is read only once the next is queued, so the devices never wait.
-        if previous:
-            _record(progress, *previous)
-        previous = number, metrics
+    with profile:
+        for number, batch in enumerate(itertools.islice(batches, run.steps), start=1):
+            state, metrics = profile.run(step, state, jshard.shard_batch(batch, plan))
+            # A step's loss is read only once the next is queued, so the devices never wait.
+            if previous:
+                _record(progress, *previous)
+            previous = number, metrics
     assert previous
     _record(progress, *previous)
     return {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **progress.summary()}

@@ -52,7 +52,7 @@ def split_sums(
             continue
         op = program.ops[producers[value]]
         dims = _summed_rows(op, rows, shards)
-        if dims or _is_linear(op):
+        if dims or is_linear(op):
             chain[producers[value]] = dims
             pending += [x for i, x in enumerate(op.inputs) if not dims or dims[i] is None]
 
@@ -72,7 +72,7 @@ def split_sums(
     return gradient in partials
 
 
-def _is_linear(op: Op) -> bool:
+def is_linear(op: Op) -> bool:
     if op.name == "convert_element_type":  # A custom gradient may be quantizing.
         dtype = op.params["new_dtype"]
         return jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
@@ -93,7 +93,7 @@ def _summed_rows(op: Op, rows: Rows, shards: int) -> Sequence[int | None] | None
     if op.name == "dot_general":
         for left, right in zip(*op.params["dimension_numbers"][0], strict=True):
             if holds_rows(0, left) or holds_rows(1, right):
-                return left, right
+                return left, right, *[None] * (len(op.inputs) - 2)
     elif op.name == "reduce_sum":
         for dim in op.params["axes"]:
             if holds_rows(0, dim):

@@ -9,7 +9,7 @@ from jshard.zero.weights import Weight
 Views = Mapping[Value, Op]  # by their results
 
 IDENTITIES = ("alias", "copy", "name")
-_VIEWS = frozenset(
+VIEWS = frozenset(
     {
         *IDENTITIES,
         "broadcast_in_dim",
@@ -56,7 +56,7 @@ def lift_views(program: Program, weights: Collection[Value]) -> Views:
     kept = []
     for op in program.ops:
         is_weight = [x in weights or x in views for x in op.inputs]
-        if op.name in _VIEWS and is_weight == [True]:
+        if op.name in VIEWS and is_weight == [True]:
             views[op.outputs[0]] = op
             continue
         if op.name == "barrier" and any(is_weight):  # Remat's fence would hold them gathered.

@@ -26,6 +26,7 @@ class Weight:
     reduce_dtype: Any
     is_gathered: bool
     is_small: bool
+    fp8: bool
     axes: Axes
 
     @property
@@ -123,6 +124,7 @@ def weights_of(plan: Plan) -> list[Weight]:
             else plan.reduce_dtype,
             is_gathered=p.is_gathered(plan.axes),
             is_small=size < small,
+            fp8=p.fp8,
             axes=plan.axes,
         )
         for p, size in zip(plan.placements, sizes, strict=True)
