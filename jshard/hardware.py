@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from jshard.errors import ShardingError
 
 
@@ -35,6 +37,18 @@ class Hardware:
     chip: Chip
     collective_latency: float = 30e-6
     gpus_per_host: int = 8
+    network_latency: float | None = None  # of a collective between hosts, if it differs
+
+    def link(self, kind: str, groups: np.ndarray) -> tuple[float, float]:
+        """The latency and bandwidth of a collective among each row of the devices `groups`."""
+        hosts = groups // self.gpus_per_host
+        if not np.ptp(hosts, axis=1).any():
+            return self.collective_latency, self.host_bandwidth
+        # A ring leaves a host by the adapters of all its members there. A direct send has one.
+        is_ring = kind not in ("all-to-all", "collective-permute")
+        adapters = int(np.unique(hosts[0], return_counts=True)[1].min()) if is_ring else 1
+        latency = self.collective_latency if self.network_latency is None else self.network_latency
+        return latency, min(self.host_bandwidth, adapters * self.network_bandwidth)
 
 
 _H100 = Hardware(

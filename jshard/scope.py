@@ -17,6 +17,7 @@ class Scope:
     activations: tuple[Rule, ...]
     remat: str | None
     overlap: bool
+    is_sketch: bool = False  # traced for the solver to price, and never run
 
 
 # Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
@@ -29,7 +30,7 @@ def current_scope() -> Scope | None:
 
 
 @contextlib.contextmanager
-def following(plan: Plan) -> Iterator[None]:
-    scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap)
+def following(plan: Plan, *, is_sketch: bool = False) -> Iterator[None]:
+    scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap, is_sketch)
     with _current(scope), jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
         yield
