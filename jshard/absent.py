@@ -90,21 +90,22 @@ def _shape(x: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
     batch, length, heads, _ = q.shape
+    operands = [q, k, v] if mask is None else [q, k, v, mask.astype(q.dtype)]
     statistics = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    out, saved = _opaque("forward", [_shape(q), statistics], q, k, v)
-    return out, (q, k, v, saved, out)
+    out, saved = _opaque("forward", [_shape(q), statistics], *operands)
+    return out, (*operands, saved, out)
 
 
 def _stand_in_backward(saved: Any, cotangent: jax.Array) -> Any:
-    return tuple(_opaque("backward", [_shape(x) for x in saved[:3]], *saved, cotangent))
+    return *_opaque("backward", [_shape(x) for x in saved[:3]], *saved, cotangent), None
 
 
 @jax.custom_vjp
-def attention_stand_in(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attention_stand_in(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> jax.Array:
     """A call with flash attention's operands, results and residuals. It computes nothing."""
-    return _stand_in_forward(q, k, v)[0]
+    return _stand_in_forward(q, k, v, mask)[0]
 
 
 attention_stand_in.defvjp(_stand_in_forward, _stand_in_backward)

@@ -1,6 +1,6 @@
 """FP8 matmuls, as a rewrite of the traced gradient, so that they serve any model unmodified."""
 
-import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -75,43 +75,37 @@ def _rewrite(
         for x in op.inputs:
             if x not in weights and x not in copies:
                 copies[x] = [Value(x.shape), Value()]
-                run = _Quantize(_BACKWARD if x in cotangents else _FORWARD)
+                run = functools.partial(_quantize, _BACKWARD if x in cotangents else _FORWARD)
                 added.setdefault(position, []).append(Op("quantize", [x], copies[x], run))
                 if x in rows:
                     rows[copies[x][0]] = rows[x]
-        op.run = _Matmul(op.params, tuple(x in weights for x in op.inputs))
-        scales = [copies[x][1] for x in op.inputs if x not in weights]
-        op.inputs = [*(x if x in weights else copies[x][0] for x in op.inputs), *scales]
+        op.run = functools.partial(_matmul, op.params, [x in weights for x in op.inputs])
+        largest = [copies[x][1] for x in op.inputs if x not in weights]
+        op.inputs = [*(x if x in weights else copies[x][0] for x in op.inputs), *largest]
     program.insert(added)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Quantize:
-    dtype: Any
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`x` as FP8 numbers times one scale, taken from the largest value that it has now."""
-        limit = float(jnp.finfo(self.dtype).max)
-        largest = jnp.max(jnp.abs(x), initial=0).astype(jnp.float32)
-        scale = jnp.maximum(largest, 2.0**-100) / limit
-        return jnp.clip(x.astype(jnp.float32) * (1 / scale), -limit, limit).astype(
-            self.dtype
-        ), scale
+def _quantize(dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` as FP8 numbers, and its largest magnitude, from which their one scale follows."""
+    largest = jnp.max(jnp.abs(x), initial=0)
+    return (x.astype(jnp.float32) * (1 / _scale(largest, dtype))).astype(dtype), largest
 
 
-@dataclasses.dataclass(frozen=True)
-class _Matmul:
-    params: Any
-    is_weight: tuple[bool, ...]
+def _scale(largest: jax.Array, dtype: Any) -> jax.Array:
+    """A power of two, so that scaling rounds nothing. An overflow in `x` stays not finite."""
+    least = jnp.maximum(largest.astype(jnp.float32) / float(jnp.finfo(dtype).max), 2.0**-100)
+    return jnp.where(jnp.isfinite(least), jnp.ldexp(jnp.float32(1), jnp.frexp(least)[1]), jnp.nan)
 
-    def __call__(self, left: jax.Array, right: jax.Array, *given: jax.Array) -> list[jax.Array]:
-        scales = iter(given)
-        (left, left_scale), (right, right_scale) = (
-            _Quantize(_FORWARD)(x) if is_weight else (x, next(scales))
-            for x, is_weight in zip((left, right), self.is_weight, strict=True)
-        )
-        dtype = self.params["preferred_element_type"]
-        product = jax.lax.dot_general(
-            left, right, self.params["dimension_numbers"], preferred_element_type=jnp.float32
-        )
-        return [(product * (left_scale * right_scale)).astype(dtype or jnp.bfloat16)]
+
+def _matmul(params: Any, is_weight: Sequence[bool], *inputs: jax.Array) -> list[jax.Array]:
+    """Takes two operands, then the largest magnitude of each that is quantized already."""
+    given = iter(inputs[2:])
+    operands = [
+        _quantize(_FORWARD, x) if flag else (x, next(given))
+        for x, flag in zip(inputs, is_weight, strict=False)
+    ]
+    dtype = params["preferred_element_type"] or operands[0][1].dtype
+    wide = dtype if dtype == jnp.bfloat16 else jnp.float32  # float16 cannot hold the scales.
+    # XLA turns this pattern into one FP8 kernel of cuBLAS, and needs no FP8 hardware to run it.
+    left, right = (x.astype(wide) * _scale(top, x.dtype).astype(wide) for x, top in operands)
+    return [jax.lax.dot_general(left, right, params["dimension_numbers"]).astype(dtype)]

@@ -31,25 +31,13 @@ def _embed_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return embed(table, tokens), jnp.take(wide, tokens, axis=0, mode="clip").astype(table.dtype)
 
 
-def cross_entropy(logits: jax.Array, targets: jax.Array, vocabulary: int) -> jax.Array:
-    """Each position's loss in float32. Logits past `vocabulary` are padding.
-
-    It only reduces over the vocabulary, so split logits are never gathered.
-    """
-    ids = jnp.arange(logits.shape[-1])
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    if vocabulary < len(ids):
-        logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
-    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    target_logit = jnp.where(ids == targets[..., None], shifted, 0).sum(axis=-1)
-    losses = jnp.log(jnp.exp(shifted).sum(axis=-1)) - target_logit
-    return jnp.where((targets >= 0) & (targets < vocabulary), losses, jnp.nan)
-
-
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def causal_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None
+) -> jax.Array:
     """Grouped-query attention over `[batch, seq, heads, head_dim]`, laid out as `"@heads"` says.
 
-    In half precision on an NVIDIA GPU it is cuDNN's flash attention.
+    In half precision on an NVIDIA GPU it is cuDNN's flash attention. With `documents`, of shape
+    `[batch, seq]`, a position sees only those with its own number.
     """
     dtype = jnp.result_type(q, k, v)  # A frozen weight is not cast, and widens its projection.
     q, k, v = (x.astype(dtype) for x in (q, k, v))
@@ -57,7 +45,7 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     device = scope.axes.device if scope else jax.devices()[0]
     attend = _flash_attention if _has_flash_attention(device, q) else _plain_attention
     if scope is None:
-        return attend(q, k, v)
+        return attend(q, k, v, documents)
 
     axes = scope.axes
     spec = activation_spec(scope, "heads", q.shape)
@@ -70,20 +58,31 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
     q, k, v = (constrain(x, "heads") for x in (q, k, v))
     if attend is _plain_attention:
-        return constrain(attend(q, k, v), "heads")
+        return constrain(attend(q, k, v, documents), "heads")
     local = spec_of([rows, (), heads, ()])
-    kernel: Any = attention_stand_in if needs_stand_in(device) else attend
-    out = jax.shard_map(kernel, mesh=axes.mesh, in_specs=local, out_specs=local)(q, k, v)
+    kernel: Any = _stand_in if needs_stand_in(device) else attend
+    specs = (local, local, local, spec_of([rows]))
+    out = jax.shard_map(kernel, mesh=axes.mesh, in_specs=specs, out_specs=local)(q, k, v, documents)
     return constrain(out, "heads")
 
 
-def _flash_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+def _mask(documents: jax.Array | None) -> jax.Array | None:
+    return None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
 
 
-def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
+    return attention_stand_in(q, k, v, _mask(documents))
+
+
+def _flash_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
+    mask = _mask(documents)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
+
+
+def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
     dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype  # The CPU lacks that matmul.
-    out = jax.nn.dot_product_attention(*(x.astype(dtype) for x in (q, k, v)), is_causal=True)
+    wide_q, k, v = (x.astype(dtype) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(wide_q, k, v, mask=_mask(documents), is_causal=True)
     return checkpoint_name(out.astype(q.dtype), "jshard.attention")
 
 

@@ -13,6 +13,7 @@ import jshard
 from jshard import ops
 from jshard.activations import constrain_gradient
 from jshard.errors import require_count
+from jshard.head import head_loss
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
@@ -61,7 +62,9 @@ class Decoder(nnx.Module):
             self.lm_head = dense(width, rows, rngs)
             self.lm_head.kernel[...] *= _is_token(config)
 
-    def features(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+    def features(
+        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
+    ) -> jax.Array:
         """The last, normalized hidden state: `[batch, seq] -> [batch, seq, width]`."""
         raise NotImplementedError
 
@@ -88,7 +91,8 @@ class Decoder(nnx.Module):
 def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None) -> jshard.Mean:
     """The mean loss of predicting each of `batch["tokens"]` from those before it.
 
-    `batch["mask"]`, of the same shape, weights each token as a target. A `key` turns dropout on.
+    `batch["mask"]`, of the same shape, weights each token as a target. With `batch["segments"]`,
+    each run of equal values is a document that is read alone. A `key` turns dropout on.
     """
     if not isinstance(batch, Mapping) or "tokens" not in batch:
         raise jshard.ShardingError("The batch must be a dict with 'tokens', of shape [batch, seq].")
@@ -99,12 +103,32 @@ def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None)
             f"The batch has tokens {tokens.shape} and mask {mask.shape}. A row needs at least two "
             "tokens, and a mask needs the tokens' shape."
         )
+    documents = None
+    if "segments" in batch:
+        documents = _document_starts(jnp.asarray(batch["segments"]), tokens.shape)
+        mask = jnp.where(documents == jnp.arange(tokens.shape[1]), 0, mask)
     # The last token predicts nothing. Keep it if that leaves an even length, which shards.
     length = tokens.shape[1] // 2 * 2
     targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1)))[:, :length] for x in (tokens, mask))
-    logits = model.padded_logits(tokens[:, :length], key)
-    losses = ops.cross_entropy(logits, targets, model.config.vocabulary)
-    return jshard.Mean((losses * weights).sum(), weights.sum())
+    x = model.features(
+        tokens[:, :length], key, None if documents is None else documents[:, :length]
+    )
+    config = model.config
+    head = model.embed.embedding if config.tied else model.lm_head.kernel
+    total = head_loss(
+        x, head[...], targets, weights, vocabulary=config.vocabulary, is_table=config.tied
+    )
+    return jshard.Mean(total, weights.sum())
+
+
+def _document_starts(segments: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """For each token, the position at which its document starts."""
+    if segments.shape != shape:
+        raise jshard.ShardingError(
+            f"The batch has tokens {shape} and segments {segments.shape}. Give each token one."
+        )
+    is_start = segments != jnp.roll(segments, 1, axis=1)
+    return jax.lax.cummax(jnp.where(is_start, jnp.arange(shape[1]), 0), axis=1)
 
 
 def normalize(norm: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -123,6 +147,17 @@ def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
     return nnx.initializers.normal(0.02 * scale)
 
 
+class Dense(nnx.LinearGeneral):
+    def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
+        dtype = jnp.result_type(x, self.kernel[...])
+        y = jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
+        if self.bias is None:
+            return y
+        # cuBLAS adds a bias inside its kernel only if that is a vector.
+        flat = y.reshape(*y.shape[: -self.bias.ndim], -1)
+        return (flat + self.bias[...].reshape(-1)).reshape(y.shape)
+
+
 def dense(
     inputs: int | tuple[int, ...],
     outputs: int | tuple[int, ...],
@@ -130,11 +165,9 @@ def dense(
     *,
     bias: bool = False,
     scale: float = 1.0,
-) -> nnx.LinearGeneral:
+) -> Dense:
     axis = -1 if isinstance(inputs, int) else tuple(range(-len(inputs), 0))
-    return nnx.LinearGeneral(
-        inputs, outputs, axis=axis, use_bias=bias, kernel_init=normal(scale), rngs=rngs
-    )
+    return Dense(inputs, outputs, axis=axis, use_bias=bias, kernel_init=normal(scale), rngs=rngs)
 
 
 def _is_token(config: Config) -> jax.Array:

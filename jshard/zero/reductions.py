@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jshard.zero.matmuls import end_of_kernel
-from jshard.zero.partial_sums import split_sums
+from jshard.zero.partial_sums import SumSplitter
 from jshard.zero.program import Loop, Op, Program, Value, barrier, single
 from jshard.zero.rows import Rows
 from jshard.zero.weights import Weight
@@ -24,9 +24,8 @@ def place_reductions(
 
     Those in `deferred` come out as partial sums instead, where they can. Returns which ones do.
     """
-    producers = {x: position for position, op in enumerate(program.ops) for x in op.outputs}
-    uses = collections.Counter([*program.outputs, *(x for op in program.ops for x in op.inputs)])
-    added: dict[int, list[Op]] = collections.defaultdict(list)
+    splitter = SumSplitter(program, rows)
+    producers, uses, added = splitter.producers, splitter.uses, splitter.added
     in_loops: dict[int, dict[int, int]] = collections.defaultdict(dict)
     partial: set[int] = set()
     sums = []
@@ -39,7 +38,7 @@ def place_reductions(
             if slot >= loop.carry_count and weight.layer:
                 in_loops[position][slot] = index
                 continue
-        is_partial = split_sums(program, gradient, weight.axes.batch_shards, rows, producers, uses)
+        is_partial = splitter.split(gradient, weight.axes.batch_shards)
         if is_partial and index in deferred:
             partial.add(index)
             continue

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, LayerNorm, multi-head attention and a GELU MLP."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +39,22 @@ class GPT2Config(Config):
         return self.width // self.heads
 
 
-def layer_norm(c: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(c.width, epsilon=c.norm_eps, use_fast_variance=False, rngs=rngs)
+class LayerNorm(nnx.Module):
+    def __init__(self, c: GPT2Config, rngs: nnx.Rngs) -> None:
+        self.epsilon = c.norm_eps
+        self.scale = nnx.Param(nnx.initializers.ones(rngs.params(), (c.width,), jnp.float32))
+        self.bias = nnx.Param(nnx.initializers.zeros(rngs.params(), (c.width,), jnp.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(x, self.scale[...])
+        wide = x.astype(jnp.promote_types(dtype, jnp.float32))
+        mean = wide.mean(-1, keepdims=True)
+        if x.dtype.itemsize < 4:  # One pass over x, whose own rounding exceeds the cancellation.
+            variance = jnp.maximum(0, jnp.square(wide).mean(-1, keepdims=True) - jnp.square(mean))
+        else:
+            variance = jnp.square(wide - mean).mean(-1, keepdims=True)
+        normalized = (wide - mean) * jax.lax.rsqrt(variance + self.epsilon)
+        return (normalized * self.scale[...] + self.bias[...]).astype(dtype)
 
 
 def drop(x: jax.Array, key: jax.Array | None, rate: float) -> Carry:
@@ -57,8 +72,8 @@ class Attention(nnx.Module):
         self.v = dense(c.width, heads, rngs, bias=True)
         self.o = dense(heads, c.width, rngs, bias=True, scale=(2 * c.layers) ** -0.5)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.o(ops.causal_attention(self.q(x), self.k(x), self.v(x)))
+    def __call__(self, x: jax.Array, documents: Any) -> jax.Array:
+        return self.o(ops.causal_attention(self.q(x), self.k(x), self.v(x), documents))
 
 
 class MLP(nnx.Module):
@@ -68,20 +83,21 @@ class MLP(nnx.Module):
         self.down = dense(c.mlp_width, c.width, rngs, bias=True, scale=(2 * c.layers) ** -0.5)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = jax.nn.gelu(self.up(x), approximate=not self.exact_gelu)
+        # Left alone, XLA would keep the tanh too, though it is cheaper to compute than to read.
+        x = jax.checkpoint(lambda x: jax.nn.gelu(x, not self.exact_gelu))(self.up(x))
         return self.down(jshard.constrain(x, "mlp"))
 
 
 class Block(nnx.Module):
     def __init__(self, c: GPT2Config, rngs: nnx.Rngs) -> None:
         self.dropout = c.dropout
-        self.attn_norm = layer_norm(c, rngs)
+        self.attn_norm = LayerNorm(c, rngs)
         self.attn = Attention(c, rngs)
-        self.mlp_norm = layer_norm(c, rngs)
+        self.mlp_norm = LayerNorm(c, rngs)
         self.mlp = MLP(c, rngs)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None) -> Carry:
-        update, key = drop(self.attn(normalize(self.attn_norm, x)), key, self.dropout)
+    def __call__(self, x: jax.Array, key: jax.Array | None, documents: Any = None) -> Carry:
+        update, key = drop(self.attn(normalize(self.attn_norm, x), documents), key, self.dropout)
         x = add(x, update)
         update, key = drop(self.mlp(normalize(self.mlp_norm, x)), key, self.dropout)
         return add(x, update), key
@@ -91,15 +107,24 @@ class GPT2(Decoder):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs, *, scan: bool = False) -> None:
         super().__init__(config, Block, rngs, scan)
         self.positions = nnx.Embed(config.context, config.width, embedding_init=normal(), rngs=rngs)
-        self.norm = layer_norm(config, rngs)
+        self.norm = LayerNorm(config, rngs)
 
-    def features(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+    def features(
+        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
+    ) -> jax.Array:
         length = tokens.shape[1]
         self.config.check_length(length)
-        x = self.embed_tokens(tokens) + self.positions.embedding[:length]
+        # A lookup, not a slice: for a sum over rows, XLA would transpose the whole residual stream.
+        places = jnp.arange(length) - (jnp.zeros_like(tokens) if documents is None else documents)
+        x = self.embed_tokens(tokens) + ops.embed(
+            jnp.asarray(self.positions.embedding[...]), places
+        )
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
-        x, _ = jshard.run_layers(
-            lambda block, carry: block(*carry), self.layers, carry, independent_rows=key is None
+        (x, _), _ = jshard.run_layers(
+            lambda block, rows: (block(*rows[0], rows[1]), rows[1]),
+            self.layers,
+            (carry, documents),
+            independent_rows=key is None,
         )
         return normalize(self.norm, x)

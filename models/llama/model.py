@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +54,10 @@ def rope_frequencies(config: LlamaConfig) -> np.ndarray:
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turn each pair (i, i + head_dim / 2) of `[batch, seq, heads, head_dim]` by its angle."""
-    a, b = jnp.split(x, 2, axis=-1)
-    halves = [a * cos - b * sin, b * cos + a * sin]
-    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
+    # A flip fuses into one elementwise kernel each way, which a split and a concatenation do not.
+    pairs = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.promote_types(x.dtype, jnp.float32))
+    turned = pairs * cos[..., None, :] + jnp.flip(pairs, -2) * jnp.stack([-sin, sin], axis=-2)
+    return turned.astype(x.dtype).reshape(x.shape)
 
 
 class Attention(nnx.Module):
@@ -65,9 +67,9 @@ class Attention(nnx.Module):
         self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs)
         self.o = dense((c.heads, c.head_dim), c.width, rngs, scale=(2 * c.layers) ** -0.5)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, documents: Any) -> jax.Array:
         q, k, v = rotate(self.q(x), cos, sin), rotate(self.k(x), cos, sin), self.v(x)
-        return self.o(ops.causal_attention(q, k, v))
+        return self.o(ops.causal_attention(q, k, v, documents))
 
 
 class SwiGLU(nnx.Module):
@@ -87,8 +89,10 @@ class Block(nnx.Module):
         self.mlp_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
         self.mlp = SwiGLU(c, rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        x = add(x, self.attn(normalize(self.attn_norm, x), cos, sin))
+    def __call__(
+        self, x: jax.Array, cos: jax.Array, sin: jax.Array, documents: Any = None
+    ) -> jax.Array:
+        x = add(x, self.attn(normalize(self.attn_norm, x), cos, sin, documents))
         return add(x, self.mlp(normalize(self.mlp_norm, x)))
 
 
@@ -97,11 +101,16 @@ class Llama(Decoder):
         super().__init__(config, Block, rngs, scan)
         self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
 
-    def features(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+    def features(
+        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
+    ) -> jax.Array:
         angles = jnp.arange(tokens.shape[1])[:, None, None] * rope_frequencies(self.config)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         x = jshard.constrain(self.embed_tokens(tokens), "residual")
-        x = jshard.run_layers(
-            lambda block, x: block(x, cos, sin), self.layers, x, independent_rows=True
+        x, _ = jshard.run_layers(
+            lambda block, rows: (block(rows[0], cos, sin, rows[1]), rows[1]),
+            self.layers,
+            (x, documents),
+            independent_rows=True,
         )
         return normalize(self.norm, x)
