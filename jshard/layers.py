@@ -77,6 +77,8 @@ def run_layers(
         return x, {i: value for i, value in enumerate(after) if value is not before[i]}
 
     step = body if policy is None else jax.checkpoint(body, policy=policy, prevent_cse=is_list)
+    if is_list and scope and scope.is_sketch:
+        step = jax.jit(step)  # Like layers are then traced and differentiated once.
     if not is_list:
         x, written = jax.lax.scan(step, x, layers)
         _write(layers, written)

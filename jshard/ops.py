@@ -57,6 +57,9 @@ def causal_attention(
     if copies > 1:
         k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
     q, k, v = (constrain(x, "heads") for x in (q, k, v))
+    if scope.is_sketch:  # Priced as on a GPU, in whichever layout the solver picks.
+        sketched = _stand_in if _suits_flash(q) else _plain_attention
+        return constrain(sketched(q, k, v, documents), "heads")
     if attend is _plain_attention:
         return constrain(attend(q, k, v, documents), "heads")
     local = spec_of([rows, (), heads, ()])
@@ -89,5 +92,8 @@ def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -
 def _has_flash_attention(device: Any, q: jax.Array) -> bool:
     if device is None or device.platform != "gpu" or "NVIDIA" not in device.device_kind:
         return False
-    is_half, head_dim = q.dtype in (jnp.bfloat16, jnp.float16), q.shape[-1]
-    return is_half and float(device.compute_capability) >= 8 and head_dim in range(8, 129, 8)
+    return float(device.compute_capability) >= 8 and _suits_flash(q)
+
+
+def _suits_flash(q: jax.Array) -> bool:
+    return q.dtype in (jnp.bfloat16, jnp.float16) and q.shape[-1] in range(8, 129, 8)

@@ -62,6 +62,13 @@ class Decoder(nnx.Module):
             self.lm_head = dense(width, rows, rngs)
             self.lm_head.kernel[...] *= _is_token(config)
 
+    @property
+    def unpadded_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What a checkpoint keeps of each padded weight."""
+        vocabulary, width = self.config.vocabulary, self.config.width
+        head = {} if self.config.tied else {"lm_head/kernel": (width, vocabulary)}
+        return {"embed/embedding": (vocabulary, width), **head}
+
     def features(
         self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
     ) -> jax.Array:

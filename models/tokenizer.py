@@ -15,16 +15,24 @@ Encoder = Callable[[str], np.ndarray]
 
 def load_encoder(source: str) -> Encoder:
     """Text to tokens, by a tokenizer.json: the file, a folder with one, or a model on the hub."""
+    tokenizer = read_tokenizer(find_tokenizer(source))
+    return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+
+
+def find_tokenizer(source: str) -> Path:
     path = Path(source) if Path(source).is_file() else files.find_file(source, "tokenizer.json")
     if path is None:
         raise ShardingError(
             f"{source} has no tokenizer.json. Name one with --tokenizer, or pass --tokenizer bytes."
         )
+    return path
+
+
+def read_tokenizer(path: Path) -> Any:
     try:
-        tokenizer = _without_limits(tokenizers.Tokenizer.from_file(str(path)))
+        return _without_limits(tokenizers.Tokenizer.from_file(str(path)))
     except Exception as error:  # Before 1.0 the library raises nothing narrower.
         raise ShardingError(f"Cannot read the tokenizer {path}: {error}.") from error
-    return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
 
 
 def _without_limits(tokenizer: Any) -> Any:

@@ -47,15 +47,5 @@ def read_transfer(
     devices = groups.shape[1]
     share = {"all-reduce": 2 * (devices - 1) / devices, "collective-permute": 1}
     moved = round(sum(x.bytes for x in arrays) * share.get(kind, (devices - 1) / devices))
-    seconds = hardware.collective_latency + moved / _bandwidth(kind, groups, hardware)
-    return Transfer(kind, tuple(arrays), axes, devices, moved, seconds)
-
-
-def _bandwidth(kind: str, groups: np.ndarray, hardware: Hardware) -> float:
-    hosts = groups // hardware.gpus_per_host
-    if not np.ptp(hosts, axis=1).any():
-        return hardware.host_bandwidth
-    # A ring leaves a host by the adapters of all its members there. A direct send has just one.
-    is_ring = kind not in ("all-to-all", "collective-permute")
-    adapters = np.unique(hosts[0], return_counts=True)[1].min() if is_ring else 1
-    return min(hardware.host_bandwidth, int(adapters) * hardware.network_bandwidth)
+    latency, bandwidth = hardware.link(kind, groups)
+    return Transfer(kind, tuple(arrays), axes, devices, moved, latency + moved / bandwidth)

@@ -1,6 +1,7 @@
 """One weight's collectives: the gather that fetches it, and the sum that returns its gradient."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -61,8 +62,9 @@ class Weight:
 
         def first_hop(addends: jax.Array) -> jax.Array:
             total = addends[0].astype(self.reduce_dtype)
-            for name, i in self._scatters:
-                total = jax.lax.psum_scatter(total, name, scatter_dimension=i, tiled=True)
+            for i, group in itertools.groupby(self._scatters, key=lambda scatter: scatter[1]):
+                names = tuple(name for name, _ in group)
+                total = jax.lax.psum_scatter(total, names, scatter_dimension=i, tiled=True)
             return (total if self._scatters else jax.lax.psum(total, self.axes.batch))[None]
 
         return self._on_shards(first_hop, self.partial_spec, self._scattered_spec, partial)
