@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from jshard import ShardingError
+from jshard.scripts.bench.command import bench_command
 from jshard.scripts.flags import with_flags
 from jshard.scripts.inspect import inspect_command
 from jshard.scripts.plan import plan_command
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command("train")(with_flags(train_command))
 app.command("plan")(with_flags(plan_command))
 app.command("inspect")(with_flags(inspect_command))
+app.command("bench")(with_flags(bench_command))
 
 
 def _tell(kind: str, message: object) -> None:

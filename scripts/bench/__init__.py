@@ -1,0 +1,1 @@
+"""`jshard bench`: suites of contenders, each measured in a process of its own."""

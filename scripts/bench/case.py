@@ -1,0 +1,53 @@
+"""One contender on one piece of work, and the row of figures that comes of it."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from jshard.mesh import ROLES
+from jshard.scripts.devices import parse_mesh
+from jshard.scripts.flags import JobFlags
+from jshard.scripts.job import Job, make_job
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    part: str  # Cases of one part do the same work, and are compared.
+    name: str
+    contender: str  # a key of worker.CONTENDERS
+    flags: dict[str, Any]  # of JobFlags
+    steps: int = 20
+    is_baseline: bool = False
+
+    @property
+    def devices(self) -> int:
+        return math.prod(abs(size) for size in parse_mesh(self.flags["mesh"]).values())
+
+    def outline(self) -> Job:
+        """The same work on one device that is not there, for its config and its shapes."""
+        same = ("model", "layers", "batch", "seq", "dtype")
+        flags = JobFlags(**{name: x for name, x in self.flags.items() if name in same})
+        return make_job(flags, AbstractMesh((1,) * len(ROLES), ROLES))
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A figure is None where it does not apply."""
+
+    case: Case
+    status: str = "ok"  # or "failed", "out of memory" or "timed out"
+    error: str | None = None
+    step_ms: float | None = None  # the median
+    step_ms_p10: float | None = None
+    step_ms_p90: float | None = None
+    tokens_per_s: float | None = None  # over all devices
+    mfu: float | None = None
+    peak_bytes: int | None = None  # on the fullest device; on a CPU, of the process
+    compile_s: float | None = None  # tracing, compiling and one step, with empty caches
+    start_s: float | None = None  # a whole command that takes one step
+    losses: list[float | None] | None = None
+    speedup: float | None = None  # over the fastest of its part's baselines
+    loss_gap: float | None = None  # the most that its loss curve strays from that baseline's
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)

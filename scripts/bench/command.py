@@ -1,0 +1,191 @@
+"""`jshard bench`."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import itertools
+import json
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import typer
+from typer import Option
+
+from jshard import ShardingError
+from jshard.models import PRESETS
+from jshard.scripts.bench import inputs, runner
+from jshard.scripts.bench.case import Case, Row
+from jshard.scripts.bench.plot import save_plot
+from jshard.scripts.bench.results import MFU_CONVENTION, compared, format_results, with_rates
+from jshard.scripts.bench.suites import SUITES
+from jshard.scripts.bench.timing import batches_needed
+from jshard.scripts.bench.worker import PREDICTORS
+from jshard.scripts.devices import DEFAULT_DEVICES, absent_hardware
+from jshard.scripts.flags import AsJson, ClusterFlags
+from jshard.scripts.progress import log
+from jshard.text import format_table
+
+FORMAT, VERSION = "jshard-bench", 1
+MAX_TOKENS = 2**27
+_PACKAGES = ("jshard", "jax", "jaxlib", "flax", "optax", "torch", "triton", "nvidia-cudnn-cu13")
+
+
+@dataclasses.dataclass(frozen=True)
+class BenchFlags:
+    suite: Annotated[
+        str | None, Option(metavar="|".join(SUITES), help="Default: gpu if there is one, else cpu.")
+    ] = None
+    parts: Annotated[list[str] | None, Option("--part", help="Run only this part.")] = None
+    list_cases: Annotated[bool, Option("--list", help="List the cases, and run none.")] = False
+    model: Annotated[str | None, Option(help="A preset, in place of the suite's.")] = None
+    layers: Annotated[int | None, Option(min=1, help="Cut the model to this depth.")] = None
+    batch: Annotated[int | None, Option(min=1, help="Sequences a step, over all devices.")] = None
+    seq: Annotated[int | None, Option(min=2, help="Tokens in a sequence.")] = None
+    steps: Annotated[int | None, Option(min=1, help="How many steps to time.")] = None
+    data: Annotated[Path | None, Option(help="UTF-8 text. Default: Python's library.")] = None
+    timeout: Annotated[int, Option(min=1, help="Seconds that one contender may take.")] = 1200
+    out: Annotated[Path, Option(help="A folder for the JSON and the plot.")] = Path("bench-results")
+    cpu_devices: Annotated[
+        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
+    ] = None
+
+
+def bench_command(flags: BenchFlags, cluster: ClusterFlags, as_json: AsJson = False) -> None:
+    """Measure jshard beside its peers. With --hardware, compile for absent GPUs and predict."""
+    jax.config.update("jax_platforms", "cpu")  # The GPUs are the contenders'.
+    if flags.suite not in (None, *SUITES):
+        raise ShardingError(f"--suite {flags.suite} is not one of {', '.join(SUITES)}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        machine = _machine(flags, cluster, Path(scratch))
+        suite = flags.suite or ("cpu" if machine["platform"] == "cpu" else "gpu")
+        cases = _cases(suite, flags, machine)
+        if flags.list_cases:
+            _list(cases, as_json)
+            return
+        if suite == "gpu" and machine["platform"] == "cpu":
+            raise ShardingError(
+                "The gpu suite needs a GPU, and JAX finds none. Try --suite cpu, or predict it "
+                "with --hardware h100."
+            )
+        saved = _new_file(flags.out, suite)
+        rows: list[Row] = []
+        for row in _run(cases, flags, machine, Path(scratch)):
+            rows = compared([*rows, row])
+            saved.write_text(json.dumps(_record(suite, machine, flags, rows)))
+
+    title = f"The {suite} suite on {machine['device']}: {machine['basis']}"
+    save_plot(title, rows, saved.with_suffix(".png"))
+    print(saved.read_text() if as_json else format_results(title, rows))
+    log(f"Wrote {saved} and {saved.with_suffix('.png')}.")
+    if all(row.status != "ok" for row in rows):
+        raise typer.Exit(1)
+
+
+def _machine(flags: BenchFlags, cluster: ClusterFlags, folder: Path) -> dict[str, Any]:
+    hardware = absent_hardware(cluster)
+    if hardware is None:
+        cpu_devices = flags.cpu_devices or (1 if flags.suite == "cpu" else None)
+        return {"basis": "measured", **runner.attached_devices(cpu_devices, folder)}
+    if flags.cpu_devices or flags.suite == "cpu":
+        raise ShardingError("--hardware and --devices are for GPUs. Leave them out to use the CPU.")
+    return {
+        "basis": "memory compiled, times predicted",
+        "platform": "gpu",
+        "device": hardware.device_kind,
+        "devices": cluster.devices or DEFAULT_DEVICES,
+        "peak_flops": hardware.peak_flops,
+        "absent": hardware.name,
+    }
+
+
+def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]:
+    on_cpu = machine["platform"] == "cpu"
+    cases = list(SUITES[suite](machine["devices"], on_cpu))
+    if "absent" in machine:
+        cases = [case for case in cases if case.contender in PREDICTORS]
+    if not cases:
+        raise ShardingError(f"The {suite} suite has nothing to predict. Leave out --hardware.")
+    parts = list(dict.fromkeys(case.part for case in cases))
+    if unknown := [part for part in flags.parts or () if part not in parts]:
+        raise ShardingError(f"--part {unknown[0]} is not one of this suite's {', '.join(parts)}.")
+    if flags.model not in (None, *PRESETS):
+        raise ShardingError(f"--model {flags.model} is not one of {', '.join(PRESETS)}.")
+
+    def adapted(case: Case) -> Case:
+        kept = {k: v for k, v in case.flags.items() if not (flags.model and k == "layers")}
+        changes = {name: getattr(flags, name) for name in ("model", "layers", "batch", "seq")}
+        changes["cpu_devices"] = case.devices if on_cpu else None
+        given = {name: value for name, value in changes.items() if value}
+        return dataclasses.replace(case, flags={**kept, **given}, steps=flags.steps or case.steps)
+
+    return [adapted(case) for case in cases if case.part in (flags.parts or parts)]
+
+
+def _list(cases: list[Case], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"cases": [dataclasses.asdict(case) for case in cases]}))
+        return
+    work = [" ".join(f"{name}={value}" for name, value in case.flags.items()) for case in cases]
+    rows = [[case.part, case.name, text] for case, text in zip(cases, work, strict=True)]
+    print(format_table([["part", "contender", "work"], *rows]))
+
+
+def _new_file(out: Path, suite: str) -> Path:
+    """The first free number, so that no earlier result is lost."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        paths = (out / f"{suite}-{number}.json" for number in itertools.count(1))
+        path = next(path for path in paths if not path.exists())
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise ShardingError(f"Cannot write to {out}: {error.strerror}.") from error
+    return path
+
+
+def _run(
+    cases: list[Case], flags: BenchFlags, machine: dict[str, Any], scratch: Path
+) -> Iterator[Row]:
+    for part, group in itertools.groupby(cases, lambda case: case.part):
+        members, folder = list(group), scratch / part
+        folder.mkdir()
+        if "absent" not in machine:
+            np.save(folder / "tokens.npy", _tokens(members[0], flags.data))
+        for case in members:
+            log(f"{part}: {case.name} ...")
+            cluster = ClusterFlags(machine["absent"], case.devices) if "absent" in machine else None
+            row = runner.run_case(case, cluster, folder, flags.timeout)
+            yield with_rates(row, machine["peak_flops"])
+
+
+def _tokens(case: Case, data: Path | None) -> np.ndarray:
+    job, steps = case.outline(), batches_needed(case.steps)
+    if steps * job.batch * job.seq > MAX_TOKENS:
+        raise ShardingError(
+            f"{steps} steps of {job.batch} x {job.seq} tokens are over the limit of "
+            f"{MAX_TOKENS:,}. Time fewer --steps."
+        )
+    return inputs.text_batches(data, steps, job.batch, job.seq, job.config.vocabulary)
+
+
+def _record(
+    suite: str, machine: dict[str, Any], flags: BenchFlags, rows: list[Row]
+) -> dict[str, Any]:
+    found = (d for name in _PACKAGES for d in importlib.metadata.distributions(name=name))
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "suite": suite,
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "hardware": {**machine, "host": platform.platform(), "cores": os.cpu_count()},
+        "versions": {"python": platform.python_version(), **{d.name: d.version for d in found}},
+        "xla_flags": os.environ.get("XLA_FLAGS"),
+        "data": str(flags.data or "Python's library"),
+        "mfu_convention": MFU_CONVENTION,
+        "rows": [dataclasses.asdict(row) for row in rows],
+    }

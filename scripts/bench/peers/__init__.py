@@ -1,0 +1,1 @@
+"""What jshard is measured against. A peer uses nothing of jshard's but a config."""

@@ -1,0 +1,79 @@
+"""The suites, each a list of cases for the devices at hand."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jshard.scripts.bench.case import Case
+
+Flags = dict[str, Any]
+
+_ONE_DEVICE = {"mesh": "data=1"}
+_TINY = {"model": "llama-tiny", "batch": 8, "seq": 64, "dtype": "float32"}
+WORKLOADS: dict[str, Flags] = {
+    "llama2-7b": {"model": "llama2-7b", "layers": 8, "batch": 4, "seq": 4096},
+    "llama3.2-1b": {"model": "llama3.2-1b", "batch": 4, "seq": 4096},
+    "gpt2": {"model": "gpt2", "batch": 32, "seq": 1024},
+}
+
+
+def _with_peers(part: str, flags: Flags, steps: int = 20) -> list[Case]:
+    flags = {"dtype": "bfloat16", **flags, **_ONE_DEVICE}
+    return [
+        Case(part, "jshard", "jshard", flags, steps),
+        Case(part, "hand-written JAX", "jax", flags, steps, is_baseline=True),
+        Case(part, "PyTorch", "torch", flags, steps, is_baseline=True),
+    ]
+
+
+def _fp8(flags: Flags) -> list[Case]:
+    flags = {**flags, **_ONE_DEVICE, "dtype": "bfloat16"}
+    return [
+        Case("fp8", "jshard", "jshard", flags, steps=300, is_baseline=True),
+        Case("fp8", "jshard, FP8", "jshard", {**flags, "fp8": True}, steps=300),
+    ]
+
+
+def _starts(flags: Flags) -> list[Case]:
+    return [Case("start", name, "start", {**flags, **_ONE_DEVICE}) for name in ("cold", "warm")]
+
+
+def _gpu(devices: int, on_cpu: bool) -> Iterator[Case]:
+    for part, flags in WORKLOADS.items():
+        yield from _with_peers(part, flags)
+    yield from _fp8(WORKLOADS["llama2-7b"])
+    yield from _starts(WORKLOADS["llama2-7b"])
+
+
+def _cpu(devices: int, on_cpu: bool) -> Iterator[Case]:
+    yield from _with_peers("llama-tiny", _TINY)
+    yield from _fp8(_TINY)
+    yield from _starts(_TINY)
+
+
+def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
+    """Llama-2-7B with two rows a GPU. Fewer than eight GPUs get as many layers as they hold."""
+    work: Flags = {"model": "llama2-7b", "layers": min(32, 4 * devices), "seq": 4096}
+    work = {**(_TINY if on_cpu else work), "batch": 2 * devices}
+
+    def case(part: str, mesh: str, zero: int, *switches: str, **more: Any) -> Case:
+        name = ", ".join([mesh, f"ZeRO {zero}", *switches])
+        return Case(part, name, "jshard", {**work, "mesh": mesh, "zero": zero, **more}, steps=10)
+
+    everything = f"data={devices}"
+    for zero in range(4):
+        yield case("stages", everything, zero)
+    yield case("forms", everything, 3, "scanned", scan=True)
+    yield case("forms", everything, 3, "no overlap", overlap=False)
+    yield case("forms", everything, 3, "2 microbatches", microbatches=2)
+    yield case("forms", everything, 3, "FP8", fp8=True)
+    for model in (size for size in (2, 4, 8) if devices % size == 0):
+        yield case("meshes", f"data={devices // model},model={model}", 3)
+    if devices % 2 == 0 and devices > 2:
+        yield case("meshes", f"replica=2,data={devices // 2}", 3)
+
+
+SUITES: dict[str, Callable[[int, bool], Iterator[Case]]] = {
+    "gpu": _gpu,
+    "layouts": _layouts,
+    "cpu": _cpu,
+}

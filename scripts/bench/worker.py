@@ -1,0 +1,52 @@
+"""The process that runs one case: `python -m jshard.scripts.bench.worker FOLDER`."""
+
+import json
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jshard.hardware import hardware_of
+from jshard.scripts.bench.case import Case
+from jshard.scripts.devices import attached_mesh
+from jshard.scripts.flags import ClusterFlags, JobFlags
+
+# By name, so that a process imports only its own framework.
+CONTENDERS = {
+    "jshard": "training:measure_jshard",
+    "jax": "training:measure_jax",
+    "torch": "peers.torch_train:measure",
+    "start": "training:measure_start",
+}
+PREDICTORS = {"jshard": "training:predict_jshard", "jax": "training:predict_jax"}
+
+
+def _attached(cpu_devices: int | None) -> dict[str, Any]:
+    mesh = attached_mesh(JobFlags(cpu_devices=cpu_devices))
+    device = mesh.devices.flat[0]
+    profile = hardware_of(device)
+    return {
+        "platform": device.platform,
+        "device": device.device_kind,
+        "devices": mesh.size,
+        "peak_flops": profile and profile.peak_flops,
+        "runtime": " ".join(device.client.platform_version.split()),
+    }
+
+
+def _answer(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    jax.config.update("jax_enable_compilation_cache", False)
+    if "case" not in request:
+        return _attached(request["cpu_devices"])
+    case, cluster = Case(**request["case"]), request["cluster"]
+    name = (PREDICTORS if cluster else CONTENDERS)[case.contender]
+    function = pkgutil.resolve_name(f"{__package__}.{name}")
+    return function(case, ClusterFlags(**cluster) if cluster else folder)
+
+
+if __name__ == "__main__":
+    _folder = Path(sys.argv[1])
+    _result = _answer(json.loads((_folder / "request.json").read_bytes()), _folder)
+    (_folder / "answer.json").write_text(json.dumps(_result))
