@@ -1,4 +1,4 @@
-"""Shard a Flax model over a mesh from a table of rules, and train it with ZeRO."""
+"""Shard a Flax model over a mesh from a table of rules or by the solver, and train it with ZeRO."""
 
 from pathlib import Path as _Path
 
@@ -17,6 +17,7 @@ from jshard.plan import Plan
 from jshard.plan_json import plan_from_json
 from jshard.planner import make_plan
 from jshard.rules_file import read_rules
+from jshard.solver.solve import solve
 from jshard.state import TrainState, abstract_state, init_state
 from jshard.step import make_train_step
 from jshard.xla_options import compiler_options
@@ -50,4 +51,5 @@ __all__ = [
     "read_rules",
     "run_layers",
     "shard_batch",
+    "solve",
 ]

@@ -10,6 +10,7 @@ from jshard.errors import ShardingError, nearest
 from jshard.patterns import matches
 from jshard.plan import Plan
 from jshard.scope import Scope, current_scope
+from jshard.trees import PyTree, leaves_with_paths
 
 
 def constrain(x: jax.Array, name: str) -> jax.Array:
@@ -32,9 +33,18 @@ def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
     return identity(x)
 
 
+def constrain_batch(batch: PyTree) -> PyTree:
+    """Pin the arrays of a microbatch that keys like `"@batch/tokens"` address."""
+    scope = current_scope()
+    if scope is None or not any(rule.is_input for rule in scope.activations):
+        return batch
+    leaves = [constrain(x, f"batch/{path}") for path, x in leaves_with_paths(batch)]
+    return jax.tree.unflatten(jax.tree.structure(batch), leaves)
+
+
 def activation_spec(scope: Scope, name: str, shape: tuple[int, ...]) -> PartitionSpec | None:
     for rule in scope.activations:
-        if matches(rule.pattern, f"@{name}"):
+        if not rule.role and matches(rule.pattern, f"@{name}"):
             return rule.fit(f"the activation {name}", shape, scope.axes)[0]
     return None
 
@@ -43,7 +53,8 @@ def check_overrides_matched(plan: Plan, names: Collection[str]) -> None:
     """`names` are those that `checkpoint_name` left in a traced loss."""
     named = [name for name in names if name.startswith("@")]
     for rule in plan.activations:
-        if rule.kind == "override" and not any(matches(rule.pattern, name) for name in named):
+        is_required = rule.kind == "override" and not rule.role
+        if is_required and not any(matches(rule.pattern, name) for name in named):
             known = f"The nearest names are {nearest(rule.pattern, named)}. " if named else ""
             raise ShardingError(
                 f"The {rule} matches no activation of this loss. {known}"

@@ -8,6 +8,7 @@ import jax
 
 from jshard.batch import cast_floats
 from jshard.objective import assemble
+from jshard.pins import pin_operations
 from jshard.plan import Plan
 from jshard.scope import following
 from jshard.trees import PyTree
@@ -35,6 +36,7 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
                 [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
             )
             program = traced.program()
+            pin_operations(program, plan)
             follow_weights(program, weights)
             place_gathers(
                 program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap

@@ -23,6 +23,8 @@ class Blueprint:
 
 def read_blueprint(params: PyTree | Callable[[], PyTree]) -> Blueprint:
     """Describe `params` without allocating anything."""
+    if isinstance(params, Blueprint):
+        return params
     is_leaf = jax.tree_util.all_leaves([params]) and not isinstance(params, nnx.Module)
     if not (callable(params) and is_leaf) and not isinstance(params, jax.tree_util.Partial):
         return _of_tree(params, traced=False)[0]

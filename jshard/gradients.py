@@ -12,6 +12,7 @@ from jshard.errors import ShardingError
 from jshard.fp8 import quantize_matmuls
 from jshard.losses import divisor
 from jshard.objective import Objective, replaced
+from jshard.pins import has_pins, pin_operations
 from jshard.plan import Plan
 from jshard.trees import PyTree
 from jshard.zero.gathers import place_gathers
@@ -20,6 +21,10 @@ from jshard.zero.rows import follow_rows
 from jshard.zero.tracing import Traced, trace
 from jshard.zero.views import follow_weights
 from jshard.zero.weights import Weight, weights_of
+
+
+class NoLayersError(ShardingError):
+    """A plan asks for remat, and the loss has nothing for it to apply to."""
 
 
 class Gradients(NamedTuple):
@@ -54,7 +59,7 @@ def compute_gradients(
     first = inputs(0)
     used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
     traced = trace(objective.gradients, used, *first)
-    _check(traced, plan)
+    check_trace(traced, plan)
     batch_arrays = len(jax.tree.leaves(batch))
     if plan.microbatches == 1:
         run = _Microbatch(traced, plan, weights, batch_arrays)
@@ -89,10 +94,10 @@ def compute_gradients(
     return run.reduced(sums._replace(values=[total / count for total in sums.values]))
 
 
-def _check(traced: Traced, plan: Plan) -> None:
+def check_trace(traced: Traced, plan: Plan) -> None:
     check_overrides_matched(plan, traced.names)
     if plan.remat not in (None, "none") and not traced.has_remat:
-        raise ShardingError(
+        raise NoLayersError(
             f"remat={plan.remat!r} has no layers to apply to. Loop over the model's layers with "
             "jshard.run_layers, or use jax.checkpoint in the model and leave remat unset."
         )
@@ -123,7 +128,8 @@ class _Microbatch:
     ) -> None:
         self._traced, self._returned = traced, returned
         self._trained = [weights[i] for i in plan.trained]
-        program = self._program = traced.program()
+        program = self._program = traced.program(is_final=has_pins(plan))
+        pin_operations(program, plan, plan.trained)
         follow_weights(program, weights)
         rows = {x: 0 for x in program.inputs[len(weights) :][:batch_arrays] if x.shape}
         follow_rows(program, rows)

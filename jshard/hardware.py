@@ -38,6 +38,7 @@ class Hardware:
     collective_latency: float = 30e-6
     gpus_per_host: int = 8
     network_latency: float | None = None  # of a collective between hosts, if it differs
+    sustained_share: float = 0.8  # of the predicted speed, what long runs reach; see docs/solver.md
 
     def link(self, kind: str, groups: np.ndarray) -> tuple[float, float]:
         """The latency and bandwidth of a collective among each row of the devices `groups`."""

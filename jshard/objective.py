@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jshard.activations import constrain_batch
 from jshard.errors import ShardingError, nearest
 from jshard.losses import read_result
 from jshard.plan import Plan
@@ -30,6 +31,7 @@ class Objective:
     ) -> tuple[dict[str, Any], dict[int, jax.Array]]:
         """The metrics as Means, and the new value of each untrained leaf that has one."""
         params = assemble(self.plan, self.structure, leaves)
+        batch = constrain_batch(batch)
         before = dict(leaves_with_paths(params))
         result = self.loss_fn(params, batch) if key is None else self.loss_fn(params, batch, key)
         means, updates = read_result(result)

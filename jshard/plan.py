@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.errors import ShardingError
 from jshard.mesh import Axes
+from jshard.prediction import Prediction
 from jshard.rules import Rule
 from jshard.specs import axes_in, shard_size
 from jshard.trees import PyTree, leaves_with_paths
@@ -49,7 +50,7 @@ class Placement:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """How a model is laid out on a mesh. Make one with `make_plan`, and print it to see."""
+    """How a model is laid out on a mesh. `make_plan` and `solve` make one. Print it to see."""
 
     axes: Axes
     structure: Any
@@ -63,6 +64,7 @@ class Plan:
     overlap: bool
     notes: tuple[str, ...] = ()
     optimizer_bytes: int | None = None  # on each device, if an optimizer was given
+    prediction: Prediction | None = None  # if the solver made it
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:
@@ -126,6 +128,18 @@ class Plan:
         from jshard.plan_json import plan_to_json
 
         return plan_to_json(self)
+
+    def to_rules(self) -> str:
+        """The plan as the text of a rules file, for `--rules` and `jshard.read_rules`."""
+        from jshard.rules_file import format_rules
+
+        return format_rules(self)
+
+    def diff(self, other: "Plan") -> str:
+        """Where `other` differs, as tables. If both were solved, what each operation costs too."""
+        from jshard.plan_diff import format_diff
+
+        return format_diff(self, other)
 
     def __repr__(self) -> str:
         from jshard.plan_table import format_plan

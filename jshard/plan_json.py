@@ -12,11 +12,14 @@ from jshard.errors import ShardingError
 from jshard.mesh import ROLES, Axes, describe_sizes
 from jshard.plan import Placement, Plan, check_shapes
 from jshard.planner import float_dtype
+from jshard.prediction import Prediction
+from jshard.row_axes import with_row_axes
 from jshard.rules import Rule
 from jshard.specs import dims_of, spec_of
 from jshard.trees import Leaf, PyTree
 
-FORMAT, VERSION = "jshard-plan", 1
+# Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
+FORMAT, VERSION = "jshard-plan", 2
 _SETTINGS = ("zero", "microbatches", "remat", "overlap")
 _DTYPES = ("compute_dtype", "reduce_dtype")
 
@@ -29,6 +32,7 @@ def plan_to_json(plan: Plan) -> str:
             "version": VERSION,
             "mesh": dict(plan.mesh.shape),
             "roles": {role: getattr(plan.axes, role) for role in ROLES},
+            "row_axes": plan.axes.batch,
             **{name: getattr(plan, name) for name in _SETTINGS},
             **{name: None if dtype is None else str(dtype) for name, dtype in dtypes.items()},
             "parameters": [
@@ -45,6 +49,7 @@ def plan_to_json(plan: Plan) -> str:
             "optimizer_bytes": plan.optimizer_bytes,
             "bytes_per_device": plan.bytes_per_device,
             "notes": plan.notes,
+            "prediction": plan.prediction and plan.prediction.to_dict(),
         }
     )
 
@@ -55,10 +60,10 @@ def plan_from_json(
     """The plan that `Plan.to_json` wrote, for the same parameters on a mesh of the same shape."""
     try:
         saved = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+        if saved["format"] != FORMAT or saved["version"] not in range(1, VERSION + 1):
             raise ShardingError(
                 f"This is {saved['format']!r} version {saved['version']!r}, and this jshard reads "
-                f"{FORMAT!r} version {VERSION}. Upgrade jshard, or make the plan again."
+                f"{FORMAT!r} up to version {VERSION}. Upgrade jshard, or make the plan again."
             )
         return _restore(saved, params, mesh)
     except (json.JSONDecodeError, KeyError, TypeError) as error:
@@ -72,6 +77,8 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
             f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
         )
     axes, blueprint = Axes.of(mesh, **saved["roles"]), read_blueprint(params)
+    axes = with_row_axes(axes, saved.get("row_axes", axes.batch))
+    prediction = saved.get("prediction")
     planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
     check_shapes([(leaf.path, leaf.shape) for leaf in blueprint.leaves], planned)
     return Plan(
@@ -85,6 +92,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         **{name: float_dtype(name, saved[name]) for name in _DTYPES},
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
+        prediction=Prediction.from_dict(prediction) if prediction else None,
     )
 
 

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 from jshard.mesh import Axes, describe_sizes
 from jshard.patterns import fold
 from jshard.plan import Placement, Plan
+from jshard.row_axes import zero_axes
 from jshard.specs import axes_in, format_spec, one_layer, without
 from jshard.text import format_bytes, format_table, printable
 
@@ -26,8 +27,8 @@ def format_plan(plan: Plan) -> str:
                 name,
                 f"{count} stacked" if p.stacked else str(count),
                 str(p.shape[p.stacked :]),
-                _layout(stored, axes),
-                _layout(used, axes),
+                format_layout(stored, axes),
+                format_layout(used, axes),
                 format_bytes(len(group) * p.stored_bytes(axes)),
                 p.source + " (not trained)" * (not p.trainable) + " (FP8)" * p.fp8,
             ]
@@ -36,9 +37,11 @@ def format_plan(plan: Plan) -> str:
 
     sections = [_heading(plan), format_table(rows, right={1, 5})]
     if plan.activations:
-        pins = [[rule.pattern, _layout(rule.spec, axes), rule.kind] for rule in plan.activations]
+        pins = [
+            [rule.pattern, format_layout(rule.spec, axes), rule.kind] for rule in plan.activations
+        ]
         sections.append(format_table([["activation", "layout", "from"], *pins]))
-    sections.append(_totals(plan))
+    sections.append(str(plan.prediction) if plan.prediction else _totals(plan))
     if notes:
         sections.append("\n".join(f"note: {printable(note)}" for note in notes))
     return "\n\n".join(sections)
@@ -51,7 +54,7 @@ def _folded(placements: tuple[Placement, ...]) -> list[tuple[str, list[Placement
     return [(key.path if len(same) > 1 else same[0].path, same) for key, same in groups.items()]
 
 
-def _layout(spec: PartitionSpec, axes: Axes) -> str:
+def format_layout(spec: PartitionSpec, axes: Axes) -> str:
     """An axis of one device splits nothing, so it is left out."""
     spec = without(spec, [name for name, size in axes.mesh.shape.items() if size == 1])
     return format_spec(spec) if axes_in(spec) else "replicated"
@@ -60,6 +63,8 @@ def _layout(spec: PartitionSpec, axes: Axes) -> str:
 def _heading(plan: Plan) -> str:
     count = sum(math.prod(plan.placements[i].shape) for i in plan.trained)
     settings = [f"ZeRO {plan.zero}"]
+    if len(zero_axes(plan.axes)) > 1 or plan.axes.model in plan.axes.batch:
+        settings[0] += f" over {'+'.join(zero_axes(plan.axes))}"
     if plan.compute_dtype is not None:
         settings.append(f"{plan.compute_dtype} compute")
     if plan.microbatches > 1:

@@ -17,6 +17,7 @@ from jshard.mesh import Axes
 from jshard.optimizer_layout import optimizer_bytes
 from jshard.patterns import fold, matches
 from jshard.plan import Placement, Plan
+from jshard.row_axes import ROWS_KEY, with_row_axes, zero_axes
 from jshard.rules import Rule, Table, read_table
 from jshard.specs import axes_in, dims_of, spec_of, split_over_data, without
 from jshard.text import format_bytes
@@ -77,7 +78,9 @@ def make_plan(
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
     axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
-    weight_rules = [rule for rule in table if not rule.is_activation]
+    if rows := [rule for rule in table if rule.pattern == ROWS_KEY]:
+        axes = with_row_axes(axes, axes_in(rows[0].spec))
+    weight_rules = [rule for rule in table if not rule.is_activation and rule not in rows]
     activations = tuple(rule for rule in table if rule.is_activation)
 
     blueprint = read_blueprint(params)
@@ -86,6 +89,8 @@ def make_plan(
     quantized = _select_fp8(fp8, leaves)
     _check_activation_overrides(activations, blueprint.activation_names)
     winners, notes = _match(weight_rules, leaves)
+    for role in dict.fromkeys(rule.role for rule in activations if rule.role):
+        notes += _match([rule for rule in activations if rule.role == role], leaves)[1]
 
     placements: dict[str, Placement] = {}
     for leaf in leaves:
@@ -188,7 +193,7 @@ def _match(rules: Sequence[Rule], leaves: Sequence[Leaf]) -> tuple[dict[str, Rul
     winners: dict[str, Rule] = {}
     notes = []
     for rule in rules:
-        found = [x for x in leaves if matches(rule.pattern, x.path, stacked=x.stacked)]
+        found = [x for x in leaves if matches(rule.weight_pattern, x.path, stacked=x.stacked)]
         won = [winners.setdefault(x.tied_to or x.path, rule) is rule for x in found]
         if not found and rule.kind == "override":
             raise _no_match("The override", rule.pattern, leaves)
@@ -205,7 +210,8 @@ def _check_activation_overrides(rules: Sequence[Rule], declared: Sequence[str] |
         return
     known = {f"@{name}" for name in declared} | {r.pattern for r in rules if r.kind == "rule"}
     for rule in rules:
-        if not any(matches(rule.pattern, name) for name in known):
+        is_named = not rule.role and not rule.is_input
+        if is_named and not any(matches(rule.pattern, name) for name in known):
             raise ShardingError(
                 f"The {rule} matches no activation of this model. The nearest names are "
                 f"{nearest(rule.pattern, known)}. A name from your own loss goes in rules."
@@ -232,8 +238,8 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
     # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.
     if zero >= 1 if leaf.trainable else zero == 3 and len(shape) >= 2:
         stored = split_over_data(shape, spec, axes)
-        if axes.data and axes.data not in axes_in(stored) and axes.size([axes.data]) > 1:
-            notes.append(f"ZeRO cannot split it: {axes.describe([axes.data])} divides no dimension")
+        if (names := zero_axes(axes)) and set(names).isdisjoint(axes_in(stored)):
+            notes.append(f"ZeRO cannot split it: {axes.describe(names)} divides no dimension")
     dtype = leaf.dtype
     if leaf.trainable and compute_dtype is not None:
         dtype = jnp.promote_types(dtype, jnp.float32)
@@ -262,7 +268,7 @@ def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
             reason = "; ".join(p.notes)
         elif axes.is_tensor_parallel and p.source in ("no rule", "annotation"):
             reason = "no rule splits it"
-        elif not p.trainable and plan.zero > 0 and axes.data and axes.size([axes.data]) > 1:
+        elif not p.trainable and plan.zero > 0 and zero_axes(axes):
             reason = "it is not trained, and only ZeRO 3 splits untrained matrices"
         else:
             continue

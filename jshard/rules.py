@@ -7,22 +7,37 @@ from jax.sharding import PartitionSpec
 
 from jshard.errors import ShardingError
 from jshard.mesh import ROLES, Axes
+from jshard.row_axes import ROWS_KEY
 from jshard.specs import dims_of, spec_of
 
 Table = Mapping[str, PartitionSpec]
 
-_OPERATION_SUFFIXES = (":in", ":out", ":grad", ":in_grad", ":out_grad")
+_OPERATION_ROLES = ("in", "out", "grad", "in_grad", "out_grad")
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    kind: str  # "override", "rule" or "annotation"
+    kind: str  # "override", "rule", "solver" or "annotation"
     pattern: str
     spec: PartitionSpec  # in the mesh's own axis names
 
     @property
     def is_activation(self) -> bool:
-        return self.pattern.startswith("@")
+        return self.pattern.startswith("@") or bool(self.role)
+
+    @property
+    def is_input(self) -> bool:
+        return self.pattern.startswith("@batch/")
+
+    @property
+    def role(self) -> str:
+        """What a key like `"**/o/kernel:out"` addresses in its weight's operations, or else ""."""
+        _, colon, suffix = self.pattern.rpartition(":")
+        return suffix if colon and suffix in _OPERATION_ROLES else ""
+
+    @property
+    def weight_pattern(self) -> str:
+        return self.pattern.removesuffix(f":{self.role}") if self.role else self.pattern
 
     def __str__(self) -> str:
         return f"{self.kind} {self.pattern}".rstrip()
@@ -71,11 +86,8 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
             "{'**/kernel': P(None, 'model')}. P() is replicated."
         )
     where = f"The {kind} {pattern} = {spec}"
-    if pattern.endswith(_OPERATION_SUFFIXES):
-        raise ShardingError(
-            f"{where} addresses an operation through its weight, which is not supported. Name the "
-            "activation with jshard.constrain(x, 'name') and pin it with the key '@name'."
-        )
+    if pattern == ROWS_KEY and len(spec) != 1:
+        raise ShardingError(f"{where} must have one entry, as in P(('data', 'model')).")
     if any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
         raise ShardingError(f"{where} leaves a dimension unconstrained. Give an axis or None.")
 
@@ -97,7 +109,9 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
             f"{where} repeats the axis {repeated[0]!r}. An axis can split only one dimension, "
             "once: put None in the other place."
         )
-    if pattern.startswith("@") and axes.replica and axes.replica not in named:
+    rule = Rule(kind, pattern, spec)
+    has_rows = (rule.is_activation and rule.role != "grad") or pattern == ROWS_KEY
+    if has_rows and axes.replica and axes.replica not in named:
         for dim in dims:
             if axes.data in dim:
                 dim.insert(dim.index(axes.data), axes.replica)

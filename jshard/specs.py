@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.errors import ShardingError
 from jshard.mesh import Axes
+from jshard.row_axes import zero_axes
 
 # For each dimension, the mesh axes that split it, major first.
 Dims = tuple[tuple[str, ...], ...]
@@ -40,18 +41,22 @@ def shard_size(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> int:
 
 
 def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> PartitionSpec:
-    """`spec` with the data axis added on a dimension that it divides, if there is one."""
-    if axes.data is None or axes.data in axes_in(spec) or axes.size([axes.data]) == 1:
+    """`spec` with ZeRO's axes, as a rule just `data`, added on a dimension that they divide."""
+    names = zero_axes(axes)
+    if 0 in shape or not set(names).isdisjoint(axes_in(spec)):
         return spec
     dims = list(dims_of(spec, len(shape)))
-    fits = [i for i, n in enumerate(shape) if n % axes.size((*dims[i], axes.data)) == 0]
-    if not fits or 0 in shape:
+    while names:
+        if fits := [i for i, n in enumerate(shape) if n % axes.size((*dims[i], *names)) == 0]:
+            break
+        names = names[1:]
+    else:
         return spec
     # A gather along the leading dimension needs no transpose. A short leading dimension may be a
     # stack of layers that nobody declared, though, and that must stay whole.
     is_short = [not dims[i] and n * 16 < max(shape) for i, n in enumerate(shape)]
     best = min(fits, key=lambda i: (is_short[i], axes.size(dims[i]) > 1, i))
-    dims[best] = (*dims[best], axes.data)
+    dims[best] = (*dims[best], *names)
     return spec_of(dims)
 
 

@@ -12,6 +12,7 @@ class Value:
     """A variable. A later operation may assign it again."""
 
     shape: tuple[int, ...] = ()
+    itemsize: int = 0  # known only of what was traced
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +25,7 @@ class Op:
     # A matmul that contracts a split dimension. A barrier on its result would force the sum across
     # devices there and then, before XLA can merge it with others or make it a reduce-scatter.
     is_unreduced: bool = False
+    is_backward: bool = False  # made by transposing, and not recomputed by remat
 
 
 @dataclasses.dataclass(eq=False)

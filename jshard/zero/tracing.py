@@ -2,13 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core, source_info_util
 
 from jshard.trees import PyTree
 from jshard.zero.program import Loop, Op, Program, Value, barrier
+
+_CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
+
+
+class _Context(NamedTuple):
+    scope: Any
+    is_final: bool
+    is_backward: bool = False
+
+    def enter(self, names: Any) -> "_Context":
+        is_backward = self.is_backward
+        for entry in names.stack:
+            if entry.name in ("transpose", "rematted_computation"):
+                is_backward = entry.name == "transpose"
+        return _Context(self.scope + names, self.is_final, is_backward)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +38,12 @@ class Traced:
     def unflatten(self, outputs: Sequence[Any]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
 
-    def program(self) -> Program:
-        """A new Program of the flattened arguments and results, with calls inlined."""
-        return _convert(self.jaxpr)
+    def program(self, *, is_final: bool = False) -> Program:
+        """A new Program of the flattened arguments and results, with calls inlined.
+
+        One that `is_final` will not be differentiated, so custom derivatives are inlined too.
+        """
+        return _convert(self.jaxpr, _Context(source_info_util.new_name_stack(), is_final))
 
     @property
     def names(self) -> set[str]:
@@ -61,16 +79,23 @@ def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def _value(variable: Any) -> Value:
-    return Value(tuple(getattr(variable.aval, "shape", ())))
+    itemsize = getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
+    return Value(tuple(getattr(variable.aval, "shape", ())), itemsize)
 
 
-def _convert(jaxpr: Any) -> Program:
+def inner_programs(op: Op) -> list[Program]:
+    """The bodies of an operation that is not inlined, such as a `cond` or a `shard_map`."""
+    context = _Context(source_info_util.new_name_stack(), True, op.is_backward)
+    return [_convert(jaxpr, context) for jaxpr in core.jaxprs_in_params(op.params)]
+
+
+def _convert(jaxpr: Any, context: _Context) -> Program:
     program = Program([_value(x) for x in _open(jaxpr)[0].invars], [], [], {})
-    program.outputs = _inline(program, jaxpr, program.inputs, source_info_util.new_name_stack())
+    program.outputs = _inline(program, jaxpr, program.inputs, context)
     return program
 
 
-def _inline(program: Program, closed: Any, args: Sequence[Value], scope: Any) -> list[Value]:
+def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Context) -> list[Value]:
     jaxpr, constants = _open(closed)
     values = dict(zip(jaxpr.invars, args, strict=True))
 
@@ -85,25 +110,31 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], scope: Any) ->
     values.update((x, constant(x, c)) for x, c in zip(jaxpr.constvars, constants, strict=True))
     for equation in jaxpr.eqns:
         inputs, params = [read(x) for x in equation.invars], equation.params
-        inner_scope = scope + equation.source_info.name_stack
+        context, name = outer.enter(equation.source_info.name_stack), equation.primitive.name
         if _is_plain_jit(equation):
-            outputs = _inline(program, params["jaxpr"], inputs, inner_scope)
+            outputs = _inline(program, params["jaxpr"], inputs, context)
         elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
             inputs = _fence(program, inputs, params["prevent_cse"])
-            outputs = _inline(program, params["jaxpr"], inputs, inner_scope)
+            outputs = _inline(program, params["jaxpr"], inputs, context)
+        elif outer.is_final and equation.primitive is core.primitives.remat_p:
+            outputs = _inline(program, params["jaxpr"], inputs, context)
+        elif outer.is_final and name in _CALLS:
+            outputs = _inline(program, params["call_jaxpr"], inputs, context)
         else:
             outputs = [_value(x) for x in equation.outvars]
             if equation.primitive is core.primitives.scan_p:
+                fresh = context._replace(scope=source_info_util.new_name_stack())
                 run: Callable[..., Sequence[Any]] = Loop(
-                    _convert(params["jaxpr"]),
+                    _convert(params["jaxpr"], fresh),
                     *_scan_counts(params),
                     params["length"],
                     params["reverse"],
                     params["unroll"],
                 )
             else:
-                run = _rebind(equation, inner_scope)
-            program.ops.append(Op(equation.primitive.name, inputs, outputs, run, params))
+                run = _rebind(equation, context.scope)
+            op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
+            program.ops.append(op)
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(x) for x in jaxpr.outvars]
 
@@ -118,7 +149,7 @@ def _is_plain_jit(equation: Any) -> bool:
 def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Value]:
     """Keep what remat recomputes apart from the forward pass, as JAX's own lowering does."""
     flags = prevent_cse if isinstance(prevent_cse, tuple) else (prevent_cse,) * len(inputs)
-    fenced = {x: Value(x.shape) for x, flag in zip(inputs, flags, strict=True) if flag}
+    fenced = {x: Value(x.shape, x.itemsize) for x, flag in zip(inputs, flags, strict=True) if flag}
     if fenced:
         program.ops.append(barrier(list(fenced), list(fenced.values())))
     return [fenced.get(x, x) for x in inputs]

@@ -72,7 +72,7 @@ def test_a_rule_that_does_not_divide_drops_the_axis_and_says_so():
         ({"**/w": P("data", None)}, r"layers/0/w, of shape \(6, 6\).*data=4, but 6 % 4 = 2"),
         ({"**/w": (None, "model")}, "must map a string to a PartitionSpec"),
         ({"@x": P("tensor")}, "which the mesh lacks"),
-        ({"**/w:out": P()}, "not supported"),
+        ({"**/v:out": P()}, "v:out. matches no parameter"),
     ],
 )
 def test_bad_overrides_are_refused(overrides, message):

@@ -1,0 +1,99 @@
+"""Carry out the keys that reach an activation through a weight, like `"**/o/kernel:out"`."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+from jax.sharding import PartitionSpec
+
+from jshard.patterns import matches
+from jshard.plan import Plan
+from jshard.rules import Rule
+from jshard.sites import Site, find_sites
+from jshard.specs import dims_of, spec_of
+from jshard.zero.program import Op, Program, Value
+
+
+def has_pins(plan: Plan) -> bool:
+    return any(rule.role for rule in plan.activations)
+
+
+def sites_of(program: Program, plan: Plan, gradients: Sequence[int]) -> list[Site]:
+    """`program` takes the leaves first, and first gives the gradients of those in `gradients`."""
+    weights = {x: i for i, x in enumerate(program.inputs[: len(plan.placements)])}
+    return find_sites(program, weights, dict(zip(program.outputs, gradients, strict=False)))
+
+
+def rules_by_weight(plan: Plan) -> dict[tuple[int, str], list[Rule]]:
+    """For a leaf's position and a role, the keys that address it, in order."""
+    found = collections.defaultdict(list)
+    for rule in plan.activations:
+        for p in plan.placements if rule.role else ():
+            if matches(rule.weight_pattern, p.path, stacked=p.stacked):
+                found[plan.positions[p.tied_to or p.path], rule.role].append(rule)
+    return dict(found)
+
+
+def pin_operations(program: Program, plan: Plan, gradients: Sequence[int] = ()) -> None:
+    """Add to `program` a sharding constraint for each array that the plan's keys address."""
+    if not has_pins(plan):
+        return
+    rules = rules_by_weight(plan)
+    chosen: dict[Op, list[tuple[Site, Rule, PartitionSpec]]] = collections.defaultdict(list)
+    misfits: dict[Rule, tuple[str, tuple[int, ...]]] = {}
+    for site in sites_of(program, plan, gradients):
+        shape = site.value.shape
+        name = f"the array at {plan.placements[site.weight].path}:{site.role}"
+        # One weight may serve operations of different ranks, as a tied embedding does.
+        for rule in rules.get((site.weight, site.role), ()):
+            if len(rule.spec) in (0, len(shape)):
+                chosen[site.op].append((site, rule, rule.fit(name, shape, plan.axes)[0]))
+                break
+            misfits[rule] = name, shape
+    used = {rule for pins in chosen.values() for _, rule, _ in pins}
+    for rule, (name, shape) in misfits.items():
+        if rule not in used and rule.kind != "solver":
+            rule.fit(name, shape, plan.axes)  # This raises, with the ranks.
+
+    for body in dict.fromkeys(pins[0][0].program for pins in chosen.values()):
+        _insert(body, chosen, plan)
+    for output, i in enumerate(gradients):
+        if (i, "grad") in rules:
+            _pin_gradient(program, output, rules[i, "grad"][0], plan, i)
+
+
+def _insert(
+    program: Program, chosen: dict[Op, list[tuple[Site, Rule, PartitionSpec]]], plan: Plan
+) -> None:
+    added: dict[int, list[Op]] = collections.defaultdict(list)
+    copies: dict[tuple[Value, PartitionSpec], Value] = {}  # One reshard serves all its readers.
+    for position, op in enumerate(program.ops):
+        for site, rule, spec in chosen.get(op, ()):
+            old = site.value
+            new = Value(old.shape, old.itemsize)
+            if site.is_result:
+                op.outputs[site.slot] = new
+                added[position + 1].insert(0, _pin(new, old, rule, spec, plan))
+                continue
+            if copies.setdefault((old, spec), new) is new:
+                added[position].append(_pin(old, new, rule, spec, plan))
+            op.inputs[site.slot] = copies[old, spec]
+    program.insert(added)
+
+
+def _pin_gradient(program: Program, output: int, rule: Rule, plan: Plan, position: int) -> None:
+    p = plan.placements[position]
+    layer = rule.fit(f"the gradient of {p.path}", p.shape[p.stacked :], plan.axes)[0]
+    spec = spec_of([*[()] * p.stacked, *dims_of(layer)])
+    # ZeRO's own sum starts in the used layout and ends in the stored one, and is hidden.
+    if plan.axes.sharding(spec) not in map(plan.axes.sharding, (p.used, p.stored)):
+        old = program.outputs[output]
+        program.outputs[output] = Value(old.shape, old.itemsize)
+        program.ops.append(_pin(old, program.outputs[output], rule, spec, plan))
+        program.ops[-1].name = "pin_gradient"  # ZeRO drops a plain constraint on a gradient.
+
+
+def _pin(source: Value, target: Value, rule: Rule, spec: PartitionSpec, plan: Plan) -> Op:
+    pin = functools.partial(plan.axes.pin, spec=spec)
+    params = {"sharding": plan.axes.sharding(spec), "rule": rule}
+    return Op("sharding_constraint", [source], [target], lambda x: [pin(x)], params)

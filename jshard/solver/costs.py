@@ -1,0 +1,187 @@
+"""The time of each operation, each change of layout and each weight's upkeep, in one step."""
+
+import enum
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jshard.plan import Plan
+from jshard.solver.fusion import size_of
+from jshard.solver.graph import Node, Tensor
+from jshard.solver.layouts import Cluster, Layout, Move
+from jshard.solver.options import Option
+from jshard.solver.usage import Usage
+from jshard.zero.weights import Weight
+
+# A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
+CONTENTION = 0.02
+# Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half.
+_INTERLEAVED_SHARE = 0.3
+# Where no key can pin both sides of a change of layout, the partitioner chooses where and how to
+# make it. It is priced at this multiple, so that a plan leans on such a change only if it must.
+_UNPINNED = 2
+
+
+class Stream(enum.IntEnum):
+    """What a time can overlap with. All but the first have a backward twin, one higher."""
+
+    SERIAL = 0  # nothing
+    COVER = 1  # a matmul or attention, which collectives can hide behind
+    HIDDEN = 3  # a collective that can hide in any microbatch
+    HIDDEN_ONCE = 5  # one that has only the first forward pass, or the last backward one
+
+
+STREAMS = 7
+
+
+class Charge(NamedTuple):
+    seconds: float
+    stream: int = Stream.SERIAL
+    move: Move | None = None  # None for compute
+    calls: int = 0
+
+
+class Place(NamedTuple):
+    """Where in the computation an array changes its layout."""
+
+    is_stored: bool  # in memory, rather than inside a fused kernel
+    is_backward: bool
+    is_pinned: bool  # a key can say in which layout it is read
+    is_weight: bool  # or a weight's gradient
+
+
+def by_stream(charges: Iterable[Charge]) -> np.ndarray:
+    totals = np.zeros(STREAMS)
+    for charge in charges:
+        totals[charge.stream] += charge.seconds
+    return totals
+
+
+def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
+    """A step takes `base @ t + sum(max(0, *(rows @ t)) for rows in excess)`, for times `t`.
+
+    A pass hides as much as it has compute, and what is sent once a step gets one microbatch's rest.
+    """
+    base, excess = np.ones(STREAMS), np.zeros((2, 2, STREAMS))
+    base[Stream.HIDDEN :] = CONTENTION
+    for phase in range(2):
+        for row, share in zip(excess[phase], (1, 1 / microbatches), strict=True):
+            row[Stream.COVER + phase], row[Stream.HIDDEN + phase] = -share, share
+            row[Stream.HIDDEN_ONCE + phase] = 1
+    return base, excess
+
+
+class Prices:
+    def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
+        self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
+        self._hidden_share = _INTERLEAVED_SHARE * (is_interleaved and plan.overlap)
+        masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
+        self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
+
+    def _touch(self, count: float) -> Charge:
+        return Charge(count / self._hardware.memory_bandwidth)
+
+    def operation(
+        self, node: Node, option: Option, traffic: int, is_backward: bool, is_fp8: bool
+    ) -> Iterator[Charge]:
+        """The slower of its arithmetic and its memory traffic."""
+        hardware, kind = self._hardware, node.factors.kind
+        runs = node.span.repeat * self._plan.microbatches
+        arrays = [*node.inputs, *node.outputs]
+        sizes = [
+            size_of(x) / self._cluster.size(layout.split)
+            for x, layout in zip(arrays, (*option.operands, *option.results), strict=True)
+        ]
+        if kind in ("fused", "reduce"):
+            chip = hardware.chip
+            rate = chip.cores * chip.fpus_per_core * chip.clock_ghz * 1e9
+            arithmetic = max(math.prod(x.shape) for x in arrays) / rate
+            seconds = max(arithmetic, traffic / hardware.memory_bandwidth) / option.shards
+            yield Charge(seconds * runs)
+        elif kind == "boundary":
+            yield self._touch(2 * min(sizes) * runs * _is_copied(node))
+        elif kind == "lookup":
+            yield self._touch(2 * sizes[-1] * runs)
+        elif kind == "update":
+            written = sizes[2 if node.name.startswith("scatter") else 1]
+            yield self._touch((3 * written + sizes[-1] * (not node.inputs[0].producer)) * runs)
+        elif kind != "view":
+            # Tensor cores halve their rate with each doubling of the width.
+            width = 1 if is_fp8 else max((x.itemsize for x in node.inputs[:2]), default=2)
+            rate = hardware.matmul_flops * 2 / max(1, width)
+            rate = hardware.attention_flops if kind == "attention" else rate
+            arithmetic = node.factors.flops / option.shards / rate
+            seconds = max(arithmetic, sum(sizes) / hardware.memory_bandwidth)
+            yield Charge(seconds * runs, Stream.COVER + is_backward)
+
+    def reshard(self, x: Tensor, place: Place, source: Layout, target: Layout) -> Iterator[Charge]:
+        runs = x.span.repeat * self._plan.microbatches
+        moves = list(self._cluster.moves(x.shape, x.itemsize, source, target))
+        if moves and not place.is_stored:  # A collective ends the kernel that was computing it.
+            yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
+        for move in moves:
+            seconds, share = self._cluster.seconds(move) * runs, self._hidden_share
+            is_sum = move.kind == "all-reduce" or (
+                move.kind == "reduce-scatter" and not place.is_weight
+            )
+            if not is_sum and (place.is_weight or not place.is_pinned):
+                seconds, share = seconds * _UNPINNED, 0
+            elif move.kind == "all-to-all" or place.is_weight:
+                share = 0
+            yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
+            yield Charge(seconds * share, Stream.HIDDEN + place.is_backward, move)
+            yield self._touch(2 * move.bytes * runs * move.is_strided)
+
+    def upkeep(self, i: int, weight: Weight, usage: Usage, option: Option) -> Iterator[Charge]:
+        """ZeRO's gathers and sums, the casts, and the optimizer's update."""
+        plan, cluster, p = self._plan, self._cluster, self._plan.placements[i]
+        if p.tied_to:
+            return
+        assert option.stored
+        used, stored = (cluster.elements(p.shape, x) for x in (option.results[0], option.stored))
+        spread = tuple(name for name in option.stored.split if name in cluster.batch)
+        many = plan.microbatches
+
+        def send(move: Move, times: int, is_backward: bool, is_exposed: bool) -> Charge:
+            # Small arrays all travel together, at the start or the end of the step.
+            turns = 1 if weight.is_small else usage.turns
+            move, count = move._replace(bytes=move.bytes / turns), times * turns
+            seconds = cluster.seconds(move, with_latency=not weight.is_small) * count
+            stream = Stream.HIDDEN if times == many else Stream.HIDDEN_ONCE
+            is_exposed |= weight.is_small or not plan.overlap
+            return Charge(
+                seconds, Stream.SERIAL if is_exposed else stream + is_backward, move, count
+            )
+
+        is_freed = plan.zero == 3 and bool(spread) and not weight.is_small
+        for n, visit in enumerate(usage.visits if is_freed else usage.visits[:1]):
+            times = many if is_freed else 1
+            if weight.dtype != p.dtype or usage.turns > 1:
+                yield self._touch(stored * (p.dtype.itemsize + weight.dtype.itemsize) * times)
+            if spread:
+                gather = Move("all-gather", spread, used * weight.dtype.itemsize)
+                yield send(gather, times, not visit.is_forward, usage.leads and n == 0)
+        if not p.trainable:
+            return
+
+        is_late = plan.zero < 2 or weight.is_small
+        times, itemsize = 1 if is_late else many, weight.reduce_dtype.itemsize
+        is_exposed = usage.trails or (is_late and many > 1 and usage.turns > 1)
+        if spread:
+            yield send(Move("reduce-scatter", spread, used * itemsize), times, True, is_exposed)
+        if rest := tuple(name for name in cluster.batch if name not in spread):
+            yield send(Move("all-reduce", rest, stored * itemsize), times, True, is_exposed)
+        if many > 1:
+            yield self._touch((used if is_late else stored) * (8 + itemsize) * many)
+        yield self._touch(stored * 2 * (p.dtype.itemsize * (1 + self.state_ratio) + itemsize))
+
+
+def _is_copied(node: Node) -> bool:
+    """A scan copies what it saves into a stack, and out again for a kernel that cannot slice."""
+    if node.name == "stack":
+        return not node.sums_rows and node.inputs[0].weight is None
+    if node.name != "unstack" or node.inputs[0].weight is not None:
+        return False
+    return any(r.factors.kind in ("matmul", "attention") for r, _ in node.outputs[0].readers)

@@ -1,0 +1,214 @@
+"""A traced gradient as one graph, with its loops opened and its dead code gone."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from jshard.solver.factors import Factors, Shape, factors_of, lettered, whole
+from jshard.specs import dims_of
+from jshard.zero.program import Loop, Op, Program, Value
+from jshard.zero.tracing import inner_programs
+
+_ALIASES = frozenset(
+    "alias barrier copy device_put layout_constraint name optimization_barrier reduce_precision "  # noqa: SIM905
+    "stage stop_gradient".split()
+)
+_PINS = ("sharding_constraint", "pin_gradient", "reshard")
+
+
+@dataclasses.dataclass(eq=False)
+class Span:
+    """The whole computation, or one loop in it, as a range of positions."""
+
+    start: int = 0
+    end: int = 0
+    repeat: int = 1  # how often its body runs in a microbatch
+    outer: "Span | None" = None
+    is_unrolled: bool = False
+
+    def holds(self, position: int) -> bool:
+        return self.start <= position <= self.end
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Tensor:
+    shape: Shape
+    itemsize: int
+    span: Span
+    producer: Any = None  # a Node, or None for a constant, which is at hand in any layout
+    slot: int = 0
+    readers: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
+    weight: int | None = None  # the leaf that it is only a view of
+    name: str = ""  # from jshard.constrain
+    is_fenced: bool = False
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    factors: Factors
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    span: Span
+    position: int
+    pins: tuple[PartitionSpec, ...] | None = None  # of its inputs, then its outputs
+    rule: Any = None  # the key that pinned it
+    weight: int | None = None  # of a "weight" or "gradient" node
+    has_rule: bool = True
+    rows: int | None = None  # the factor that the batch's axes split
+    sums_rows: bool = False  # it carries a gradient that is still partial on the batch's axes
+    may_carry: bool = False  # it may carry a partial sum on another axis
+
+
+class Graph:
+    """With `unroll`, a scan over layers stands for the same layers written out."""
+
+    def __init__(
+        self, program: Program, leaves: int, arrays: int, trained: Sequence[int], unroll: bool
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.of_op: dict[Op, Node] = {}
+        self.whole, self._unroll = Span(), unroll
+        self._rules: dict[int, Factors | None] = {}
+        self._slices: dict[Tensor, Tensor] = {}
+        inputs = []
+        for i, x in enumerate(program.inputs):
+            name = "weight" if i < leaves else "batch" if i < leaves + arrays else "key"
+            node = self._identity(name, [], [x.shape], x.itemsize, self.whole)
+            node.weight = node.outputs[0].weight = i if i < leaves else None
+            inputs += node.outputs
+        self.weights, self.batch = self.nodes[:leaves], self.nodes[leaves : leaves + arrays]
+
+        results = self._add(program, inputs, self.whole)
+        ends = [self._identity("output", [x], [], 0, self.whole) for x in results]
+        self.gradients = dict(zip(trained, ends, strict=False))
+        for i, node in self.gradients.items():
+            node.name, node.weight = "gradient", i
+        self.whole.end = len(self.nodes)
+        backward = (node.position for op, node in self.of_op.items() if op.is_backward)
+        self.backward_start = min(backward, default=self.whole.end)
+        self._keep([*self.weights, *self.batch, *ends])
+
+    def _keep(self, needed: list[Node]) -> None:
+        live = set(needed)
+        while needed:
+            for x in needed.pop().inputs:
+                if x.producer and x.producer not in live:
+                    live.add(x.producer)
+                    needed.append(x.producer)
+        self.nodes = [node for node in self.nodes if node in live]
+        self.of_op = {op: node for op, node in self.of_op.items() if node in live}
+        for node in self.nodes:
+            for slot, x in enumerate(node.inputs):
+                x.readers.append((node, slot))
+
+    def _node(
+        self, name: str, factors: Factors, inputs: list[Tensor], results: Sequence[Any], span: Span
+    ) -> Node:
+        node = Node(name, factors, inputs, [], span, len(self.nodes))
+        node.outputs = [Tensor(x.shape, x.itemsize, span, node, i) for i, x in enumerate(results)]
+        self.nodes.append(node)
+        return node
+
+    def _identity(
+        self, name: str, inputs: list[Tensor], results: list[Shape], itemsize: int, span: Span
+    ) -> Node:
+        """A node whose arrays all have one layout, but for a leading dimension of turns."""
+        shapes = [*(x.shape for x in inputs), *results]
+        rank = min(map(len, shapes))
+        labels = [[*[None] * (len(shape) - rank), *range(rank)] for shape in shapes]
+        kind = "view" if name in ("enter", "pin") else "boundary"
+        factors = lettered(kind, shapes, labels[: len(inputs)], labels[len(inputs) :])
+        return self._node(name, factors, inputs, [Value(s, itemsize) for s in results], span)
+
+    def _add(self, program: Program, args: Sequence[Tensor], span: Span) -> list[Tensor]:
+        values = {x: Tensor(x.shape, x.itemsize, span) for x in program.constants}
+        values.update(zip(program.inputs, args, strict=True))
+        for op in program.ops:
+            inputs = [values[x] for x in op.inputs]
+            values.update(zip(op.outputs, self._operation(op, inputs, span), strict=True))
+        return [values[x] for x in program.outputs]
+
+    def _operation(self, op: Op, inputs: list[Tensor], span: Span) -> list[Tensor]:
+        if isinstance(op.run, Loop):
+            return self._loop(op.run, inputs, span)
+        if op.name in _ALIASES or (op.name in _PINS and not _pin_of(op, inputs[0])):
+            for x in inputs:
+                x.is_fenced |= op.name.endswith("barrier")
+                if op.name == "name" and op.params["name"].startswith("@"):
+                    x.name = op.params["name"]
+            return inputs
+        if not any(x.producer for x in inputs):
+            return [Tensor(x.shape, x.itemsize, span) for x in op.outputs]
+        if op.name in _PINS:
+            node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
+            node.pins, node.rule = _pin_of(op, inputs[0]) * 2, op.params.get("rule")
+            node.outputs[0].name = inputs[0].name
+            return node.outputs
+        if id(op.params) not in self._rules:  # The layers of one jitted function share equations.
+            self._rules[id(op.params)] = factors_of(op)
+        factors = self._rules[id(op.params)]
+        node = self._node(op.name, factors or whole(op, _flops(op)), inputs, op.outputs, span)
+        self.of_op[op], node.has_rule = node, factors is not None
+        if op.name == "shard_map":
+            node.pins, node.has_rule = (*op.params["in_specs"], *op.params["out_specs"]), True
+        elif factors and (factors.kind == "view" or op.name in _WEIGHT_VIEWS):
+            node.outputs[0].weight = inputs[0].weight
+        return node.outputs
+
+    def _loop(self, loop: Loop, inputs: list[Tensor], outer: Span) -> list[Tensor]:
+        constants, stacks = inputs[: loop.constant_count], inputs[loop.first_stack :]
+        span = Span(len(self.nodes), 0, outer.repeat * loop.length, outer)
+        span.is_unrolled = self._unroll and any(x.weight is not None for x in stacks)
+
+        def enter(name: str, x: Tensor, shape: Shape) -> Tensor:
+            if not x.producer:
+                return Tensor(shape, x.itemsize, span)
+            if name == "unstack" and span.is_unrolled and x in self._slices:
+                return self._slices[x]
+            [inner] = self._identity(name, [x], [shape], x.itemsize, span).outputs
+            inner.weight = x.weight
+            return inner
+
+        firsts = inputs[loop.constant_count : loop.first_stack]
+        carries = [self._identity("carry", [x, x], [x.shape] * 2, x.itemsize, span) for x in firsts]
+        args = [enter("enter", x, x.shape) for x in constants]
+        args += [node.outputs[0] for node in carries]
+        args += [enter("unstack", x, x.shape[1:]) for x in stacks]
+        results = self._add(loop.body, args, span)
+        for node, x in zip(carries, results, strict=False):
+            node.inputs[1] = x
+        outputs = [node.outputs[1] for node in carries]
+        for x in results[loop.carry_count :]:
+            outputs += self._identity(
+                "stack", [x], [(loop.length, *x.shape)], x.itemsize, span
+            ).outputs
+            outputs[-1].weight = x.weight
+            if span.is_unrolled:
+                self._slices[outputs[-1]] = x
+        for x in outputs:
+            x.span = outer
+        span.end = len(self.nodes)
+        return outputs
+
+
+_WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
+
+
+def _pin_of(op: Op, x: Tensor) -> tuple[PartitionSpec, ...]:
+    """The spec that `op` asks for, if it is a whole one. The plan alone lays out a weight."""
+    spec = getattr(op.params.get("sharding") or op.params.get("dst_sharding"), "spec", None)
+    if spec is None or x.weight is not None or any(e is PartitionSpec.UNCONSTRAINED for e in spec):
+        return ()
+    return (spec,) if len(dims_of(spec)) <= len(x.shape) else ()
+
+
+def _flops(op: Op) -> float:
+    """The arithmetic in an operation's bodies: a `cond`'s largest, or one turn of a `while`."""
+    if isinstance(op.run, Loop):
+        return op.run.length * sum(map(_flops, op.run.body.ops))
+    if factors := factors_of(op):
+        return factors.flops
+    return max((sum(map(_flops, body.ops)) for body in inner_programs(op)), default=0)

@@ -1,0 +1,74 @@
+"""When nothing fits: the least memory that would, and what to change."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+
+from jshard.errors import ShardingError
+from jshard.row_axes import zero_axes
+from jshard.solver.request import Answer, Request
+from jshard.text import format_bytes
+
+
+def no_fit(least: Answer, asked: Request, deadline: Callable[[], float]) -> ShardingError:
+    """`least` is the answer that needs the least memory."""
+    kinds = least.problem.memory.by_kind(least.optimum.choice)
+    held = ", ".join(
+        f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in kinds.items() if n
+    )
+    remat = least.problem.plan.remat
+    peak = least.optimum.peak
+    lines = [
+        f"No plan fits in {format_bytes(asked.memory)} ({asked.memory:,} bytes) on each device. "
+        f"The least memory that would do is {format_bytes(peak)} (memory={peak})"
+        f"{f', with remat={remat!r}' if remat else ''}: {held}."
+    ]
+    if least.optimum.gap is None or time.monotonic() > deadline():
+        lines.append("That is the least that was found; a longer time_limit might find less.")
+    if culprits := _conflicting_overrides(least.request, deadline):
+        lines.append(
+            f"These overrides conflict with the limit, and a plan fits without them: "
+            f"{', '.join(culprits)}."
+        )
+    return ShardingError(
+        "\n".join([*lines, f"To need less: {'; '.join(_changes(least, asked, kinds))}."])
+    )
+
+
+def _conflicting_overrides(request: Request, deadline: Callable[[], float]) -> list[str]:
+    """Overrides that are enough to drop. Each is put back in turn, if a plan still fits with it."""
+
+    def fits(kept: list[str]) -> bool:
+        overrides = {key: spec for key, spec in request.overrides.items() if key in kept}
+        return dataclasses.replace(request, overrides=overrides).answer(deadline).optimum.fits
+
+    if not request.overrides or not fits([]):
+        return []
+    kept: list[str] = []
+    for key in request.overrides:
+        if time.monotonic() < deadline() and fits([*kept, key]):
+            kept.append(key)
+    return [f"{key} = {spec}" for key, spec in request.overrides.items() if key not in kept]
+
+
+def _changes(least: Answer, asked: Request, kinds: dict[str, int]) -> Iterator[str]:
+    plan = least.problem.plan
+    rows = max((x.shape[0] for x in jax.tree.leaves(asked.batch) if x.shape), default=1)
+    each = rows // plan.axes.batch_shards
+    if plan.zero < 3 and zero_axes(plan.axes):
+        yield f"use zero=3 rather than {plan.zero}"
+    if kinds["activations"] * 10 > least.optimum.peak - asked.memory:
+        if each > plan.microbatches:
+            yield f"raise microbatches from {plan.microbatches}, as far as {each}"
+        if asked.settings.get("remat") not in (None, "full"):
+            yield "leave remat to the solver"
+        elif plan.remat is None:
+            yield "recompute activations, with jshard.run_layers or jax.checkpoint"
+        yield "use a smaller batch or shorter sequences"
+    if plan.compute_dtype is None or plan.compute_dtype.itemsize > 2:
+        yield "use compute_dtype='bfloat16'"
+    if plan.axes.replica and plan.axes.size([plan.axes.replica]) > 1:
+        yield f"move devices from {plan.axes.replica} to {plan.axes.data}"
+    yield "use more devices"

@@ -1,0 +1,141 @@
+"""A choice's costs, operation by operation, and the reason for each weight's layout."""
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from jshard.prediction import CollectiveCost, OperationCost, Prediction
+from jshard.solver.costs import Charge
+from jshard.solver.graph import Node
+from jshard.solver.optimum import Optimum
+from jshard.solver.problem import Choice, Problem
+
+
+def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
+    choice, hardware = optimum.choice, problem.cluster.hardware
+    compute: dict[str, float] = collections.defaultdict(float)
+    sent: dict[str, float] = collections.defaultdict(float)
+    counts: dict[tuple[str, tuple[str, ...], int, str], list[float]] = {}
+    layouts: dict[str, tuple[float, str]] = {}
+    for node, count, charges in _charges(problem, choice):
+        name, option = name_of(problem, node), problem.option(node, choice)
+        for charge in charges:
+            ms = charge.seconds * count * 1e3
+            (sent if charge.move else compute)[name] += ms
+            if option.results:
+                layouts[name] = max(layouts.get(name, (-1, "")), (ms, str(option.results[0])))
+            if move := charge.move:
+                totals = counts.setdefault((move.kind, move.axes, round(move.bytes), name), [0, 0])
+                totals[:] = totals[0] + charge.calls * count, totals[1] + ms
+
+    operations = [
+        OperationCost(name, layouts.get(name, (0, ""))[1], compute[name], sent[name])
+        for name in compute | sent
+    ]
+    collectives = [
+        CollectiveCost(kind, axes, size, round(count), ms, name)
+        for (kind, axes, size, name), (count, ms) in counts.items()
+    ]
+    unknown = (node.name for node in problem.sketch.graph.nodes if not node.has_rule)
+    return Prediction(
+        hardware=hardware.name,
+        step_ms=optimum.seconds * 1e3,
+        sustained_step_ms=optimum.seconds * 1e3 / hardware.sustained_share,
+        compute_ms=sum(compute.values()),
+        peak_bytes=optimum.peak,
+        memory=tuple(problem.memory.by_kind(choice).items()),
+        memory_limit=limit,
+        gap=optimum.gap,
+        operations=tuple(sorted((x for x in operations if x.ms), key=lambda x: -x.ms)),
+        collectives=tuple(sorted(collectives, key=lambda x: -x.ms)),
+        without_rule=tuple(dict.fromkeys(unknown)),
+    )
+
+
+def _charges(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iterable[Charge]]]:
+    for work in problem.work:
+        yield work.node, work.count, work.price(problem.option(work.node, choice))
+    for link in problem.links:
+        for source, target in link.changes(choice):
+            readers = link.tensor.readers
+            wanting = (n for n, i in readers if problem.option(n, choice).operands[i] == target)
+            # A partial sum is the doing of the operation that made it.
+            cause = link.tensor.producer if source.partial else next(wanting)
+            yield cause, link.count, link.price(source, target)
+
+
+def name_of(problem: Problem, node: Node) -> str:
+    """An operation is known by its weight, or else by the nearest one."""
+    folding = problem.sketch.folding
+    before, after = folding.before[node], folding.after[node]
+
+    def path(weight: int | None) -> str:
+        return "the batch" if weight is None else folding.kins[weight].pattern
+
+    if node.weight is not None:
+        return f"{path(node.weight)}: ZeRO and update"
+    phase = "backward" if node.position >= problem.sketch.graph.backward_start else "forward"
+    if node.factors.kind == "attention":
+        return f"attention, {phase}"
+    if node.factors.kind in ("matmul", "lookup", "update"):
+        if before.distance == 0:
+            return f"{path(before.weight)}: {phase}"
+        if problem.makes_gradient(node):
+            return f"{path(after.weight)}: gradient"
+    is_own = node.factors.kind in ("matmul", "lookup", "update", "kernel")
+    return f"{node.name if is_own else 'elementwise'} after {path(before.weight)}, {phase}"
+
+
+def reasons(problem: Problem, choice: Choice) -> dict[int, str]:
+    """For each weight that a matmul or a lookup reads, the kind of parallelism it was given."""
+    found: dict[int, str] = {}
+    batch = problem.cluster.batch
+    for node in problem.sketch.graph.nodes:
+        if node.factors.kind not in ("matmul", "lookup"):
+            continue
+        option = problem.option(node, choice)
+        for x, layout in zip(node.inputs, option.operands, strict=True):
+            if x.weight is None or x.weight in found:
+                continue
+            ways = [
+                f"{'row' if name in option.results[0].partial else 'column'}-parallel on {name}"
+                for name in layout.split
+            ]
+            ways += [
+                f"whole, with its input split on {name}"
+                for name in option.results[0].split
+                if name not in (*batch, *layout.split)
+            ]
+            found[x.weight] = "; ".join(ways) or "used whole"
+    return found
+
+
+def disagreements(problem: Problem, choice: Choice) -> Iterator[str]:
+    """Two overrides that meet in one array or one operation, and cost a collective between them."""
+    cluster, placements = problem.cluster, problem.plan.placements
+
+    def override(node: Node) -> str | None:
+        if node.name == "weight" and node.weight is not None:
+            source = placements[node.weight].source
+            return source if source.startswith("override") else None
+        return str(node.rule) if node.rule and node.rule.kind == "override" else None
+
+    for node in dict.fromkeys(link.tensor.producer for link in problem.links):
+        pinned = [
+            (cause, x, slot)
+            for slot, x in enumerate(node.inputs)
+            if x.producer
+            and (
+                cause := override(
+                    x.producer if x.weight is None else problem.sketch.graph.weights[x.weight]
+                )
+            )
+        ]
+        causes = list(dict.fromkeys(filter(None, [*(c for c, _, _ in pinned), override(node)])))
+        for _, x, slot in pinned if len(causes) > 1 else ():
+            source = problem.option(x.producer, choice).results[x.slot]
+            target = problem.option(node, choice).operands[slot]
+            if kinds := [move.kind for move in cluster.moves(x.shape, x.itemsize, source, target)]:
+                yield (
+                    f"The {' and the '.join(causes)} conflict: they meet in one operation, so an "
+                    f"array of shape {x.shape} goes from {source} to {target} by {kinds[0]}."
+                )

@@ -1,0 +1,96 @@
+"""One question to the solver, and its answer for each way of setting what was left open."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax.sharding import AbstractMesh, Mesh
+
+from jshard.blueprint import Blueprint
+from jshard.errors import ShardingWarning
+from jshard.hardware import Hardware
+from jshard.plan import Plan
+from jshard.planner import make_plan
+from jshard.row_axes import ROWS_KEY
+from jshard.rules import Table
+from jshard.solver.optimum import Optimum, find_optimum
+from jshard.solver.options import UNDECIDED
+from jshard.solver.problem import Problem
+from jshard.solver.report import disagreements, predict, reasons
+from jshard.solver.sketch import Sketch, make_sketch
+from jshard.solver.table import table_of
+from jshard.trees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    loss_fn: Callable[..., Any]
+    blueprint: Blueprint
+    batch: PyTree  # shapes
+    has_key: bool
+    mesh: Mesh | AbstractMesh
+    hardware: Hardware
+    memory: int
+    rules: Table
+    overrides: Table
+    settings: Mapping[str, Any]  # make_plan's other arguments
+    unroll: bool = False
+
+    def changed(self, **settings: Any) -> "Request":
+        return dataclasses.replace(self, settings={**self.settings, **settings})
+
+    def plan(self, solved: Table | None = None) -> Plan:
+        """Without `solved`, the plan of the user's constraints alone."""
+        rules = {**self.rules, **{k: v for k, v in (solved or {}).items() if k not in self.rules}}
+        with warnings.catch_warnings():
+            if solved is None:
+                warnings.simplefilter("ignore", ShardingWarning)
+            return make_plan(self.blueprint, self.mesh, rules, self.overrides, **self.settings)
+
+    def sketch(self, plan: Plan) -> Sketch:
+        return make_sketch(self.loss_fn, self.batch, plan, self.has_key, unroll=self.unroll)
+
+    def answer(self, deadline: Callable[[], float]) -> "Answer":
+        """`deadline` is asked once the tracing is done."""
+        plan = self.plan()
+        problem = Problem(self.sketch(plan), plan, self.hardware)
+        return Answer(self, problem, find_optimum(problem, self.memory, deadline()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    request: Request
+    problem: Problem
+    optimum: Optimum
+
+    def plan(self, notes: tuple[str, ...] = ()) -> Plan:
+        request, problem, choice = self.request, self.problem, self.optimum.choice
+        solved = table_of(problem, choice)
+        plan, why = request.plan(solved), reasons(problem, choice)
+        placements = [
+            dataclasses.replace(p, source=f"solver: {why[i]}" if i in why else "solver")
+            if given.source in UNDECIDED
+            else p
+            for i, (p, given) in enumerate(
+                zip(plan.placements, problem.plan.placements, strict=True)
+            )
+        ]
+        own = solved.keys() - request.rules.keys() - {ROWS_KEY}
+        activations = [
+            dataclasses.replace(rule, kind="solver")
+            if rule.kind == "rule" and rule.pattern in own
+            else rule
+            for rule in plan.activations
+            if rule.kind == "override" or rule.pattern not in request.overrides
+        ]
+        conflicts = tuple(dict.fromkeys(disagreements(problem, choice)))
+        if conflicts:
+            warnings.warn("\n".join(conflicts), ShardingWarning, stacklevel=3)
+        return dataclasses.replace(
+            plan,
+            placements=tuple(placements),
+            activations=tuple(activations),
+            notes=(*plan.notes, *conflicts, *notes),
+            prediction=predict(problem, self.optimum, request.memory),
+        )

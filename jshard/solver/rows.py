@@ -1,0 +1,124 @@
+"""What is settled before the search: where the batch's rows lie, and where sums can wait.
+
+ZeRO's rewrite keeps each row on its own devices, so the batch's axes split an operation by its rows
+whenever it has any.
+"""
+
+import math
+from collections.abc import Iterator
+
+from jshard.solver.graph import Graph, Node, Tensor
+
+_ADDITIONS = ("add", "add_any", "sub")
+_SCALINGS = ("mul", "div")
+_LINEAR = frozenset(
+    """broadcast_in_dim carry concatenate convert_element_type neg pad reduce_sum rev slice
+    stack""".split()  # noqa: SIM905
+)
+_SUMS = ("conv_general_dilated", "dot_general", "gather", "reduce_sum", "scatter-add")
+
+
+def settle(graph: Graph, shards: int) -> None:
+    if shards > 1:
+        _follow_rows(graph, shards)
+    _mark_gradient_sums(graph)
+    _mark_carriers(graph)
+
+
+def _follow_rows(graph: Graph, shards: int) -> None:
+    """Rows spread forward as far as they can, then back into what is broadcast to meet them."""
+    dims: dict[Tensor, int] = {}
+
+    def choose(node: Node, factor: int | None) -> bool:
+        if factor is None or node.factors.sizes[factor] % shards:
+            return False
+        node.rows = factor
+        for x, letters in zip(node.outputs, node.factors.results, strict=True):
+            if factor in letters:
+                dims[x] = letters.index(factor)
+        return True
+
+    def from_inputs(node: Node) -> Iterator[int | None]:
+        for x, letters in zip(node.inputs, node.factors.operands, strict=True):
+            if x in dims:
+                yield letters[dims[x]]
+
+    def from_readers(node: Node) -> Iterator[int | None]:
+        for x, letters in zip(node.outputs, node.factors.results, strict=True):
+            for reader, slot in x.readers if x.weight is None else ():
+                wanted = reader.factors.operands[slot]
+                if reader.rows is not None and reader.rows in wanted:
+                    yield letters[wanted.index(reader.rows)]
+
+    for node in graph.batch:
+        choose(node, next(iter(node.factors.results[0]), None))
+    pending = [node for node in graph.nodes if node.weight is None and node.rows is None]
+    count = len(pending) + 1
+    while len(pending) < count:
+        count = len(pending)
+        for node in pending:
+            if not any(choose(node, factor) for factor in from_inputs(node)):
+                _resume(node, dims)
+        pending = [node for node in pending if node.rows is None]
+        for node in reversed(pending if len(pending) == count else ()):
+            any(choose(node, factor) for factor in from_readers(node))
+        pending = [node for node in pending if node.rows is None]
+
+
+def _resume(node: Node, dims: dict[Tensor, int]) -> None:
+    """After an operation that needs the rows whole, they are split again where they reappear."""
+    for x in node.inputs:
+        for result in node.outputs if x in dims else ():
+            if result.shape[dims[x] : dims[x] + 1] == x.shape[dims[x] : dims[x] + 1]:
+                dims.setdefault(result, dims[x])
+
+
+def summed_slots(node: Node) -> list[int]:
+    """The operands in which `node` is linear. A product is so in its largest."""
+    slots = range(len(node.inputs))
+    if node.name in _SCALINGS:
+        return [max(slots[: 1 + (node.name == "mul")], key=lambda i: _own_size(node.inputs[i]))]
+    is_linear = node.name in _LINEAR or node.name in _ADDITIONS or node.factors.kind == "view"
+    return list(slots) if is_linear else []
+
+
+def _own_size(x: Tensor) -> int:
+    """How many distinct numbers `x` holds."""
+    while x.producer and x.producer.name in ("broadcast_in_dim", "convert_element_type"):
+        x = x.producer.inputs[0]
+    return math.prod(x.shape) if x.producer else 0
+
+
+def _mark_gradient_sums(graph: Graph) -> None:
+    """A gradient stays partial through the linear steps that end it."""
+    pending = [node.inputs[0] for node in graph.gradients.values()]
+    while pending:
+        x = pending.pop()
+        node = x.producer
+        if not node or node.sums_rows or node.rows is not None:
+            continue
+        if len(x.readers) > 1 or x.weight is not None or not summed_slots(node):
+            continue
+        if node.name == "pin" and node.rule:
+            continue
+        node.sums_rows, node.pins = True, None
+        pending += [node.inputs[slot] for slot in summed_slots(node)]
+
+
+def _mark_carriers(graph: Graph) -> None:
+    """XLA merges the reductions of partial sums that are added, so those can be carried so far."""
+    able: set[Node] = set()
+    for node in graph.nodes:
+        is_linear = (
+            node.name in (*_ADDITIONS, "convert_element_type") or node.factors.kind == "view"
+        )
+        sources = (x.producer for x in node.inputs)
+        if is_linear and all(s and (s in able or s.name in _SUMS) for s in sources):
+            able.add(node)
+    for node in reversed(graph.nodes):
+        if node in able and node.name != "enter":
+            readers = [reader for x in node.outputs for reader, _ in x.readers]
+            if node.pins:  # An all-reduce and then a slice become one reduce-scatter.
+                node.may_carry = all(reader.pins for reader in readers)
+            else:
+                node.may_carry = node.name in _ADDITIONS or any(r.may_carry for r in readers)

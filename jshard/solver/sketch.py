@@ -1,0 +1,65 @@
+"""Trace one microbatch's gradient, and work out all that does not depend on the choices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jshard.batch import cast_floats, check_rows, microbatch
+from jshard.gradients import check_trace
+from jshard.objective import Objective
+from jshard.pins import pin_operations, sites_of
+from jshard.plan import Plan
+from jshard.scope import following
+from jshard.sites import Site
+from jshard.solver.folding import Folding, kin_of_weights
+from jshard.solver.fusion import Fusion
+from jshard.solver.graph import Graph
+from jshard.solver.rows import settle
+from jshard.solver.usage import Usage, find_usage, is_interleaved
+from jshard.trees import PyTree
+from jshard.zero.tracing import trace
+from jshard.zero.weights import weights_of
+
+# How many matmuls ahead ZeRO's rewrite starts a gather, with tensor parallelism and without.
+_LOOSE_LEAD, _LEAD = 8, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Sketch:
+    graph: Graph
+    sites: list[Site]
+    folding: Folding
+    fusion: Fusion
+    usage: list[Usage]
+    is_interleaved: bool
+
+
+def make_sketch(
+    loss_fn: Callable[..., Any], batch: PyTree, plan: Plan, has_key: bool, *, unroll: bool = False
+) -> Sketch:
+    """`plan` holds the settings and the user's constraints. `batch` is the whole batch's shapes."""
+    check_rows(batch, plan.axes, plan.microbatches)
+    rows = jax.eval_shape(
+        lambda x: cast_floats(microbatch(x, 0, plan.microbatches), plan.compute_dtype), batch
+    )
+    key = jax.eval_shape(jax.random.key, jnp.uint32(0)) if has_key else None
+    used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights_of(plan)]
+    with following(plan, is_sketch=True):
+        traced = trace(Objective(loss_fn, plan, plan.structure).gradients, used, rows, key, None)
+    check_trace(traced, plan)
+    program = traced.program(is_final=True)
+    pin_operations(program, plan, plan.trained)
+
+    graph = Graph(program, len(used), len(jax.tree.leaves(rows)), plan.trained, unroll)
+    settle(graph, plan.axes.batch_shards)
+    return Sketch(
+        graph,
+        [site for site in sites_of(program, plan, plan.trained) if site.op in graph.of_op],
+        Folding(graph, kin_of_weights(plan.placements)),
+        Fusion(graph),
+        find_usage(graph, _LOOSE_LEAD if plan.axes.is_tensor_parallel else _LEAD),
+        is_interleaved(graph),
+    )

@@ -1,0 +1,189 @@
+"""`jshard.solve`."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AbstractMesh, Mesh
+
+from jshard.blueprint import read_blueprint
+from jshard.errors import ShardingError
+from jshard.gradients import NoLayersError
+from jshard.hardware import Hardware, find_hardware
+from jshard.layers import REMAT_POLICIES
+from jshard.plan import Plan
+from jshard.row_axes import ROWS_KEY, free_axes
+from jshard.rules import Table, read_table
+from jshard.solver.no_fit import no_fit
+from jshard.solver.request import Answer, Request
+from jshard.specs import axes_in, spec_of
+from jshard.trees import PyTree
+
+# What `jshard train` lets JAX take of a GPU. The rest is for NCCL and CUDA.
+USABLE_MEMORY = 0.92
+# A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
+_WORTH_NEW_ROLES = 0.03
+
+
+def solve(
+    loss_fn: Callable[..., Any],
+    params: PyTree | Callable[[], PyTree],
+    batch: PyTree,
+    mesh: Mesh | AbstractMesh,
+    tx: optax.GradientTransformation | None = None,
+    hardware: str | Hardware = "h100",
+    memory: float | None = None,
+    overrides: Table | None = None,
+    *,
+    rules: Table | None = None,
+    time_limit: float = 60,
+    rng: jax.Array | None = None,
+    **settings: Any,
+) -> Plan:
+    """The quickest plan that fits, from shapes alone. Its `prediction` holds what it should cost.
+
+    Args:
+      loss_fn: as for `make_train_step`.
+      params: as for `make_plan`.
+      batch: one step's batch, over all devices: arrays or their shapes.
+      mesh: from `make_mesh`, or your own. It may be abstract, or of other devices than `hardware`.
+      tx: an optimizer, to count its state. By default, Adam's is assumed.
+      hardware: a name in `HARDWARE`, a `Hardware`, or the path of a profile.
+      memory: bytes on each device. By default, 92% of the hardware's.
+      overrides: hard constraints. The rest is solved round them.
+      rules: like `overrides`, but as lenient as `make_plan`'s. This prices a model's own table.
+      time_limit: seconds of search, after which the best plan so far is given, with its gap.
+      rng: any key, if the step will give `loss_fn` one that it does not insist on.
+      **settings: `zero`, `microbatches`, `compute_dtype`, `remat` and the rest of `make_plan`'s.
+        With no `remat`, the solver has `run_layers` recompute as much as the limit calls for.
+    """
+    request = make_request(
+        loss_fn, params, batch, mesh, hardware, memory, overrides, rules, rng, tx=tx, **settings
+    )
+    return solve_request(request, time_limit)
+
+
+def make_request(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    mesh: Mesh | AbstractMesh,
+    hardware: str | Hardware,
+    memory: float | None = None,
+    overrides: Table | None = None,
+    rules: Table | None = None,
+    rng: jax.Array | None = None,
+    **settings: Any,
+) -> Request:
+    profile = find_hardware(hardware)
+    if memory is None:
+        memory = profile.memory_bytes * USABLE_MEMORY
+    if not _is_number(memory) or memory < 1:
+        raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
+    return Request(
+        loss_fn=loss_fn,
+        blueprint=read_blueprint(params),
+        batch=jax.tree.map(_shape_of, batch),
+        has_key=rng is not None or _needs_key(loss_fn),
+        mesh=mesh,
+        hardware=profile,
+        memory=int(min(memory, 2**62)),
+        rules={} if rules is None else rules,
+        overrides={} if overrides is None else overrides,
+        settings=settings,
+    )
+
+
+def solve_request(request: Request, time_limit: float) -> Plan:
+    if not _is_number(time_limit) or time_limit < 0:
+        raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
+    deadline = functools.cache(lambda: time.monotonic() + time_limit)
+    ways = [min(_with_remats(way, deadline), key=rank) for way in _ways(request)]
+    best, notes = ways[0], []
+    for other in ways[1:]:
+        gain = 1 - other.optimum.seconds / best.optimum.seconds
+        if rank(other) < rank(best) and (gain > _WORTH_NEW_ROLES or not best.optimum.fits):
+            best, other = other, best
+        rows = "+".join(other.problem.cluster.batch) or "no axis"
+        cost = f"take {other.optimum.seconds * 1e3:.2f} ms" if other.optimum.fits else "not fit"
+        notes.append(f"With the batch's rows split over {rows}, a step would {cost}.")
+    if not best.optimum.fits:
+        raise no_fit(best, request, deadline)
+    if best.problem.plan.remat != request.settings.get("remat"):
+        notes.append(f"The solver chose remat={best.problem.plan.remat!r} to fit in memory.")
+    return best.plan(tuple(notes))
+
+
+def rank(answer: Answer) -> tuple[bool, float]:
+    optimum = answer.optimum
+    return not optimum.fits, optimum.seconds if optimum.fits else optimum.peak
+
+
+def _ways(request: Request) -> Iterator[Request]:
+    """The mesh as it is, and then with its other axes given to the batch too, as in plain FSDP."""
+    plan = request.plan()
+    yield request
+    axes, free = plan.axes, free_axes(plan.axes)
+    given = read_table(request.overrides, "override", axes) + read_table(
+        request.rules, "rule", axes
+    )
+    if not free or any(r.pattern == ROWS_KEY or set(axes_in(r.spec)) & set(free) for r in given):
+        return
+    rows = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
+    # ZeRO would spread a weight over these axes too, where an override has said that it is not.
+    is_pinned = any(not rule.is_activation for rule in given)
+    if rows and rows[0] % (plan.mesh.size * plan.microbatches) == 0 and not is_pinned:
+        rules = {ROWS_KEY: spec_of([(*axes.batch, *free)]), **request.rules}
+        yield dataclasses.replace(request, rules=rules)
+
+
+def _with_remats(request: Request, deadline: Callable[[], float]) -> Iterator[Answer]:
+    """The request as it is, and then with more recomputed for as long as memory is short."""
+    answer = request.answer(deadline)
+    yield answer
+    if request.settings.get("remat") is not None:
+        return
+    for remat in list(REMAT_POLICIES)[1:]:
+        if answer.optimum.fits and not answer.optimum.is_squeezed:
+            return
+        try:
+            answer = request.changed(remat=remat).answer(deadline)
+        except NoLayersError:
+            return
+        yield answer
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value)
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    try:
+        return jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x))
+    except TypeError as error:
+        raise ShardingError(
+            f"The batch holds a {type(x).__name__}. Give a pytree of arrays or ShapeDtypeStructs."
+        ) from error
+
+
+def _needs_key(loss_fn: Callable[..., Any]) -> bool:
+    if not callable(loss_fn):
+        raise ShardingError(
+            "solve's first argument must be the loss function, loss_fn(params, batch)."
+        )
+    try:
+        inspect.signature(loss_fn).bind(None, None)
+    except TypeError:
+        return True
+    except ValueError:  # It has no signature to read.
+        pass
+    return False

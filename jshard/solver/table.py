@@ -1,0 +1,73 @@
+"""A choice as a table of rules: each weight's layout, and the activations round it."""
+
+import collections
+from collections.abc import Iterator
+
+from jax.sharding import PartitionSpec
+
+from jshard.plan_rules import summarize
+from jshard.row_axes import free_axes
+from jshard.sites import Site
+from jshard.solver.graph import Node
+from jshard.solver.layouts import Layout
+from jshard.solver.problem import Choice, Problem
+from jshard.specs import spec_of
+
+_ROLES = ("in", "out", "out_grad", "in_grad")
+
+
+def table_of(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
+    placements = problem.plan.placements
+    used = {
+        p.path: spec_of(problem.option(node, choice).results[0].dims[p.stacked :])
+        for p, node in zip(placements, problem.sketch.graph.weights, strict=True)
+        if not p.tied_to
+    }
+    table = summarize(used, placements)
+
+    found: dict[tuple[str, str], set[Layout | None]] = collections.defaultdict(set)
+    for site in problem.sketch.sites:
+        node = problem.sketch.graph.of_op[site.op]
+        is_maker = all(x.weight is None for x in node.inputs)
+        key = placements[site.weight].path, site.role
+        if not (is_maker and key in found):
+            found[key].add(_pin(problem, choice, site, node))
+    for role in _ROLES:
+        # A key addresses every operation on its weight, so it is written only if they agree.
+        pins = {path: _only(found[path, role]) for path in used}
+        table |= {f"{k}:{role}": v for k, v in summarize(pins, placements).items() if v is not None}
+    return table | dict(_attention_names(problem, choice))
+
+
+def _only(layouts: set[Layout | None]) -> PartitionSpec | None:
+    layout = next(iter(layouts)) if len(layouts) == 1 else None
+    return None if layout is None or layout.partial else spec_of(layout.dims)
+
+
+def _pin(problem: Problem, choice: Choice, site: Site, node: Node) -> Layout | None:
+    option = problem.option(node, choice)
+    if not node.has_rule or node.pins:
+        return None
+    if not site.is_result:
+        is_index = node.factors.kind == "lookup"
+        return (
+            None if is_index or not node.inputs[site.slot].producer else option.operands[site.slot]
+        )
+    layout, readers = option.results[site.slot], node.outputs[site.slot].readers
+    if layout.partial:
+        wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}
+        return wanted.pop() if len(wanted) == 1 else None
+    # The operands settle it, and a pin would come between a matmul and the addition it absorbs.
+    is_added = node.name == "dot_general" and any(r.name.startswith("add") for r, _ in readers)
+    is_settled = node.factors.kind != "lookup" and not free_axes(problem.plan.axes)
+    return None if is_added or is_settled else layout
+
+
+def _attention_names(problem: Problem, choice: Choice) -> Iterator[tuple[str, PartitionSpec]]:
+    """Attention has no weight. Where its queries are named, the name says how it is split."""
+    found: dict[str, set[Layout | None]] = collections.defaultdict(set)
+    for node in problem.sketch.graph.nodes:
+        is_forward = node.position < problem.sketch.graph.backward_start
+        if is_forward and node.factors.kind == "attention" and node.inputs[0].name:
+            found[node.inputs[0].name].add(problem.option(node, choice).operands[0])
+    return ((name, spec) for name, each in found.items() if (spec := _only(each)) is not None)

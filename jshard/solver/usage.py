@@ -1,0 +1,113 @@
+"""When each weight is needed, as far as that decides ZeRO's collectives and what hides them."""
+
+import bisect
+import collections
+import itertools
+from typing import NamedTuple
+
+from jshard.solver.graph import Graph, Node, Span
+
+# As in ZeRO's rewrite, a weight is not freed for a shorter rest than this.
+_IDLE_MATMULS = 3
+
+
+class Visit(NamedTuple):
+    """One stretch for which ZeRO 3 holds a weight gathered."""
+
+    start: int
+    end: int
+    is_forward: bool
+
+
+class Usage(NamedTuple):
+    visits: tuple[Visit, ...]
+    turns: int  # how many slices a scan takes of it
+    leads: bool  # no matmul comes before its first use
+    gradient_at: int
+    trails: bool  # no matmul comes after its gradient
+
+
+def find_usage(graph: Graph, lead: int) -> list[Usage]:
+    """`lead` is how many matmuls ahead of its use a gather may start."""
+    matmuls = [node.position for node in graph.nodes if node.factors.kind == "matmul"]
+    uses: dict[int, list[Node]] = collections.defaultdict(list)
+    turns: dict[int, int] = {}
+    for node in graph.nodes:
+        for weight in {x.weight for x in node.inputs if x.weight is not None}:
+            if node.name == "unstack" and node.factors.kind == "boundary":
+                turns[weight] = node.inputs[0].shape[0]
+            elif node.name != "output" and all(x.weight is None for x in node.outputs):
+                uses[weight].append(node)
+
+    def visit(nodes: list[Node], is_sliced: bool) -> Visit:
+        start, end = nodes[0].position, nodes[-1].position
+        if not is_sliced:
+            start, end = _extent(nodes[0])[0], _extent(nodes[-1])[1]
+        earlier = matmuls[: bisect.bisect_left(matmuls, start)][-lead:]
+        ahead = earlier[0] if earlier else 0
+        if is_sliced and ahead < nodes[0].span.start:  # The turn before fetches it.
+            ahead, end = nodes[0].span.start, nodes[-1].span.end
+        return Visit(ahead, end, start < graph.backward_start)
+
+    found = []
+    for i in range(len(graph.weights)):
+        nodes = uses[i]
+        rests = [(_rest(a, b, matmuls), k) for k, (a, b) in enumerate(itertools.pairwise(nodes), 1)]
+        longest, cut = max(rests, default=(0, 0))
+        stretches = [nodes[:cut], nodes[cut:]] if longest > _IDLE_MATMULS else [nodes]
+        made = _made_at(graph.gradients[i]) if i in graph.gradients else graph.whole.end
+        found.append(
+            Usage(
+                visits=tuple(visit(each, i in turns) for each in stretches if each),
+                turns=turns.get(i, 1),
+                leads=i not in turns and not (nodes and matmuls and matmuls[0] < nodes[0].position),
+                gradient_at=made,
+                trails=i not in turns and not (matmuls and matmuls[-1] > made),
+            )
+        )
+    return found
+
+
+def _rest(a: Node, b: Node, matmuls: list[int]) -> int:
+    if _outermost(a.span) is not _outermost(b.span):
+        return len(matmuls) + _IDLE_MATMULS
+    if a.span.outer:
+        return 0
+    return bisect.bisect_left(matmuls, b.position) - bisect.bisect_right(matmuls, a.position)
+
+
+def _outermost(span: Span) -> Span:
+    while span.outer and span.outer.outer:
+        span = span.outer
+    return span
+
+
+def _extent(node: Node) -> tuple[int, int]:
+    loop = _outermost(node.span)
+    return (loop.start, loop.end) if loop.outer else (node.position, node.position)
+
+
+def _made_at(gradient: Node) -> int:
+    """From where a gradient takes memory. A scan allocates its whole stack as it starts."""
+    node = gradient.inputs[0].producer
+    if node is None:
+        return gradient.position
+    if node.name == "stack" and not node.span.is_unrolled:
+        return node.span.start
+    return _extent(node)[1]
+
+
+def is_interleaved(graph: Graph) -> bool:
+    """Whether most matmuls have a twin that does not wait for them, as `run_layers`' halves do."""
+    depths: dict[Node, int] = {}
+    twins: dict[tuple[int, int], list[float]] = collections.defaultdict(list)
+    for node in graph.nodes:
+        if node.position >= graph.backward_start:
+            break
+        is_matmul = node.factors.kind == "matmul"
+        depths[node] = max((depths.get(x.producer, 0) for x in node.inputs), default=0) + is_matmul
+        for x in node.inputs if is_matmul else ():
+            if x.weight is not None:
+                twins[x.weight, depths[node]].append(node.factors.flops * node.span.repeat)
+    paired = sum(sum(flops) for flops in twins.values() if len(flops) > 1)
+    return 2 * paired > sum(map(sum, twins.values()))
