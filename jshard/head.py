@@ -64,10 +64,11 @@ def _softmax(dims: str, vocabulary: int, head: jax.Array, chunk: _Chunk) -> tupl
     wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     if vocabulary < len(ids):
         wide += jnp.where(ids < vocabulary, 0, -jnp.inf)  # A mask would be kept at full size.
-    shifted = wide - jax.lax.stop_gradient(wide.max(axis=-1, keepdims=True))
     is_target = ids == chunk.targets[..., None]
+    largest = jax.lax.stop_gradient(wide.max(axis=-1))
+    shifted = wide - largest[..., None]
     log_total = jnp.log(jnp.exp(shifted).sum(axis=-1))
-    losses = log_total - jnp.where(is_target, shifted, 0).sum(axis=-1)
+    losses = log_total + (largest - jnp.where(is_target, wide, 0).sum(axis=-1))
     # A second exponential is cheaper than keeping the first, which XLA would do in float32.
     gradient = (jnp.exp(shifted - log_total[..., None]) - is_target) * chunk.weights[..., None]
     is_known = (chunk.targets >= 0) & (chunk.targets < vocabulary)

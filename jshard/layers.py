@@ -44,6 +44,7 @@ def run_layers(
     *,
     remat: str | None = None,
     independent_rows: bool = False,
+    trace_once: bool = False,
 ) -> Carry:
     """Compute `x = block(layer, x)` for each layer in turn.
 
@@ -57,13 +58,20 @@ def run_layers(
     `independent_rows` promises that `x` is arrays of the batch's rows, and that `block` treats each
     row alone. Under tensor parallelism the rows then run as two halves, so that one half's
     collectives hide behind the other's matmuls.
+
+    `trace_once` promises that `block` has no Python side effects. Like layers of a list then share
+    one trace, as a stack's do, which shortens every start.
     """
     check_remat(remat)
     scope = current_scope()
     if independent_rows and scope and _gains_from_halves(scope, x):
         halves = [microbatch(x, i, 2) for i in range(2)]
         halves = run_layers(
-            lambda layer, xs: [block(layer, x) for x in xs], layers, halves, remat=remat
+            lambda layer, xs: [block(layer, x) for x in xs],
+            layers,
+            halves,
+            remat=remat,
+            trace_once=trace_once,
         )
         return jax.tree.map(lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *halves)
     is_list = isinstance(layers, list | nnx.List)
@@ -77,8 +85,8 @@ def run_layers(
         return x, {i: value for i, value in enumerate(after) if value is not before[i]}
 
     step = body if policy is None else jax.checkpoint(body, policy=policy, prevent_cse=is_list)
-    if is_list and scope and scope.is_sketch:
-        step = jax.jit(step)  # Like layers are then traced and differentiated once.
+    if is_list and scope and (trace_once or scope.is_sketch):
+        step = jax.jit(step)
     if not is_list:
         x, written = jax.lax.scan(step, x, layers)
         _write(layers, written)

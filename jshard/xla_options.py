@@ -12,6 +12,8 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         return {}
     # cuBLAS takes a following addition into its kernel, and needs no autotuning of tiles.
     options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+    # Merged matmuls cost a concatenation and slices, lose FP8 and biases, and undo the halves.
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
     # XLA turns this scheduler on by itself only for the GPUs that it has a cost model of.
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
     if not plan.overlap:

@@ -126,5 +126,6 @@ class GPT2(Decoder):
             self.layers,
             (carry, documents),
             independent_rows=key is None,
+            trace_once=True,
         )
         return normalize(self.norm, x)

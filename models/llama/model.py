@@ -112,5 +112,6 @@ class Llama(Decoder):
             self.layers,
             (x, documents),
             independent_rows=True,
+            trace_once=True,
         )
         return normalize(self.norm, x)

@@ -22,7 +22,7 @@ def attention_calls(hlo):
     """cuDNN's, or from jax 0.12, which cannot compile them with no GPU, their stand-ins."""
     if jax.__version_info__ < (0, 12):
         return collections.Counter(
-            re.findall(r'call_target="__cudnn\$fmhaSoftmax(Backward)?"', hlo)
+            re.findall(r'call_target="__cudnn\$fmha\w*Softmax(Backward)?"', hlo)
         )
     calls = re.findall(r"custom-call\(.*attention_stand_in_(forward|backward)", hlo)
     return collections.Counter({"forward": "", "backward": "Backward"}[call] for call in calls)

@@ -81,6 +81,9 @@ PROGRAMS = {
         jax.tree.map(lambda w: w.reshape(2, 2, *w.shape[1:]), p["layers"]),
     )[0],
     "recurrent": lambda p, x: jax.lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ p["u"]), x),
+    "recurrent_and_penalized": lambda p, x: jax.lax.fori_loop(
+        0, 3, lambda _, x: jnp.tanh(x @ (0.5 * p["u"] + 0.1)) + p["u"].mean(), x @ p["u"]
+    ),
     "indexed_in_a_loop": lambda p, x: jax.lax.fori_loop(
         0, 4, lambda i, x: dense_layer(layer(p, i), x), x
     ),

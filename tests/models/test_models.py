@@ -143,3 +143,15 @@ def test_rules_are_a_fresh_dict():
 def test_mistakes_are_named(call, message):
     with pytest.raises(jshard.ShardingError, match=message):
         call()
+
+
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_packed_documents_lose_what_they_would_alone(preset):
+    tokens = token_batches(VOCABULARY, rows=4, seq=12)[0]["tokens"]
+    batch = {"tokens": tokens, "segments": np.tile(np.repeat([7, 3, 7], 4), (4, 1))}
+    params = model(preset)
+    plan = jshard.make_plan(params, jshard.make_mesh(data=2, model=4), rules(params))
+    packed = jax.jit(jshard.apply(loss, plan))(params, batch)
+    alone = jax.jit(loss)(params, {"tokens": tokens.reshape(12, 4)})
+    assert packed.count == alone.count
+    assert float(packed) == pytest.approx(float(alone), abs=1e-5)
