@@ -12,6 +12,7 @@ from jshard.inspection.inspector import inspect
 from jshard.inspection.report import Report
 from jshard.layers import run_layers
 from jshard.losses import Mean, Output
+from jshard.measure import measure_hardware
 from jshard.mesh import make_mesh
 from jshard.plan import Plan
 from jshard.plan_json import plan_from_json
@@ -47,6 +48,7 @@ __all__ = [
     "make_mesh",
     "make_plan",
     "make_train_step",
+    "measure_hardware",
     "plan_from_json",
     "read_rules",
     "run_layers",

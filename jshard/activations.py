@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.errors import ShardingError, nearest
 from jshard.patterns import matches
@@ -19,18 +19,29 @@ def constrain(x: jax.Array, name: str) -> jax.Array:
     if scope is None:
         return x
     spec = activation_spec(scope, name, x.shape)
-    return checkpoint_name(x if spec is None else scope.axes.pin(x, spec), f"@{name}")
+    return checkpoint_name(_pin(scope, name, x, spec), f"@{name}")
 
 
 def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
     """Like `constrain`, but for the gradient of `x` alone."""
     scope = current_scope()
     spec = activation_spec(scope, name, x.shape) if scope else None
-    if scope is None or spec is None:
+    if scope is None or (spec is None and not scope.is_sketch):
         return x
     identity = jax.custom_jvp(lambda x: x)
-    identity.defjvps(lambda tangent, *_: scope.axes.pin(tangent, spec))
+    identity.defjvps(lambda tangent, *_: _pin(scope, name, tangent, spec))
     return identity(x)
+
+
+def _pin(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
+    if spec is not None:
+        return scope.axes.pin(x, spec)
+    if not scope.is_sketch or not x.shape:
+        return x
+    # An empty constraint shows the solver where its own would go, in the gradient as well.
+    unconstrained = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
+    with jax.named_scope(f"@{name}"):
+        return jax.lax.with_sharding_constraint(x, NamedSharding(scope.axes.mesh, unconstrained))
 
 
 def constrain_batch(batch: PyTree) -> PyTree:

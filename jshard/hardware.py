@@ -1,6 +1,8 @@
 """What jshard knows of each GPU: how fast it is, and how to describe it to XLA."""
 
 import dataclasses
+import math
+import os
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,19 @@ class Hardware:
     gpus_per_host: int = 8
     network_latency: float | None = None  # of a collective between hosts, if it differs
     sustained_share: float = 0.8  # of the predicted speed, what long runs reach; see docs/solver.md
+
+    def __post_init__(self) -> None:
+        for name, value in {**vars(self), **vars(self.chip)}.items():
+            if not isinstance(value, int | float):
+                continue
+            if not 0 <= value < math.inf or (value == 0 and not name.endswith("latency")):
+                raise ShardingError(f"The hardware's {name}={value!r} must be a positive number.")
+
+    def to_json(self) -> str:
+        """The text of a profile, whose path can stand wherever a hardware's name does."""
+        from jshard.hardware_file import hardware_to_json
+
+        return hardware_to_json(self)
 
     def link(self, kind: str, groups: np.ndarray) -> tuple[float, float]:
         """The latency and bandwidth of a collective among each row of the devices `groups`."""
@@ -89,6 +104,17 @@ HARDWARE = {
             memory_bandwidth=3.87e12,
             chip=dataclasses.replace(_H100.chip, bandwidth=4_800_000_000_000),
         ),
+        # Speed is taken to go as the cube root of the power limit, which is 700 W for the others.
+        dataclasses.replace(
+            _H100,
+            name="h100-500w-hbm2e",
+            device_kind="NVIDIA H100",
+            memory_bytes=95 * 2**30,
+            matmul_flops=626e12,
+            attention_flops=447e12,
+            memory_bandwidth=1.93e12,
+            chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
+        ),
         Hardware(
             "b200",
             "NVIDIA B200",
@@ -105,12 +131,19 @@ HARDWARE = {
 }
 
 
-def find_hardware(hardware: str | Hardware) -> Hardware:
+def find_hardware(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
+    """A profile, from its name or the path of its file."""
     if isinstance(hardware, Hardware):
         return hardware
-    if str(hardware).lower() not in HARDWARE:
-        raise ShardingError(f"The hardware {hardware!r} is not one of {', '.join(HARDWARE)}.")
-    return HARDWARE[hardware.lower()]
+    if str(hardware).lower() in HARDWARE:
+        return HARDWARE[str(hardware).lower()]
+    if not str(hardware).endswith(".json") and not os.path.isfile(str(hardware)):
+        raise ShardingError(
+            f"The hardware {hardware!r} is not one of {', '.join(HARDWARE)}, or a profile's file."
+        )
+    from jshard.hardware_file import read_hardware
+
+    return read_hardware(hardware)
 
 
 def hardware_of(device: Any) -> Hardware | None:

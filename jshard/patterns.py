@@ -17,6 +17,8 @@ def matches(pattern: str, path: str, *, stacked: bool = False) -> bool:
     True
     """
     parts, segments = pattern.split("/"), path.split("/")
+    if parts[-1] != "**" and not _fits(parts[-1], segments[-1]):
+        return False
     readings = [segments]
     if stacked:
         readings += [[*segments[:i], _ANY_LAYER, *segments[i:]] for i in range(len(segments))]

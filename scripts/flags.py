@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from jshard.hardware import HARDWARE
 from jshard.layers import REMAT_POLICIES
@@ -14,6 +14,21 @@ from jshard.models import PRESETS
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+
+
+class _UnsaidText(str):
+    """A default, which --auto or a saved plan may replace."""
+
+
+class _UnsaidNumber(int):
+    pass
+
+
+def is_given(value: object) -> bool:
+    return value is not None and not isinstance(value, _UnsaidText | _UnsaidNumber)
+
+
+_MESH, _ZERO, _MICROBATCHES = _UnsaidText("data=-1"), _UnsaidNumber(3), _UnsaidNumber(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +41,8 @@ class JobFlags:
     layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
     mesh: Annotated[
         str, Option(help="Sizes of replica, data and model. If not given, data takes the rest.")
-    ] = "data=-1"
-    zero: Annotated[int, Option(min=0, max=3, help="The ZeRO stage.")] = 3
+    ] = _MESH
+    zero: Annotated[int, Option(min=0, max=3, help="The ZeRO stage.")] = _ZERO
     rules: Annotated[Path | None, Option(help="A TOML file of overrides.")] = None
     settings: Annotated[
         list[str] | None,
@@ -42,7 +57,7 @@ class JobFlags:
     seq: Annotated[int | None, Option(min=2, max=2**24, help="Tokens in a sequence.")] = None
     microbatches: Annotated[
         int, Option(min=1, max=2**16, help="Parts of a batch to run in turn.")
-    ] = 1
+    ] = _MICROBATCHES
     remat: Annotated[
         str | None,
         Option(metavar="|".join(REMAT_POLICIES), help="Default: none, or matmuls with --scan."),
@@ -61,6 +76,17 @@ class JobFlags:
         int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
     ] = None
     fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False
+    auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
+    memory: Annotated[
+        str | None, Option(metavar="70GiB", help="--auto's limit on a device. Default: 92% of it.")
+    ] = None
+    time_limit: Annotated[
+        float, Option(min=0, help="Seconds for each of --auto's searches, tracing aside.")
+    ] = 60
+    auto_hardware: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="The profile that --auto uses. Default: the devices'."),
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +94,8 @@ class ClusterFlags:
     """GPUs that are not attached."""
 
     hardware: Annotated[
-        str | None, Option(metavar="|".join(HARDWARE), help="Use GPUs that are not attached.")
+        str | None,
+        Option(metavar="|".join([*HARDWARE, "FILE"]), help="Use GPUs that are not attached."),
     ] = None
     devices: Annotated[
         int | None, Option(min=1, help="How many of them. Default: what --mesh needs, or 8.")
@@ -82,15 +109,22 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
     }
 
-    def flat(**values: Any) -> None:
+    def flat(_context: Context, **values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+            given = {}
+            for field in dataclasses.fields(group):
+                value, source = values.pop(field.name), _context.get_parameter_source(field.name)
+                if field.default is dataclasses.MISSING or (source and source.name != "DEFAULT"):
+                    given[field.name] = value
+            values[name] = group(**given)
         command(**values)
 
     flags = [
         flag for group in groups.values() for flag in inspect.signature(group).parameters.values()
     ]
     flags += [parameter for name, parameter in parameters.items() if name not in groups]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    flags.insert(0, inspect.Parameter("_context", kind, annotation=Context))
     flat.__dict__["__signature__"] = inspect.Signature(flags)
     flat.__annotations__ = {flag.name: flag.annotation for flag in flags}
     flat.__doc__ = command.__doc__

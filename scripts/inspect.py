@@ -11,7 +11,7 @@ from typer import Option
 import jshard
 from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job
+from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.scripts.optimizers import make_optimizer
 from jshard.scripts.progress import log
 
@@ -31,27 +31,25 @@ def inspect_command(
     flags: JobFlags, cluster: ClusterFlags, output: InspectFlags, as_json: AsJson = False
 ) -> None:
     """Compile the train step without running it: will it fit, what travels and what waits."""
-    for path in filter(None, (output.hlo, output.trace)):
-        if not path.parent.is_dir():
-            raise jshard.ShardingError(f"Cannot write {path}: there is no folder {path.parent}.")
-    hardware = absent_hardware(cluster)
+    check_writable(output.hlo, output.trace)
+    flags, hardware = with_saved_layout(flags), absent_hardware(cluster)
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
-    job = make_job(flags, mesh)
-    log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {flags.zero} ...")
+    job = make_job(flags, mesh, hardware=hardware)
+    log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
     report = inspect_job(job)
 
     speed = report.step_ms and job.batch * job.seq / report.step_ms * 1e3 / mesh.size
     if as_json:
-        settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": flags.zero}
+        settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": job.plan.zero}
         print(json.dumps({**settings, **report.to_dict(), "tokens_per_s_per_device": speed}))
     else:
         print(report)
         if speed:
             print(f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted.")
     if output.hlo:
-        _save(output.hlo, report.hlo)
+        save(output.hlo, report.hlo)
     if output.trace:
-        _save(output.trace, json.dumps(report.to_trace()))
+        save(output.trace, json.dumps(report.to_trace()))
     if output.fail_on_findings and report.findings:
         raise typer.Exit(1)
 
@@ -60,10 +58,18 @@ def inspect_job(job: Job) -> jshard.Report:
     """The report on the very step that `jshard train` would run."""
     tx = make_optimizer(1e-4, steps=1000)
     state = jshard.abstract_state(job.create, tx, job.plan)
-    return jshard.inspect(job.jitted_step(tx), state, job.batch_shapes, plan=job.plan)
+    return jshard.inspect(
+        job.jitted_step(tx), state, job.batch_shapes, plan=job.plan, hardware=job.hardware
+    )
 
 
-def _save(path: Path, text: str) -> None:
+def check_writable(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.parent.is_dir():
+            raise jshard.ShardingError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
+def save(path: Path, text: str) -> None:
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -16,15 +16,20 @@ import jshard
 import jshard.models
 from jshard import ShardingError
 from jshard.batch import check_rows
-from jshard.errors import nearest
-from jshard.mesh import Axes
+from jshard.errors import nearest, require_count
+from jshard.hardware import Hardware
+from jshard.mesh import Axes, mesh_sizes
 from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
-from jshard.scripts.flags import JobFlags
+from jshard.rules_file import read_rules_file
+from jshard.scripts.auto import Candidate, choose, request_for, reshaped
+from jshard.scripts.devices import parse_mesh
+from jshard.scripts.flags import JobFlags, is_given
 from jshard.specs import parse_spec
 
 # With no --seq and --batch: the longest sequence, and how many tokens each data shard gets.
 _GPU_DEFAULTS, _CPU_DEFAULTS = (4096, 8192), (128, 128)
+_PLAN_SETTINGS = ("zero", "microbatches", "reduce_dtype", "remat", "overlap", "fp8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Job:
     plan: jshard.Plan
     batch: int
     seq: int
+    hardware: Hardware | None = None  # if it is for GPUs that are not attached
+    candidates: tuple[Candidate, ...] = ()  # the layouts that --auto priced, the chosen one first
 
     @property
     def is_preset(self) -> bool:
@@ -69,32 +76,49 @@ class Job:
         return jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(self.plan))
 
 
-def make_job(flags: JobFlags, mesh: Mesh | AbstractMesh, *, seed: int = 0) -> Job:
+def make_job(
+    flags: JobFlags, mesh: Mesh | AbstractMesh, *, seed: int = 0, hardware: Hardware | None = None
+) -> Job:
+    """With --auto, or a saved plan for --rules, the job's mesh may have another shape."""
+    asked, flags = flags, with_saved_layout(flags)
+    if flags.mesh != asked.mesh:
+        mesh = reshaped(mesh, mesh_sizes(parse_mesh(flags.mesh), mesh.size))
     axes = Axes.of(mesh)
     on_gpu = axes.device is None or axes.device.platform != "cpu"
     config = _config(flags)
     longest, tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS
     seq = flags.seq or min(config.context, longest)
     batch = flags.batch or max(1, tokens // seq) * axes.batch_shards * flags.microbatches
-    check_rows({"tokens": jax.ShapeDtypeStruct((batch, seq), jnp.int32)}, axes, flags.microbatches)
+    shapes = {"tokens": jax.ShapeDtypeStruct((batch, seq), jnp.int32)}
+    if is_given(flags.mesh) or not flags.auto:
+        check_rows(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
     create = functools.partial(jshard.models.create, config, seed=seed, scan=flags.scan)
-    plan = jshard.make_plan(
-        create,
-        mesh,
-        jshard.models.rules(config),
-        _overrides(flags),
-        zero=flags.zero,
-        microbatches=flags.microbatches,
-        compute_dtype=flags.dtype or ("bfloat16" if on_gpu else "float32"),
-        reduce_dtype=flags.reduce_dtype,
-        remat=flags.remat,
-        overlap=flags.overlap,
-        no_zero=flags.no_zero or (),
-        fp8=flags.fp8,
-    )
-    return Job(flags, config, create, plan, batch, seq)
+    settings: dict[str, Any] = {
+        **{name: getattr(flags, name) for name in _PLAN_SETTINGS},
+        "compute_dtype": flags.dtype or ("bfloat16" if on_gpu else "float32"),
+        "no_zero": flags.no_zero or (),
+    }
+    if flags.auto:
+        request = request_for(flags, create, shapes, mesh, hardware, _overrides(flags), settings)
+        plan, candidates = choose(flags, request, create)
+        return Job(flags, config, create, plan, batch, seq, hardware, candidates)
+    if flags.memory or flags.auto_hardware:
+        raise ShardingError("--memory and --auto-hardware are for the solver. Add --auto.")
+    is_whole = flags.rules and read_rules_file(flags.rules)[1] is not None
+    table = {} if is_whole else jshard.models.rules(config)
+    plan = jshard.make_plan(create, mesh, table, _overrides(flags), **settings)
+    check_rows(shapes, plan.axes, plan.microbatches)
+    return Job(flags, config, create, plan, batch, seq, hardware)
+
+
+def with_saved_layout(flags: JobFlags) -> JobFlags:
+    """`flags` with those that were not given taken from the [layout] of the --rules file."""
+    layout = (read_rules_file(flags.rules)[1] if flags.rules else None) or {}
+    unsaid = {name: value for name, value in layout.items() if not is_given(getattr(flags, name))}
+    require_count("microbatches", unsaid.get("microbatches", 1))
+    return dataclasses.replace(flags, **unsaid)
 
 
 def _config(flags: JobFlags) -> Config:

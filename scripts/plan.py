@@ -1,22 +1,106 @@
 """`jshard plan`."""
 
+import dataclasses
 import json
+from pathlib import Path
+from typing import Annotated, Any
 
-from jshard.scripts.devices import absent_hardware, absent_mesh, attached_mesh
+import typer
+from typer import Option
+
+from jshard.scripts.devices import absent_hardware, absent_mesh, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.job import make_job
-from jshard.text import format_bytes
+from jshard.scripts.inspect import check_writable, inspect_job, save
+from jshard.scripts.job import Job, make_job, with_saved_layout
+from jshard.scripts.progress import log
+from jshard.text import format_bytes, format_table
+
+_SHOWN_LAYOUTS = 8
 
 
-def plan_command(flags: JobFlags, cluster: ClusterFlags, as_json: AsJson = False) -> None:
+@dataclasses.dataclass(frozen=True)
+class PlanFlags:
+    save: Annotated[
+        Path | None,
+        Option("--save", "--out", dir_okay=False, help="Save the plan as a file for --rules."),
+    ] = None
+    confirm: Annotated[
+        bool, Option("--confirm", help="Compile the step, and exit with 1 if it does not fit.")
+    ] = False
+
+
+def plan_command(
+    flags: JobFlags, cluster: ClusterFlags, output: PlanFlags, as_json: AsJson = False
+) -> None:
     """Show where each parameter would be stored and used, from shapes alone."""
-    hardware = absent_hardware(cluster)
-    plan = make_job(flags, absent_mesh(flags, cluster) if hardware else attached_mesh(flags)).plan
+    check_writable(output.save)
+    flags, hardware = with_saved_layout(flags), absent_hardware(cluster)
+    if hardware and output.confirm:
+        mesh: Any = compilable_mesh(flags, cluster, hardware)
+    else:
+        mesh = absent_mesh(flags, cluster) if hardware else attached_mesh(flags)
+    job = make_job(flags, mesh, hardware=hardware)
+    if output.save:
+        save(output.save, job.plan.to_rules())
+        log(f"Saved the plan. Pass --rules {output.save} to jshard train or jshard inspect.")
+    if not as_json:
+        print(job.plan, *_verdicts(job), sep="\n\n", flush=True)
+
+    confirmed = _confirm(job) if output.confirm else None
     if as_json:
-        print(json.dumps({**json.loads(plan.to_json()), "model": flags.model}))
-        return
-    print(plan)
-    if hardware:
-        needed, size = sum(plan.bytes_per_device.values()), hardware.memory_bytes
-        verdict = "does not fit" if needed > size else f"leaves {format_bytes(size - needed)} of"
-        print(f"\nBefore activations, this {verdict} one {hardware.name}'s {format_bytes(size)}.")
+        extra = {"model": flags.model, "batch": job.batch, "seq": job.seq, **_speeds(job)}
+        candidates = [dataclasses.asdict(candidate) for candidate in job.candidates]
+        extra |= {"candidates": candidates, "confirmed": confirmed}
+        print(json.dumps({**json.loads(job.plan.to_json()), **extra}))
+    elif confirmed:
+        timing = f" It replays in {confirmed['step_ms']:.1f} ms." if confirmed["step_ms"] else ""
+        verdict = "fits" if confirmed["fits"] else "does not fit"
+        print(
+            f"\nCompiled, it needs {format_bytes(confirmed['peak_bytes'])} and {verdict}.{timing}"
+        )
+    if confirmed and not confirmed["fits"]:
+        raise typer.Exit(1)
+
+
+def _speeds(job: Job) -> dict[str, float]:
+    if (prediction := job.plan.prediction) is None:
+        return {}
+    tokens = job.batch * job.seq / job.plan.mesh.size * 1e3
+    return {
+        "step_ms": prediction.step_ms,
+        "peak_bytes": prediction.peak_bytes,
+        "tokens_per_s_per_device": tokens / prediction.sustained_step_ms,
+        "ideal_tokens_per_s_per_device": tokens / prediction.step_ms,
+    }
+
+
+def _verdicts(job: Job) -> list[str]:
+    if job.candidates:
+        speeds = _speeds(job)
+        return [
+            _runners_up(job),
+            f"Expect {speeds['tokens_per_s_per_device']:,.0f} tokens/s on each device in a long "
+            f"run, and at best {speeds['ideal_tokens_per_s_per_device']:,.0f}. Both are predicted.",
+        ]
+    if (hardware := job.hardware) is None:
+        return []
+    needed, size = sum(job.plan.bytes_per_device.values()), hardware.memory_bytes
+    verdict = "does not fit" if needed > size else f"leaves {format_bytes(size - needed)} of"
+    return [f"Before activations, this {verdict} one {hardware.name}'s {format_bytes(size)}."]
+
+
+def _runners_up(job: Job) -> str:
+    rows = [["", "mesh", "rows over", "ZeRO", "remat", "microbatches", "step", "memory"]]
+    for i, c in enumerate(job.candidates[:_SHOWN_LAYOUTS]):
+        verdict = "too large" if not c.fits else "runner-up" if i else "chosen"
+        settings = map(str, (c.mesh, c.rows, c.zero, c.remat, c.microbatches))
+        rows.append([verdict, *settings, f"{c.step_ms:.1f} ms", format_bytes(c.peak_bytes)])
+    return format_table(rows, right={3, 5, 6, 7})
+
+
+def _confirm(job: Job) -> dict[str, Any]:
+    log("Compiling the step ...")
+    report = inspect_job(job)
+    limit = job.plan.prediction.memory_limit if job.plan.prediction else report.device_bytes
+    fits = limit is None or report.peak_bytes <= limit
+    return {"peak_bytes": report.peak_bytes, "fits": fits, "step_ms": report.step_ms}

@@ -19,21 +19,27 @@ from jshard.zero.weights import Weight
 CONTENTION = 0.02
 # Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half.
 _INTERLEAVED_SHARE = 0.3
-# Where no key can pin both sides of a change of layout, the partitioner chooses where and how to
-# make it. It is priced at this multiple, so that a plan leans on such a change only if it must.
-_UNPINNED = 2
 
 
 class Stream(enum.IntEnum):
-    """What a time can overlap with. All but the first have a backward twin, one higher."""
+    """What a time can overlap with. Those that can have a backward twin, one higher."""
 
     SERIAL = 0  # nothing
     COVER = 1  # a matmul or attention, which collectives can hide behind
     HIDDEN = 3  # a collective that can hide in any microbatch
     HIDDEN_ONCE = 5  # one that has only the first forward pass, or the last backward one
+    DOUBT = 7  # no time at all, but it counts against a choice
 
 
-STREAMS = 7
+STREAMS = 8
+
+
+class Hold(enum.Enum):
+    """What makes the compiler change a layout at a given place, and the doubt for each second."""
+
+    NAME = 0  # a name or a constraint in the model
+    WEIGHT = 0.01  # a key like "kernel:in"
+    NOTHING = 30  # the partitioner picks its own place, so a plan leans on this only if it must
 
 
 class Charge(NamedTuple):
@@ -42,13 +48,17 @@ class Charge(NamedTuple):
     move: Move | None = None  # None for compute
     calls: int = 0
 
+    @property
+    def is_compute(self) -> bool:
+        return self.move is None and self.stream != Stream.DOUBT
+
 
 class Place(NamedTuple):
     """Where in the computation an array changes its layout."""
 
     is_stored: bool  # in memory, rather than inside a fused kernel
     is_backward: bool
-    is_pinned: bool  # a key can say in which layout it is read
+    hold: Hold
     is_weight: bool  # or a weight's gradient
 
 
@@ -65,7 +75,7 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
     A pass hides as much as it has compute, and what is sent once a step gets one microbatch's rest.
     """
     base, excess = np.ones(STREAMS), np.zeros((2, 2, STREAMS))
-    base[Stream.HIDDEN :] = CONTENTION
+    base[Stream.HIDDEN : Stream.DOUBT] = CONTENTION
     for phase in range(2):
         for row, share in zip(excess[phase], (1, 1 / microbatches), strict=True):
             row[Stream.COVER + phase], row[Stream.HIDDEN + phase] = -share, share
@@ -84,7 +94,7 @@ class Prices:
         return Charge(count / self._hardware.memory_bandwidth)
 
     def operation(
-        self, node: Node, option: Option, traffic: int, is_backward: bool, is_fp8: bool
+        self, node: Node, traffic: int, is_backward: bool, is_fp8: bool, option: Option
     ) -> Iterator[Charge]:
         """The slower of its arithmetic and its memory traffic."""
         hardware, kind = self._hardware, node.factors.kind
@@ -122,14 +132,16 @@ class Prices:
         if moves and not place.is_stored:  # A collective ends the kernel that was computing it.
             yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
         for move in moves:
-            seconds, share = self._cluster.seconds(move) * runs, self._hidden_share
-            is_sum = move.kind == "all-reduce" or (
-                move.kind == "reduce-scatter" and not place.is_weight
-            )
-            if not is_sum and (place.is_weight or not place.is_pinned):
-                seconds, share = seconds * _UNPINNED, 0
-            elif move.kind == "all-to-all" or place.is_weight:
-                share = 0
+            seconds = self._cluster.seconds(move) * runs
+            share = 0 if move.kind == "all-to-all" or place.is_weight else self._hidden_share
+            is_sum = move.kind == "reduce-scatter" and not place.is_weight
+            if (
+                move.kind != "all-reduce"
+                and not is_sum
+                and not set(move.axes) <= set(self._cluster.batch)
+            ):
+                hold = Hold.NOTHING if place.is_weight else place.hold
+                yield Charge(seconds * hold.value, Stream.DOUBT)
             yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
             yield Charge(seconds * share, Stream.HIDDEN + place.is_backward, move)
             yield self._touch(2 * move.bytes * runs * move.is_strided)

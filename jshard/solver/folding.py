@@ -110,7 +110,8 @@ class Folding:
 
 def _form(node: Node) -> Hashable:
     arrays = tuple((x.shape, x.itemsize, bool(x.producer)) for x in (*node.inputs, *node.outputs))
-    return node.name, node.factors, arrays, node.pins, node.rows, node.sums_rows, node.may_carry
+    marks = node.pins, node.label, node.rows, node.sums_rows, node.may_carry
+    return node.name, node.factors, arrays, marks
 
 
 def _producers(node: Node) -> Iterable[tuple[Node, int]]:

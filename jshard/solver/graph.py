@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.solver.factors import Factors, Shape, factors_of, lettered, whole
@@ -41,7 +43,6 @@ class Tensor:
     slot: int = 0
     readers: list[tuple["Node", int]] = dataclasses.field(default_factory=list)
     weight: int | None = None  # the leaf that it is only a view of
-    name: str = ""  # from jshard.constrain
     is_fenced: bool = False
 
 
@@ -55,6 +56,7 @@ class Node:
     position: int
     pins: tuple[PartitionSpec, ...] | None = None  # of its inputs, then its outputs
     rule: Any = None  # the key that pinned it
+    label: str = ""  # the name by which the solver may pin it
     weight: int | None = None  # of a "weight" or "gradient" node
     has_rule: bool = True
     rows: int | None = None  # the factor that the batch's axes split
@@ -128,24 +130,29 @@ class Graph:
         values.update(zip(program.inputs, args, strict=True))
         for op in program.ops:
             inputs = [values[x] for x in op.inputs]
+            if op.name == "add" and _is_zero(program.constants.get(op.inputs[0])):
+                values[op.outputs[0]] = inputs[1]  # As Python's sum begins. XLA drops it.
+                continue
             values.update(zip(op.outputs, self._operation(op, inputs, span), strict=True))
         return [values[x] for x in program.outputs]
 
     def _operation(self, op: Op, inputs: list[Tensor], span: Span) -> list[Tensor]:
         if isinstance(op.run, Loop):
             return self._loop(op.run, inputs, span)
+        label = op.params.get("scope", "") if op.name == "sharding_constraint" else ""
+        if label.startswith("@") and inputs[0].producer and inputs[0].weight is None:
+            node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
+            node.label = label
+            return node.outputs
         if op.name in _ALIASES or (op.name in _PINS and not _pin_of(op, inputs[0])):
             for x in inputs:
                 x.is_fenced |= op.name.endswith("barrier")
-                if op.name == "name" and op.params["name"].startswith("@"):
-                    x.name = op.params["name"]
             return inputs
         if not any(x.producer for x in inputs):
             return [Tensor(x.shape, x.itemsize, span) for x in op.outputs]
         if op.name in _PINS:
             node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
             node.pins, node.rule = _pin_of(op, inputs[0]) * 2, op.params.get("rule")
-            node.outputs[0].name = inputs[0].name
             return node.outputs
         if id(op.params) not in self._rules:  # The layers of one jitted function share equations.
             self._rules[id(op.params)] = factors_of(op)
@@ -195,6 +202,10 @@ class Graph:
 
 
 _WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
+
+
+def _is_zero(constant: Any) -> bool:
+    return np.shape(constant) == () and not isinstance(constant, jax.Array) and constant == 0
 
 
 def _pin_of(op: Op, x: Tensor) -> tuple[PartitionSpec, ...]:

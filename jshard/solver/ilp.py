@@ -13,7 +13,8 @@ from scipy import optimize, sparse
 
 from jshard.solver.costs import STREAMS, overlap_terms
 from jshard.solver.layouts import Layout
-from jshard.solver.problem import End, Link, Problem
+from jshard.solver.links import End, Link
+from jshard.solver.problem import Problem
 
 Allowed = Sequence[Sequence[int]]  # the options that each class may take
 
@@ -31,7 +32,8 @@ def count_variables(problem: Problem, allowed: Allowed) -> int:
     def layouts(end: End) -> int:
         return len({end.layouts[option] for option in allowed[end.owner]})
 
-    return sum(layouts(link.source) * sum(map(layouts, link.targets)) for link in problem.links)
+    links = (link for link in problem.links if link.place)
+    return sum(layouts(link.source) * sum(map(layouts, link.targets)) for link in links)
 
 
 class Model:
@@ -62,12 +64,16 @@ class Model:
     def _add_link(self, link: Link) -> None:
         problem, sources = self._problem, self._by_layout(link.source)
         readers = [self._by_layout(end) for end in link.targets]
+        if link.place is None:
+            for targets in readers:
+                self._add_tie(sources, targets)
+            return
         wanted = collections.Counter(target for targets in readers for target in targets)
         shared: dict[tuple[Layout, Layout], int] = {}
         for targets in readers:
             flows = {}
             for source in sources:
-                for target in (t for t in targets if problem.is_possible(source, t)):
+                for target in (t for t in targets if problem.is_possible(link, source, t)):
                     times = problem.link_times(link, source, target)
                     if wanted[target] == 1 or not times.any():
                         flows[source, target] = self._variable(times)
@@ -81,6 +87,12 @@ class Model:
                 for pair, flow in flows.items():
                     rows[pair[side]][flow] = 1
                 self._rows += [(row, 0, 0) for row in rows.values()]
+
+    def _add_tie(self, one: dict[Layout, list[int]], other: dict[Layout, list[int]]) -> None:
+        for layout in one | other:
+            row = collections.Counter(one.get(layout, ()))
+            row.subtract(other.get(layout, ()))
+            self._rows.append((row, 0, 0))
 
     def _held_at(self, moment: int) -> np.ndarray:
         memory, row = self._problem.memory, np.zeros(len(self._times))

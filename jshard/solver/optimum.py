@@ -7,7 +7,8 @@ import numpy as np
 
 from jshard.row_axes import free_axes
 from jshard.solver.ilp import Allowed, Model, count_variables
-from jshard.solver.problem import Choice, Problem
+from jshard.solver.links import Choice
+from jshard.solver.problem import Problem
 
 # Past this many variables, several free axes are solved one at a time rather than together.
 MAX_VARIABLES = 60_000
@@ -18,6 +19,7 @@ class Optimum(NamedTuple):
 
     choice: Choice
     seconds: float
+    objective: float  # the seconds, with doubt
     peak: int
     fits: bool
     gap: float | None = 0  # how much quicker the best could be, as a share; None if not known
@@ -37,15 +39,15 @@ def find_optimum(problem: Problem, limit: int, deadline: float) -> Optimum:
     settled, turn = 0, len(axes) - 1
     while settled < len(axes) and time.monotonic() < deadline:
         found = _improve(problem, _along(problem, best.choice, turn), best, limit, deadline)
-        gain = 1 - (found.seconds / best.seconds if best.fits else found.peak / best.peak)
+        gain = 1 - (found.objective / best.objective if best.fits else found.peak / best.peak)
         settled = 1 if gain > 1e-4 or found.fits > best.fits else settled + 1
         best, turn = found, (turn - 1) % len(axes)
     return best._replace(gap=None)
 
 
 def evaluate(problem: Problem, choice: Choice, limit: int) -> Optimum:
-    peak = problem.memory.peak(choice)[0]
-    return Optimum(choice, problem.seconds(choice), peak, peak <= limit)
+    peak, objective = problem.memory.peak(choice)[0], problem.seconds(choice, with_doubt=True)
+    return Optimum(choice, problem.seconds(choice), objective, peak, peak <= limit)
 
 
 def _along(problem: Problem, choice: Choice, axis: int) -> Allowed:
@@ -93,9 +95,9 @@ def _improve(
         if (moment := memory.peak(choice)[1]) in moments_seen:
             break
         moments_seen.add(moment)
-    gap = max(0, 1 - bound / known.seconds) if known.seconds else 0
+    gap = max(0, 1 - bound / known.objective) if known.objective else 0
     return known._replace(gap=gap if gap > 1e-5 else 0, is_squeezed=bool(moments))
 
 
 def _rank(optimum: Optimum) -> tuple[bool, float]:
-    return not optimum.fits, optimum.seconds if optimum.fits else optimum.peak
+    return not optimum.fits, optimum.objective if optimum.fits else optimum.peak

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from jshard.prediction import CollectiveCost, OperationCost, Prediction
 from jshard.solver.costs import Charge
 from jshard.solver.graph import Node
+from jshard.solver.links import Choice
 from jshard.solver.optimum import Optimum
-from jshard.solver.problem import Choice, Problem
+from jshard.solver.problem import Problem
 
 
 def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
@@ -18,7 +19,7 @@ def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
     layouts: dict[str, tuple[float, str]] = {}
     for node, count, charges in _charges(problem, choice):
         name, option = name_of(problem, node), problem.option(node, choice)
-        for charge in charges:
+        for charge in (c for c in charges if c.move or c.is_compute):
             ms = charge.seconds * count * 1e3
             (sent if charge.move else compute)[name] += ms
             if option.results:
@@ -60,7 +61,7 @@ def _charges(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iter
             wanting = (n for n, i in readers if problem.option(n, choice).operands[i] == target)
             # A partial sum is the doing of the operation that made it.
             cause = link.tensor.producer if source.partial else next(wanting)
-            yield cause, link.count, link.price(source, target)
+            yield cause, link.count, problem.link_charges(link, source, target)
 
 
 def name_of(problem: Problem, node: Node) -> str:

@@ -99,7 +99,7 @@ def _mark_gradient_sums(graph: Graph) -> None:
             continue
         if len(x.readers) > 1 or x.weight is not None or not summed_slots(node):
             continue
-        if node.name == "pin" and node.rule:
+        if node.rule:
             continue
         node.sums_rows, node.pins = True, None
         pending += [node.inputs[slot] for slot in summed_slots(node)]
@@ -118,7 +118,7 @@ def _mark_carriers(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node in able and node.name != "enter":
             readers = [reader for x in node.outputs for reader, _ in x.readers]
-            if node.pins:  # An all-reduce and then a slice become one reduce-scatter.
-                node.may_carry = all(reader.pins for reader in readers)
+            if node.name == "pin":  # An all-reduce and then a slice become one reduce-scatter.
+                node.may_carry = all(reader.name == "pin" for reader in readers)
             else:
                 node.may_carry = node.name in _ADDITIONS or any(r.may_carry for r in readers)

@@ -107,7 +107,7 @@ def solve_request(request: Request, time_limit: float) -> Plan:
     if not _is_number(time_limit) or time_limit < 0:
         raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
     deadline = functools.cache(lambda: time.monotonic() + time_limit)
-    ways = [min(_with_remats(way, deadline), key=rank) for way in _ways(request)]
+    ways = [min(_with_remats(way, deadline), key=rank) for way in row_choices(request)]
     best, notes = ways[0], []
     for other in ways[1:]:
         gain = 1 - other.optimum.seconds / best.optimum.seconds
@@ -128,7 +128,7 @@ def rank(answer: Answer) -> tuple[bool, float]:
     return not optimum.fits, optimum.seconds if optimum.fits else optimum.peak
 
 
-def _ways(request: Request) -> Iterator[Request]:
+def row_choices(request: Request) -> Iterator[Request]:
     """The mesh as it is, and then with its other axes given to the batch too, as in plain FSDP."""
     plan = request.plan()
     yield request

@@ -10,7 +10,8 @@ from jshard.row_axes import free_axes
 from jshard.sites import Site
 from jshard.solver.graph import Node
 from jshard.solver.layouts import Layout
-from jshard.solver.problem import Choice, Problem
+from jshard.solver.links import Choice
+from jshard.solver.problem import Problem
 from jshard.specs import spec_of
 
 _ROLES = ("in", "out", "out_grad", "in_grad")
@@ -36,6 +37,8 @@ def table_of(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
         # A key addresses every operation on its weight, so it is written only if they agree.
         pins = {path: _only(found[path, role]) for path in used}
         table |= {f"{k}:{role}": v for k, v in summarize(pins, placements).items() if v is not None}
+    for name, nodes in problem.names.items():
+        table[name] = spec_of(problem.option(nodes[0], choice).results[0].dims)
     return table | dict(_attention_names(problem, choice))
 
 
@@ -49,13 +52,22 @@ def _pin(problem: Problem, choice: Choice, site: Site, node: Node) -> Layout | N
     if not node.has_rule or node.pins:
         return None
     if not site.is_result:
+        source = node.inputs[site.slot].producer
+        if source and source.name == "pin":
+            named = problem.option(source, choice).results[0]
+            if named == option.operands[site.slot] and (
+                source.pins or source.label in problem.names
+            ):
+                return None
         is_index = node.factors.kind == "lookup"
         return (
             None if is_index or not node.inputs[site.slot].producer else option.operands[site.slot]
         )
     layout, readers = option.results[site.slot], node.outputs[site.slot].readers
-    if layout.partial:
-        wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}
+    if any(reader.name == "pin" for reader, _ in readers):
+        return None
+    wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}
+    if layout not in wanted or layout.partial:
         return wanted.pop() if len(wanted) == 1 else None
     # The operands settle it, and a pin would come between a matmul and the addition it absorbs.
     is_added = node.name == "dot_general" and any(r.name.startswith("add") for r, _ in readers)
@@ -68,6 +80,8 @@ def _attention_names(problem: Problem, choice: Choice) -> Iterator[tuple[str, Pa
     found: dict[str, set[Layout | None]] = collections.defaultdict(set)
     for node in problem.sketch.graph.nodes:
         is_forward = node.position < problem.sketch.graph.backward_start
-        if is_forward and node.factors.kind == "attention" and node.inputs[0].name:
-            found[node.inputs[0].name].add(problem.option(node, choice).operands[0])
-    return ((name, spec) for name, each in found.items() if (spec := _only(each)) is not None)
+        if is_forward and node.factors.kind == "attention" and node.inputs[0].producer:
+            found[node.inputs[0].producer.label].add(problem.option(node, choice).operands[0])
+    return (
+        (name, spec) for name, each in found.items() if name and (spec := _only(each)) is not None
+    )

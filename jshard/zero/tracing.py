@@ -133,6 +133,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
                 )
             else:
                 run = _rebind(equation, context.scope)
+            if name == "sharding_constraint" and context.scope.stack:
+                params = {**params, "scope": context.scope.stack[-1].name}
             op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
             program.ops.append(op)
         values.update(zip(equation.outvars, outputs, strict=True))

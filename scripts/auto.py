@@ -1,0 +1,161 @@
+"""`--auto`: have the solver choose whatever the flags leave open."""
+
+import dataclasses
+import functools
+import re
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+import jshard
+import jshard.models
+from jshard import ShardingError
+from jshard.blueprint import read_blueprint
+from jshard.hardware import Hardware, find_hardware, hardware_of
+from jshard.mesh import ROLES, Axes, describe_sizes
+from jshard.rules import Table
+from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.optimizers import make_optimizer
+from jshard.solver.no_fit import no_fit
+from jshard.solver.request import Answer, Request
+from jshard.solver.search import Space, mesh_shapes, search
+from jshard.solver.solve import make_request
+
+_UNITS = {
+    "": 1,
+    "b": 1,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+    "mib": 2**20,
+    "gib": 2**30,
+    "tib": 2**40,
+}
+# So many layouts that fitted in the search are solved in full before giving up.
+_TRIES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One whole layout, with its predicted time and memory."""
+
+    mesh: str
+    rows: str  # the axes that split the batch
+    zero: int
+    remat: str | None
+    microbatches: int
+    step_ms: float
+    peak_bytes: int
+    fits: bool
+
+    @classmethod
+    def of(cls, answer: Answer) -> "Candidate":
+        plan, optimum = answer.problem.plan, answer.optimum
+        mesh = describe_sizes({name: n for name, n in plan.mesh.shape.items() if n > 1})
+        rows = "+".join(answer.problem.cluster.batch)
+        settings = plan.zero, plan.remat, plan.microbatches
+        return cls(
+            mesh or "data=1", rows, *settings, optimum.seconds * 1e3, optimum.peak, optimum.fits
+        )
+
+
+def reshaped(mesh: Mesh | AbstractMesh, sizes: dict[str, int]) -> Mesh | AbstractMesh:
+    """The same devices in another shape."""
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(tuple(sizes[name] for name in ROLES), ROLES)
+    return jshard.make_mesh(**sizes, devices=list(mesh.devices.flat))
+
+
+def request_for(
+    flags: JobFlags,
+    create: Callable[[], Any],
+    batch: Any,
+    mesh: Mesh | AbstractMesh,
+    hardware: Hardware | None,
+    overrides: Table,
+    settings: dict[str, Any],
+) -> Request:
+    memory, device = parse_bytes(flags.memory), Axes.of(mesh).device
+    hardware = find_hardware(flags.auto_hardware) if flags.auto_hardware else hardware
+    hardware = hardware or (device and hardware_of(device))
+    if hardware is None and device and device.platform != "cpu":
+        memory = memory or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        warnings.warn(
+            f"There is no profile of the {device.device_kind}, so --auto uses an H100's rates. "
+            "Make one with jshard measure, and pass it to --auto-hardware.",
+            jshard.ShardingWarning,
+            stacklevel=2,
+        )
+    tx = make_optimizer(1e-4, steps=1000)
+    return make_request(
+        jshard.models.loss,
+        create,
+        batch,
+        mesh,
+        hardware or "h100",
+        memory,
+        overrides,
+        tx=tx,
+        **settings,
+    )
+
+
+def choose(
+    flags: JobFlags, request: Request, create: Callable[..., Any]
+) -> tuple[jshard.Plan, tuple[Candidate, ...]]:
+    """The best plan, and every layout that was priced, the chosen one first."""
+    mesh, rows = request.mesh, len(request.batch["tokens"])
+    is_fixed = is_given(flags.mesh)
+    space = Space(
+        meshes=[[mesh.abstract_mesh]]
+        if is_fixed
+        else mesh_shapes(mesh.size, request.hardware.gpus_per_host, rows),
+        zeros=[flags.zero] if is_given(flags.zero) else Space.zeros,
+        remats=[flags.remat] if flags.remat else Space.remats,
+        microbatches=flags.microbatches if is_given(flags.microbatches) else None,
+        may_widen=is_fixed,
+    )
+    # A scan is traced in a moment at any depth, so it stands in for the layers while searching.
+    quick = request
+    if not flags.scan and not any(re.search(r"/\d", key) for key in request.overrides):
+        scanned = read_blueprint(functools.partial(create, scan=True))
+        quick = dataclasses.replace(request, blueprint=scanned, unroll=True)
+    ranked = search(quick, space, flags.time_limit)
+
+    solved = []
+    for found in [a for a in ranked if a.optimum.fits][:_TRIES] or ranked[:1]:
+        shaped = reshaped(mesh, dict(found.request.mesh.shape))
+        exact = dataclasses.replace(
+            found.request, blueprint=request.blueprint, mesh=shaped, unroll=False
+        )
+        solved.append(exact.answer(lambda: time.monotonic() + flags.time_limit))
+        if solved[-1].optimum.fits:
+            break
+    else:
+        least = min(solved, key=lambda answer: answer.optimum.peak)
+        raise no_fit(
+            least, least.request, functools.cache(lambda: time.monotonic() + flags.time_limit)
+        )
+    if jax.process_count() > 1 and solved[-1].optimum.gap != 0:
+        raise ShardingError(
+            "The solver ran out of time, so hosts might disagree on the plan. Save one with "
+            "jshard plan --auto --save FILE, and give every host --rules FILE."
+        )
+    others = [*solved[:-1], *ranked[len(solved) :]]
+    candidates = sorted(map(Candidate.of, others), key=lambda c: (not c.fits, c.step_ms))
+    return solved[-1].plan(), (Candidate.of(solved[-1]), *candidates)
+
+
+def parse_bytes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?(?:e\d\d?)?)\s*([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _UNITS:
+        raise ShardingError(
+            f"Cannot read --memory {text}. Give bytes, or a size like 70GiB or 75GB."
+        )
+    return int(float(found[1]) * _UNITS[found[2]])

@@ -1,0 +1,98 @@
+"""`--auto`, through the command's own functions and then as a user runs it."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jshard
+from jshard.scripts.flags import JobFlags
+from jshard.scripts.job import make_job
+from jshard.solver.search import mesh_shapes
+from tests.helpers import python
+from tests.solver.cases import mesh
+
+GIB = 2**30
+
+
+def auto(devices, **flags):
+    flags = {"model": "llama3-8b", "layers": 4, "seq": 8192, "auto": True, **flags}
+    return make_job(JobFlags(**flags), mesh(replica=1, data=devices, model=1))
+
+
+def test_meshes_keep_tensor_parallelism_in_a_host_unless_the_batch_is_too_small():
+    def shapes(rows):
+        return [[m.axis_sizes for m in group] for group in mesh_shapes(32, 8, rows)]
+
+    assert shapes(8) == [[(1, 8, 4), (4, 2, 4)], [(1, 4, 8), (4, 1, 8)]]
+    assert shapes(2) == [[(1, 2, 16)], [(1, 1, 32)]]
+
+
+def test_it_chooses_what_is_not_given_and_ranks_the_rest():
+    job = auto(2, batch=8, memory="24GiB", remat="none")
+    chosen, *others = job.candidates
+    assert (job.plan.remat, job.plan.microbatches) == ("none", chosen.microbatches)
+    assert chosen.microbatches > 1
+    assert job.plan.prediction.peak_bytes == chosen.peak_bytes <= 24 * GIB
+    assert {c.mesh for c in job.candidates} == {"data=2", "model=2"}
+    assert all(c.step_ms > chosen.step_ms * 0.98 for c in others if c.fits)
+
+
+def test_flags_that_are_given_are_kept_even_at_their_defaults():
+    job = auto(8, batch=16, mesh="data=-1", zero=3, microbatches=1, memory="12GiB", scan=True)
+    assert {(c.mesh, c.zero, c.microbatches) for c in job.candidates} == {("data=8", 3, 1)}
+    assert job.plan.remat in ("attention", "full")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"memory": "1GiB", "remat": "full", "scan": True}, "least memory that would do"),
+        ({"memory": "lots"}, "Cannot read --memory"),
+        ({"settings": ["lm_hed/kernel=None,model"]}, "nearest paths are lm_head/kernel"),
+        ({"memory": "1GiB", "auto": False}, "Add --auto"),
+    ],
+)
+def test_mistakes_are_named(flags, message):
+    with pytest.raises(jshard.ShardingError, match=message):
+        auto(1, batch=1, **flags)
+
+
+def test_a_saved_plan_brings_its_layout_and_replaces_the_models_table(tmp_path):
+    (tmp_path / "plan.toml").write_text(
+        'version = 2\n[layout]\nmesh = "data=2,model=4"\nzero = 1\nmicrobatches = 2\n'
+        '[rules]\n"lm_head/kernel" = "model,None"'
+    )
+    flags = JobFlags(layers=1, rules=tmp_path / "plan.toml", zero=3)
+    plan = make_job(flags, jshard.make_mesh(data=8)).plan
+    assert (plan.mesh.axis_sizes, plan.zero, plan.microbatches) == ((1, 2, 4), 3, 2)
+    assert list(plan.mesh.devices.flat) == jax.devices()
+    assert {p.source for p in plan.placements} == {"no rule", "override lm_head/kernel"}
+
+
+def command(*args):
+    result = python("-m", "jshard", *args)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.slow
+def test_measure_then_plan_then_train_from_the_file_as_auto_does(tmp_path):
+    profile, rules = tmp_path / "cpu.json", tmp_path / "plan.toml"
+    measured = command("measure", "--cpu-devices", 2, "--out", profile)
+    assert (measured["device_kind"], measured["gpus_per_host"]) == ("cpu", 2)
+    job = ("--layers", 1, "--batch", 1, "--seq", 16, "--cpu-devices", 2, "--json")
+    solving = ("--auto", "--auto-hardware", profile, "--remat", "none")
+    plan = command("plan", *job, *solving, "--save", rules)
+    assert (plan["mesh"]["model"], plan["prediction"]["hardware"]) == (2, "measured")
+    runs = [command("train", *job, "--steps", 2, *way) for way in (solving, ("--rules", rules))]
+    np.testing.assert_allclose(runs[0]["loss"], runs[1]["loss"], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_example_prices_its_pins():
+    result = python("examples/pin_projections.py")
+    assert re.search(r"Pinning costs \+[1-9]\d?\.\d% of a step", result.stdout), result.stderr
+    assert re.search(r"rows split over +data +data\+model", result.stdout)

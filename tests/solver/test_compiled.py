@@ -1,0 +1,80 @@
+"""Solved plans in the GPU compiler's output."""
+
+import collections
+import json
+
+import jax
+import optax
+import pytest
+
+import jshard
+from jshard.scripts.inspect import inspect_job
+from tests.helpers import python
+from tests.inspection.gpus import h100s, job
+from tests.solver.cases import block_loss, block_shapes, shape
+
+pytestmark = pytest.mark.cuda
+
+
+def traffic(collectives):
+    """The bytes of each kind over each axis, where they come to a mebibyte."""
+    totals = collections.Counter()
+    for c in collectives:
+        totals[c.kind, c.axes] += c.bytes * c.count
+    return {key: total for key, total in totals.items() if total >= 2**20}
+
+
+def compiled(loss_fn, params, batch, plan, tx):
+    step = jshard.make_train_step(loss_fn, tx, plan)
+    step = jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(plan))
+    state = jshard.abstract_state(params, tx, plan)
+    return jshard.inspect(step, state, jshard.shard_batch(batch, plan), plan=plan)
+
+
+@pytest.mark.parametrize(
+    "overrides", [{}, {"w1": jax.P("model", None), "o:out": jax.P("data", None, None)}]
+)
+def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
+    arguments, tx = (block_loss, block_shapes(), shape(8 * 4, 256, 6144)), optax.adamw(1e-3)
+    overrides = {":rows": jax.P("data"), **overrides}
+    plan = jshard.solve(*arguments, h100s(data=4, model=8), tx, overrides=overrides)
+    report = compiled(*arguments, plan, tx)
+    assert traffic(report.collectives) == pytest.approx(
+        traffic(plan.prediction.collectives), rel=0.02
+    )
+    assert plan.prediction.peak_bytes == pytest.approx(report.peak_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "flags"),
+    [
+        (
+            {"data": 8, "model": 8},
+            {"model": "llama3-8b", "seq": 8192, "remat": "matmuls", "scan": True},
+        ),
+        ({"data": 4, "model": 2}, {"layers": 2, "remat": "none"}),
+    ],
+)
+def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, flags):
+    flags = {
+        "mesh": ",".join(f"{k}={n}" for k, n in sizes.items()),
+        "zero": 3,
+        "microbatches": 1,
+        **flags,
+    }
+    solved = job(sizes, auto=True, **flags)
+    table, report = inspect_job(job(sizes, **flags)), inspect_job(solved)
+    prediction = solved.plan.prediction
+    assert report.step_ms <= table.step_ms * 1.01
+    assert not report.findings
+    assert traffic(report.collectives) == pytest.approx(traffic(prediction.collectives), rel=0.05)
+    assert prediction.peak_bytes == pytest.approx(report.peak_bytes, rel=0.1)
+    assert prediction.step_ms == pytest.approx(report.step_ms, rel=0.1)
+
+
+def test_the_command_confirms_the_winner_by_compiling_it():
+    flags = "--model llama3.2-1b --layers 2 --hardware h100 --devices 2 --batch 4 --remat none"
+    result = python("-m", "jshard", "plan", "--auto", "--confirm", "--json", *flags.split())
+    plan = json.loads(result.stdout)
+    assert plan["confirmed"]["fits"]
+    assert plan["peak_bytes"] == pytest.approx(plan["confirmed"]["peak_bytes"], rel=0.1)
