@@ -1,5 +1,6 @@
 """A language model's head and its cross-entropy, in chunks, so the logits never exist whole."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jshard.activations import constrain
+from jshard.cross_entropy import cross_entropy
+from jshard.manual.group import Group
+from jshard.manual.switch import is_sequence_parallel, manual_group
 from jshard.scope import current_scope
 
 # Each chunk reads and writes the head's gradient, which a matmul of this many tokens hides.
@@ -22,6 +26,19 @@ class _Chunk(NamedTuple):
     weights: jax.Array
 
 
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    vocabulary: int
+    is_table: bool
+    group: Group | None
+
+    @property
+    def subscripts(self) -> tuple[str, str, str]:
+        """Of the input, the head and the logits. By hand, `m` is the dimension of devices."""
+        m = "m" if self.group else ""
+        return f"bt{m}d", f"{m}vd" if self.is_table else f"d{m}v", f"bt{m}v"
+
+
 def head_loss(
     x: jax.Array,
     head: jax.Array,
@@ -34,19 +51,24 @@ def head_loss(
     """The sum of `weights` times the cross-entropy of the logits `x @ head` with `targets`.
 
     `head` is `[width, padded]`, or `[padded, width]` if it `is_table`. Logits past `vocabulary` are
-    padding, and a target out there gives NaN. Split logits are only reduced, and never gathered.
+    padding, and a target out there gives NaN.
     """
-    batch, length = targets.shape
-    count = _chunk_count(batch, length, head.shape[not is_table])
+    (batch, length), logits = targets.shape, head.shape[not is_table]
+    count = _chunk_count(batch, length, logits)
     size = -(-length // count)
 
     def split(array: jax.Array) -> jax.Array:
         padding = [(0, 0), (0, count * size - length), *[(0, 0)] * (array.ndim - 2)]
         return jnp.pad(array, padding).reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
 
+    if group := manual_group(logits):
+        x = group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape))
+        head = group.parts("the head", head, int(not is_table))
+    else:
+        x = constrain(x, "hidden")
     dtype = jnp.result_type(x, head)
     chunks = _Chunk(*map(split, (x.astype(dtype), targets, weights)))
-    return _total("vd" if is_table else "dv", vocabulary, head.astype(dtype), chunks)
+    return _total(_Form(vocabulary, is_table, group), head.astype(dtype), chunks)
 
 
 def _chunk_count(batch: int, length: int, logits: int) -> int:
@@ -57,43 +79,36 @@ def _chunk_count(batch: int, length: int, logits: int) -> int:
     return min(length, next(even, needed))
 
 
-def _softmax(dims: str, vocabulary: int, head: jax.Array, chunk: _Chunk) -> tuple[Any, Any]:
+def _losses(form: _Form, head: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
     """Each position's loss, and the gradient of their weighted sum by the logits."""
-    logits = constrain(jnp.einsum(f"btd,{dims}->btv", chunk.x, head), "logits")
-    ids = jnp.arange(logits.shape[-1])
-    wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    if vocabulary < len(ids):
-        wide += jnp.where(ids < vocabulary, 0, -jnp.inf)  # A mask would be kept at full size.
-    is_target = ids == chunk.targets[..., None]
-    largest = jax.lax.stop_gradient(wide.max(axis=-1))
-    shifted = wide - largest[..., None]
-    log_total = jnp.log(jnp.exp(shifted).sum(axis=-1))
-    losses = log_total + (largest - jnp.where(is_target, wide, 0).sum(axis=-1))
-    # A second exponential is cheaper than keeping the first, which XLA would do in float32.
-    gradient = (jnp.exp(shifted - log_total[..., None]) - is_target) * chunk.weights[..., None]
-    is_known = (chunk.targets >= 0) & (chunk.targets < vocabulary)
-    return jnp.where(is_known, losses, jnp.nan), constrain(gradient.astype(logits.dtype), "logits")
+    product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
+    logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
+    loss = form.group.cross_entropy if form.group else cross_entropy
+    losses, gradient = loss(logits, chunk.targets, form.vocabulary)
+    gradient = (gradient * chunk.weights[..., None]).astype(logits.dtype)
+    return losses, constrain(gradient, "logits").reshape(product.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _total(dims: str, vocabulary: int, head: jax.Array, chunks: _Chunk) -> jax.Array:
-    losses = jax.lax.map(lambda chunk: _softmax(dims, vocabulary, head, chunk)[0], chunks)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _total(form: _Form, head: jax.Array, chunks: _Chunk) -> jax.Array:
+    losses = jax.lax.map(lambda chunk: _losses(form, head, chunk)[0], chunks)
     return (losses * chunks.weights).sum()
 
 
 @functools.partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(dims: str, vocabulary: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The total is a scalar, so its gradients can be taken at once, while a chunk's logits last."""
     (head, chunks), (head_tangent, chunk_tangents) = primals, tangents
     wide = jnp.promote_types(head.dtype, jnp.float32)
+    of_x, of_head, of_logits = form.subscripts
 
     def turn(by_head: jax.Array | None, chunk: _Chunk) -> tuple[jax.Array | None, Any]:
-        losses, by_logits = _softmax(dims, vocabulary, head, chunk)
+        losses, by_logits = _losses(form, head, chunk)
         if by_head is not None:
             by_head += jnp.einsum(
-                f"btd,btv->{dims}", chunk.x, by_logits, preferred_element_type=wide
+                f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
             )
-        return by_head, (losses, jnp.einsum(f"btv,{dims}->btd", by_logits, head))
+        return by_head, (losses, jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head))
 
     start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
     by_head, (losses, by_x) = jax.lax.scan(turn, start, chunks)

@@ -14,6 +14,9 @@ from jshard.scope import Scope, current_scope
 from jshard.trees import PyTree, is_variable
 
 Carry = TypeVar("Carry")
+MATMUL_NAME = (
+    "jshard.matmul"  # marks one that is batched over devices, and so looks like no weight's
+)
 
 
 def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -26,7 +29,9 @@ def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
 _policies = jax.checkpoint_policies
 REMAT_POLICIES = {
     "none": None,
-    "matmuls": _policies.dots_with_no_batch_dims_saveable,
+    "matmuls": _policies.save_from_both_policies(
+        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(MATMUL_NAME)
+    ),
     "attention": _is_attention,
     "full": _policies.nothing_saveable,
 }

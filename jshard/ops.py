@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jshard.absent import attention_stand_in, needs_stand_in
 from jshard.activations import activation_spec, constrain
-from jshard.scope import current_scope
+from jshard.scope import Scope, current_scope
 from jshard.specs import dims_of, spec_of
 
 
@@ -20,6 +20,8 @@ def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
     Where the vocabulary is split, each device looks up the rows that it has and the results are
     added; the table itself does not move.
     """
+    if tokens.size == 1:  # XLA makes one lookup a slice, and for that it would gather the table.
+        return embed(table, jnp.pad(tokens.ravel(), (0, 1)))[0].reshape(*tokens.shape, -1)
     return jnp.take(table, tokens, axis=0, mode="clip")
 
 
@@ -39,34 +41,48 @@ def causal_attention(
     In half precision on an NVIDIA GPU it is cuDNN's flash attention. With `documents`, of shape
     `[batch, seq]`, a position sees only those with its own number.
     """
-    dtype = jnp.result_type(q, k, v)  # A frozen weight is not cast, and widens its projection.
-    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    q, k, v = split_heads(q, k, v)
     scope = current_scope()
     device = scope.axes.device if scope else jax.devices()[0]
     attend = _flash_attention if _has_flash_attention(device, q) else _plain_attention
     if scope is None:
         return attend(q, k, v, documents)
 
-    axes = scope.axes
-    spec = activation_spec(scope, "heads", q.shape)
-    if spec is None:
-        spec = spec_of([axes.batch if len(q) % axes.batch_shards == 0 else ()])
-    rows, _, heads, _ = dims_of(spec, 4)
-    # With fewer KV heads than devices, each device takes a copy of those that its queries read.
-    copies = math.lcm(k.shape[2], axes.size(heads)) // k.shape[2]
-    if copies > 1:
-        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))
-    q, k, v = (constrain(x, "heads") for x in (q, k, v))
     if scope.is_sketch:  # Priced as on a GPU, in whichever layout the solver picks.
         sketched = _stand_in if _suits_flash(q) else _plain_attention
         return constrain(sketched(q, k, v, documents), "heads")
     if attend is _plain_attention:
         return constrain(attend(q, k, v, documents), "heads")
+    rows, heads = head_axes(scope, q.shape)
     local = spec_of([rows, (), heads, ()])
     kernel: Any = _stand_in if needs_stand_in(device) else attend
     specs = (local, local, local, spec_of([rows]))
-    out = jax.shard_map(kernel, mesh=axes.mesh, in_specs=specs, out_specs=local)(q, k, v, documents)
-    return constrain(out, "heads")
+    sharded = jax.shard_map(kernel, mesh=scope.axes.mesh, in_specs=specs, out_specs=local)
+    return constrain(sharded(q, k, v, documents), "heads")
+
+
+def split_heads(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    """With fewer KV heads than devices, each device takes a copy of those that its queries read."""
+    dtype = jnp.result_type(q, k, v)  # A frozen weight is not cast, and widens its projection.
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    if scope := current_scope():
+        shards = scope.axes.size(head_axes(scope, q.shape)[1])
+        k, v = (repeat_to_divide(x, 2, shards) for x in (k, v))
+    return [constrain(x, "heads") for x in (q, k, v)]
+
+
+def repeat_to_divide(x: jax.Array, dim: int, shards: int) -> jax.Array:
+    copies = math.lcm(x.shape[dim], shards) // x.shape[dim]
+    return jnp.repeat(x, copies, dim) if copies > 1 else x
+
+
+def head_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The mesh axes that split the rows, and the heads, of queries of this shape."""
+    spec = activation_spec(scope, "heads", shape)
+    if spec is None:
+        return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else (), ()
+    rows, _, heads, _ = dims_of(spec, 4)
+    return rows, heads
 
 
 def _mask(documents: jax.Array | None) -> jax.Array | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,13 @@ from flax import nnx
 
 import jshard
 from jshard import ops
-from jshard.activations import constrain_gradient
+from jshard.cross_entropy import cross_entropy
 from jshard.errors import require_count
 from jshard.head import head_loss
+from jshard.models.cache import LayerCache
+from jshard.models.projections import are_dense, dense, look_up, normal, project_to_logits, widen
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
@@ -45,6 +49,17 @@ class Config:
         return -(-self.vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
 
 
+class Reading(NamedTuple):
+    """How a batch of tokens is read. By default each row is one text, from its start."""
+
+    documents: jax.Array | None = None  # for each token, the position at which its own starts
+    caches: list[LayerCache] | None = None  # what each layer keeps of the tokens before these
+    positions: jax.Array | None = None  # of each token, if it follows those in the caches
+
+    def positions_of(self, tokens: jax.Array) -> jax.Array:
+        return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
+
+
 class Decoder(nnx.Module):
     """A family defines `features`; the logits and the loss follow from it."""
 
@@ -69,30 +84,53 @@ class Decoder(nnx.Module):
         head = {} if self.config.tied else {"lm_head/kernel": (width, vocabulary)}
         return {"embed/embedding": (vocabulary, width), **head}
 
-    def features(
-        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
-    ) -> jax.Array:
+    def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
         """The last, normalized hidden state: `[batch, seq] -> [batch, seq, width]`."""
         raise NotImplementedError
 
     def __call__(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Logits: `[batch, seq] -> [batch, seq, vocabulary]`. A `key` turns dropout on."""
-        return self.padded_logits(tokens, key)[..., : self.config.vocabulary]
+        x = self.features(_checked(tokens), key, Reading())
+        return self.padded_logits(x)[..., : self.config.vocabulary]
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The start of the residual stream. A token outside the vocabulary gives NaN."""
-        x = ops.embed(jnp.asarray(self.embed.embedding[...]), tokens)
-        x = jshard.constrain(jshard.constrain(x, "hidden"), "residual")
+        x = look_up(jnp.asarray(self.embed.embedding[...]), tokens)
         is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
         return jnp.where(is_known[..., None], x, jnp.nan)
 
-    def padded_logits(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
-        x = self.features(_checked(tokens), key)
+    def run_blocks(self, block: Callable[[Any, Any, Attend], Any], x: Any, reading: Reading) -> Any:
+        """`x = block(layer, x, attend)` for each layer. A random key in `x` couples its rows."""
+        if reading.caches:
+
+            def cached(pair: Any, x: Any) -> Any:
+                layer, cache = pair
+                return block(layer, x, functools.partial(cache.attend, positions=reading.positions))
+
+            pairs = list(zip(self.layers, reading.caches, strict=True))
+            return jshard.run_layers(cached, pairs, x, remat="none", trace_once=True)
+
+        def whole(layer: Any, rows: Any) -> Any:
+            x, documents = rows
+            attend = functools.partial(ops.causal_attention, documents=documents)
+            return block(layer, x, attend), documents
+
+        rows, is_apart = (x, reading.documents), len(jax.tree.leaves(x)) == 1
+        return jshard.run_layers(
+            whole, self.layers, rows, independent_rows=is_apart, trace_once=True
+        )[0]
+
+    def padded_logits(self, x: jax.Array) -> jax.Array:
         if self.config.tied:
-            return jshard.constrain(
-                jnp.einsum("btd,vd->btv", x, self.embed.embedding[...]), "logits"
-            )
-        return jshard.constrain(self.lm_head(x), "logits")
+            return project_to_logits(x, self.embed.embedding[...].T)
+        return jshard.constrain(widen(x, self.lm_head)[0], "logits")
+
+    def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        vocabulary, is_tied = self.config.vocabulary, self.config.tied
+        if not is_tied and not are_dense(self.lm_head):
+            return (cross_entropy(self.padded_logits(x), targets, vocabulary)[0] * weights).sum()
+        head = self.embed.embedding if is_tied else self.lm_head.kernel
+        return head_loss(x, head[...], targets, weights, vocabulary=vocabulary, is_table=is_tied)
 
 
 def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None) -> jshard.Mean:
@@ -117,15 +155,9 @@ def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None)
     # The last token predicts nothing. Keep it if that leaves an even length, which shards.
     length = tokens.shape[1] // 2 * 2
     targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1)))[:, :length] for x in (tokens, mask))
-    x = model.features(
-        tokens[:, :length], key, None if documents is None else documents[:, :length]
-    )
-    config = model.config
-    head = model.embed.embedding if config.tied else model.lm_head.kernel
-    total = head_loss(
-        x, head[...], targets, weights, vocabulary=config.vocabulary, is_table=config.tied
-    )
-    return jshard.Mean(total, weights.sum())
+    reading = Reading(documents=None if documents is None else documents[:, :length])
+    x = model.features(tokens[:, :length], key, reading)
+    return jshard.Mean(model.total_loss(x, targets, weights), weights.sum())
 
 
 def _document_starts(segments: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -136,45 +168,6 @@ def _document_starts(segments: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         )
     is_start = segments != jnp.roll(segments, 1, axis=1)
     return jax.lax.cummax(jnp.where(is_start, jnp.arange(shape[1]), 0), axis=1)
-
-
-def normalize(norm: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """A norm works on the residual stream's layout, and the matmuls after it on their own."""
-    return jshard.constrain(jshard.constrain(norm(x), "residual"), "hidden")
-
-
-def add(x: jax.Array, update: jax.Array) -> jax.Array:
-    # The backward pass gathers the update's cotangent once, for both of the matmuls that read it.
-    update = jshard.constrain(constrain_gradient(update.astype(x.dtype), "hidden"), "residual")
-    return jshard.constrain(x + update, "residual")
-
-
-@functools.cache  # A module's attributes are compared whenever two trees are.
-def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
-    return nnx.initializers.normal(0.02 * scale)
-
-
-class Dense(nnx.LinearGeneral):
-    def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
-        dtype = jnp.result_type(x, self.kernel[...])
-        y = jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
-        if self.bias is None:
-            return y
-        # cuBLAS adds a bias inside its kernel only if that is a vector.
-        flat = y.reshape(*y.shape[: -self.bias.ndim], -1)
-        return (flat + self.bias[...].reshape(-1)).reshape(y.shape)
-
-
-def dense(
-    inputs: int | tuple[int, ...],
-    outputs: int | tuple[int, ...],
-    rngs: nnx.Rngs,
-    *,
-    bias: bool = False,
-    scale: float = 1.0,
-) -> Dense:
-    axis = -1 if isinstance(inputs, int) else tuple(range(-len(inputs), 0))
-    return Dense(inputs, outputs, axis=axis, use_bias=bias, kernel_init=normal(scale), rngs=rngs)
 
 
 def _is_token(config: Config) -> jax.Array:

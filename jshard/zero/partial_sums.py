@@ -163,9 +163,11 @@ def _summed_rows(op: Op, rows: Rows, shards: int) -> Sequence[int | None] | None
                 return (dim,)
     elif op.name == "scatter-add":
         numbers = op.params["dimension_numbers"]
-        is_lookup = not numbers.operand_batching_dims and 0 not in numbers.update_window_dims
-        if is_lookup and len(op.inputs[1].shape) > 1 and holds_rows(1, 0):
-            return None, 0, 0
+        indices, updates = op.inputs[1:]
+        places = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
+        for dim, place in zip(range(len(indices.shape) - 1), places, strict=True):
+            if holds_rows(1, dim) and dim not in numbers.scatter_indices_batching_dims:
+                return None, dim, place
     return None
 
 

@@ -1,7 +1,6 @@
 """GPT-2: learned positions, LayerNorm, multi-head attention and a GELU MLP."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,8 @@ from flax import nnx
 
 import jshard
 from jshard import ops
-from jshard.models.decoder import Config, Decoder, add, dense, normal, normalize
+from jshard.models.decoder import Attend, Config, Decoder, Reading
+from jshard.models.projections import add, dense, narrow, normal, widen
 
 Carry = tuple[jax.Array, jax.Array | None]  # the residual stream, and dropout's key
 
@@ -72,8 +72,8 @@ class Attention(nnx.Module):
         self.v = dense(c.width, heads, rngs, bias=True)
         self.o = dense(heads, c.width, rngs, bias=True, scale=(2 * c.layers) ** -0.5)
 
-    def __call__(self, x: jax.Array, documents: Any) -> jax.Array:
-        return self.o(ops.causal_attention(self.q(x), self.k(x), self.v(x), documents))
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        return narrow(attend(*widen(x, self.q, self.k, self.v)), self.o)
 
 
 class MLP(nnx.Module):
@@ -84,8 +84,8 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # Left alone, XLA would keep the tanh too, though it is cheaper to compute than to read.
-        x = jax.checkpoint(lambda x: jax.nn.gelu(x, not self.exact_gelu))(self.up(x))
-        return self.down(jshard.constrain(x, "mlp"))
+        x = jax.checkpoint(lambda x: jax.nn.gelu(x, not self.exact_gelu))(*widen(x, self.up))
+        return narrow(jshard.constrain(x, "mlp"), self.down)
 
 
 class Block(nnx.Module):
@@ -96,10 +96,10 @@ class Block(nnx.Module):
         self.mlp_norm = LayerNorm(c, rngs)
         self.mlp = MLP(c, rngs)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None, documents: Any = None) -> Carry:
-        update, key = drop(self.attn(normalize(self.attn_norm, x), documents), key, self.dropout)
+    def __call__(self, x: jax.Array, key: jax.Array | None, attend: Attend) -> Carry:
+        update, key = drop(self.attn(self.attn_norm(x), attend), key, self.dropout)
         x = add(x, update)
-        update, key = drop(self.mlp(normalize(self.mlp_norm, x)), key, self.dropout)
+        update, key = drop(self.mlp(self.mlp_norm(x)), key, self.dropout)
         return add(x, update), key
 
 
@@ -109,23 +109,13 @@ class GPT2(Decoder):
         self.positions = nnx.Embed(config.context, config.width, embedding_init=normal(), rngs=rngs)
         self.norm = LayerNorm(config, rngs)
 
-    def features(
-        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
-    ) -> jax.Array:
-        length = tokens.shape[1]
-        self.config.check_length(length)
+    def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
+        self.config.check_length(tokens.shape[1])
+        starts = jnp.zeros_like(tokens) if reading.documents is None else reading.documents
         # A lookup, not a slice: for a sum over rows, XLA would transpose the whole residual stream.
-        places = jnp.arange(length) - (jnp.zeros_like(tokens) if documents is None else documents)
-        x = self.embed_tokens(tokens) + ops.embed(
-            jnp.asarray(self.positions.embedding[...]), places
-        )
+        table = jnp.asarray(self.positions.embedding[...])
+        x = self.embed_tokens(tokens) + ops.embed(table, reading.positions_of(tokens) - starts)
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
-        (x, _), _ = jshard.run_layers(
-            lambda block, rows: (block(*rows[0], rows[1]), rows[1]),
-            self.layers,
-            (carry, documents),
-            independent_rows=key is None,
-            trace_once=True,
-        )
-        return normalize(self.norm, x)
+        x, _ = self.run_blocks(lambda block, carry, attend: block(*carry, attend), carry, reading)
+        return jshard.constrain(self.norm(x), "residual")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 import jshard
-from jshard import ops
 from jshard.errors import require_count
-from jshard.models.decoder import Config, Decoder, add, dense, normalize
+from jshard.models.decoder import Attend, Config, Decoder, Reading
+from jshard.models.projections import add, dense, narrow, widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +66,9 @@ class Attention(nnx.Module):
         self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs)
         self.o = dense((c.heads, c.head_dim), c.width, rngs, scale=(2 * c.layers) ** -0.5)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, documents: Any) -> jax.Array:
-        q, k, v = rotate(self.q(x), cos, sin), rotate(self.k(x), cos, sin), self.v(x)
-        return self.o(ops.causal_attention(q, k, v, documents))
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        q, k, v = widen(x, self.q, self.k, self.v)
+        return narrow(attend(rotate(q, cos, sin), rotate(k, cos, sin), v), self.o)
 
 
 class SwiGLU(nnx.Module):
@@ -79,7 +78,8 @@ class SwiGLU(nnx.Module):
         self.down = dense(c.mlp_width, c.width, rngs, scale=(2 * c.layers) ** -0.5)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(jshard.constrain(jax.nn.silu(self.gate(x)) * self.up(x), "mlp"))
+        gate, up = widen(x, self.gate, self.up)
+        return narrow(jshard.constrain(jax.nn.silu(gate) * up, "mlp"), self.down)
 
 
 class Block(nnx.Module):
@@ -89,11 +89,9 @@ class Block(nnx.Module):
         self.mlp_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
         self.mlp = SwiGLU(c, rngs)
 
-    def __call__(
-        self, x: jax.Array, cos: jax.Array, sin: jax.Array, documents: Any = None
-    ) -> jax.Array:
-        x = add(x, self.attn(normalize(self.attn_norm, x), cos, sin, documents))
-        return add(x, self.mlp(normalize(self.mlp_norm, x)))
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        x = add(x, self.attn(self.attn_norm(x), cos, sin, attend))
+        return add(x, self.mlp(self.mlp_norm(x)))
 
 
 class Llama(Decoder):
@@ -101,17 +99,9 @@ class Llama(Decoder):
         super().__init__(config, Block, rngs, scan)
         self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
 
-    def features(
-        self, tokens: jax.Array, key: jax.Array | None, documents: jax.Array | None = None
-    ) -> jax.Array:
-        angles = jnp.arange(tokens.shape[1])[:, None, None] * rope_frequencies(self.config)
+    def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
+        angles = reading.positions_of(tokens)[..., None, None] * rope_frequencies(self.config)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         x = jshard.constrain(self.embed_tokens(tokens), "residual")
-        x, _ = jshard.run_layers(
-            lambda block, rows: (block(rows[0], cos, sin, rows[1]), rows[1]),
-            self.layers,
-            (x, documents),
-            independent_rows=True,
-            trace_once=True,
-        )
-        return normalize(self.norm, x)
+        x = self.run_blocks(lambda block, x, attend: block(x, cos, sin, attend), x, reading)
+        return jshard.constrain(self.norm(x), "residual")

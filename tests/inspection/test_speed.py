@@ -33,10 +33,11 @@ def test_llama_1b_fits_42_gib_with_no_whole_logits_and_three_head_matmuls():
     assert not [x for x in instructions if "concatenate" in x.name and x.bytes > 2**22]
 
 
-def test_gpt2_neither_transposes_nor_widens_activations_and_adds_its_biases_inside_cublas():
+def test_gpt2_keeps_its_activations_layout_and_adds_its_biases_inside_cublas():
     found = report(ONE_GPU, model="gpt2", layers=1, batch=32, seq=1024)
-    activations = [a for x in launched(found.hlo) for a in x.arrays if a.size == 32 * 1024 * 768]
-    assert {(a.dtype, a.shape[-1]) for a in activations} == {("bf16", 768), ("bf16", 64)}
+    activations = [a for x in launched(found.hlo) if x.opcode == "fusion" for a in x.arrays]
+    kinds = {(a.dtype, a.shape[-1]) for a in activations if a.size == 32 * 1024 * 768}
+    assert kinds == {("bf16", 768)}
     assert len(re.findall(r'"epilogue":"BIAS', found.hlo)) == 6
 
 

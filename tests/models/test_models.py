@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -155,3 +156,15 @@ def test_packed_documents_lose_what_they_would_alone(preset):
     alone = jax.jit(loss)(params, {"tokens": tokens.reshape(12, 4)})
     assert packed.count == alone.count
     assert float(packed) == pytest.approx(float(alone), abs=1e-5)
+
+
+def test_a_module_put_in_a_projections_place_is_called_on_either_path():
+    class Silent(nnx.Module):
+        def __call__(self, x):
+            return jnp.zeros((*x.shape[:2], 256))
+
+    params = create("llama-tiny", layers=1)
+    params.lm_head = Silent()
+    plan = jshard.make_plan(params, jshard.make_mesh(model=8), rules(params))
+    found = jax.jit(jshard.apply(jshard.manual.by_hand(loss), plan))(params, token_batches(9)[0])
+    assert float(found) == pytest.approx(math.log(256), abs=1e-4)

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jshard
+import jshard.manual
 import jshard.models
 from tests.helpers import assert_close, plain_run, sharded_run, share, token_batches
 
@@ -36,12 +37,12 @@ def expected(preset, scan):
     return plain_run(jshard.models.loss, model(preset, scan), SGD, BATCHES)
 
 
-def check(preset, mesh, scan=False, **options):
+def check(preset, mesh, scan=False, loss=jshard.models.loss, **options):
     params = model(preset, scan)
     plan = jshard.make_plan(
         params, jshard.make_mesh(**mesh), jshard.models.rules(params), **options
     )
-    losses, state = sharded_run(jshard.models.loss, params, SGD, BATCHES, plan)
+    losses, state = sharded_run(loss, params, SGD, BATCHES, plan)
     expected_losses, expected_params = expected(preset, scan)
     np.testing.assert_allclose(losses, expected_losses, atol=1e-5, rtol=0)
     assert_close(state.params, expected_params, atol=1e-5)
@@ -74,6 +75,19 @@ def test_each_stage_on_each_mesh(preset, mesh, zero, capfd):
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_scanned_layers(preset, mesh, options):
     check(preset, MESHES[mesh], scan=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("preset", "mesh", "options"),
+    [
+        ("llama-tiny", "1x8", {"zero": 0}),
+        ("llama-tiny", "4x2", {"zero": 3, "scan": True}),
+        ("gpt2-tiny", "2x2x2", {"zero": 1, "microbatches": 2}),
+        ("gpt2-tiny", "4x2", {"zero": 2, "overrides": {"@residual": P("data", None, None)}}),
+    ],
+)
+def test_tensor_parallelism_by_hand(preset, mesh, options):
+    check(preset, MESHES[mesh], loss=jshard.manual.by_hand(jshard.models.loss), **options)
 
 
 @pytest.mark.parametrize("remat", ["matmuls", "full"])

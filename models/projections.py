@@ -1,0 +1,96 @@
+"""A block's matmuls and its residual stream, split by the compiler or by hand."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jshard
+from jshard import manual, ops
+from jshard.activations import constrain_gradient
+from jshard.manual.switch import is_sequence_parallel, manual_group
+
+
+@functools.cache  # A module's attributes are compared whenever two trees are.
+def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
+    return nnx.initializers.normal(0.02 * scale)
+
+
+class Dense(nnx.LinearGeneral):
+    def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
+        dtype = jnp.result_type(x, self.kernel[...])
+        y = jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
+        return _biased(y, None if self.bias is None else self.bias[...])
+
+
+def dense(
+    inputs: int | tuple[int, ...],
+    outputs: int | tuple[int, ...],
+    rngs: nnx.Rngs,
+    *,
+    bias: bool = False,
+    scale: float = 1.0,
+) -> Dense:
+    axis = -1 if isinstance(inputs, int) else tuple(range(-len(inputs), 0))
+    return Dense(inputs, outputs, axis=axis, use_bias=bias, kernel_init=normal(scale), rngs=rngs)
+
+
+def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return y
+    # cuBLAS adds a bias inside its kernel only if that is a vector.
+    return (y.reshape(*y.shape[: -bias.ndim], -1) + bias.reshape(-1)).reshape(y.shape)
+
+
+def are_dense(*layers: object) -> bool:
+    """A module that a user has put in a projection's place is called, on either path."""
+    return all(type(layer) is Dense for layer in layers)
+
+
+def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
+    """Column-parallel projections of the residual stream. The first has the most heads."""
+    x = jshard.constrain(x, "residual")
+    group = manual_group(layers[0].out_features[0]) if are_dense(*layers) else None
+    if group is None:
+        x = jshard.constrain(x, "hidden")
+        return [layer(x) for layer in layers]
+
+    # With fewer KV heads than devices, each device computes those that its queries read.
+    enough = functools.partial(ops.repeat_to_divide, shards=group.size)
+    kernels = [enough(layer.kernel[...], 1) for layer in layers]
+    biases = [None if layer.bias is None else enough(layer.bias[...], 0) for layer in layers]
+    ys = manual.column_parallel(x, kernels, sequence_parallel=is_sequence_parallel(group, x.shape))
+    return list(map(_biased, ys, biases))
+
+
+def narrow(x: jax.Array, layer: Dense) -> jax.Array:
+    """A row-parallel projection, back to the residual stream."""
+    group = manual_group(layer.in_features[0]) if are_dense(layer) else None
+    if group is None:
+        # The backward pass gathers the cotangent once, for both of the matmuls that read it.
+        return jshard.constrain(constrain_gradient(layer(x), "hidden"), "residual")
+    is_split = is_sequence_parallel(group, (*x.shape[:2], *layer.out_features))
+    y = manual.row_parallel(x, layer.kernel[...], sequence_parallel=is_split)
+    return _biased(y, None if layer.bias is None else layer.bias[...])
+
+
+def add(x: jax.Array, update: jax.Array) -> jax.Array:
+    return jshard.constrain(x + update.astype(x.dtype), "residual")
+
+
+def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The start of the residual stream."""
+    if group := manual_group(len(table)):
+        is_split = is_sequence_parallel(group, (*tokens.shape, table.shape[1]))
+        return manual.vocab_parallel_embed(table, tokens, sequence_parallel=is_split)
+    return jshard.constrain(jshard.constrain(ops.embed(table, tokens), "hidden"), "residual")
+
+
+def project_to_logits(x: jax.Array, head: jax.Array) -> jax.Array:
+    """`head` is `[width, padded vocabulary]`."""
+    if group := manual_group(head.shape[1]):
+        is_split = is_sequence_parallel(group, x.shape)
+        return manual.column_parallel(x, head, sequence_parallel=is_split)
+    return jshard.constrain(jshard.constrain(x, "hidden") @ head, "logits")
