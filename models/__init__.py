@@ -2,6 +2,7 @@
 
 from jshard.models.decoder import loss
 from jshard.models.families import PRESETS, create, rules
+from jshard.models.generation.generate import generate
 from jshard.models.hub import load
 
-__all__ = ["PRESETS", "create", "load", "loss", "rules"]
+__all__ = ["PRESETS", "create", "generate", "load", "loss", "rules"]

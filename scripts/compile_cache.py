@@ -2,15 +2,20 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from typer import Option
 
 from jshard import ShardingError
 from jshard.scripts.progress import log
 
 DEFAULT_FOLDER = "~/.cache/jshard"
+CompileCache = Annotated[
+    str | None,
+    Option(metavar="DIR|off", help=f"Keep compiled steps. Default on a GPU: {DEFAULT_FOLDER}."),
+]
 
 
 def _is_set() -> bool:

@@ -8,6 +8,7 @@ import typer
 from jshard import ShardingError
 from jshard.scripts.bench.command import bench_command
 from jshard.scripts.flags import with_flags
+from jshard.scripts.generate import generate_command
 from jshard.scripts.inspect import inspect_command
 from jshard.scripts.plan import plan_command
 from jshard.scripts.train import train_command
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command("train")(with_flags(train_command))
 app.command("plan")(with_flags(plan_command))
 app.command("inspect")(with_flags(inspect_command))
+app.command("generate")(with_flags(generate_command))
 app.command("bench")(with_flags(bench_command))
 
 

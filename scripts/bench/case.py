@@ -20,6 +20,7 @@ class Case:
     flags: dict[str, Any]  # of JobFlags
     steps: int = 20
     is_baseline: bool = False
+    tp: str = "compiler"
 
     @property
     def devices(self) -> int:
@@ -44,6 +45,11 @@ class Row:
     step_ms_p90: float | None = None
     tokens_per_s: float | None = None  # over all devices
     mfu: float | None = None
+    prefill_ms: float | None = None
+    read_bytes_per_s: float | None = None  # of weights and cache, by one device while decoding
+    weight_bytes_per_s: float | None = None  # of weights alone
+    copy_bytes_per_s: float | None = None  # what a plain copy reads and writes, in this process
+    copy_share: float | None = None  # the weights' rate over the best such copy of its part
     peak_bytes: int | None = None  # on the fullest device; on a CPU, of the process
     compile_s: float | None = None  # tracing, compiling and one step, with empty caches
     start_s: float | None = None  # a whole command that takes one step

@@ -7,6 +7,7 @@ import sysconfig
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,6 +52,15 @@ def weights(plan: jshard.Plan) -> Iterator[tuple[str, np.ndarray]]:
             yield p.path, np.stack([draw(path, p.shape[1:]) for path in paths])
         else:
             yield p.path, draw(p.path, p.shape)
+
+
+def placed_weights(plan: jshard.Plan, dtype: Any = np.float32) -> PyTree:
+    """`weights` as the plan's model, in its shards."""
+    arrays = []
+    for (_, x), sharding in zip(weights(plan), jax.tree.leaves(plan.shardings), strict=True):
+        read = x.astype(dtype, copy=False).__getitem__
+        arrays.append(jax.make_array_from_callback(x.shape, sharding, read))
+    return plan.structure.unflatten(arrays)
 
 
 def text_batches(

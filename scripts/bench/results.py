@@ -1,12 +1,15 @@
 """What follows from the rows' times and losses, and the table that shows them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jshard.scripts.bench.case import Row
+from jshard.scripts.bench.timing import NEW_TOKENS
+from jshard.scripts.job import Job
 from jshard.text import format_bytes, format_table, printable
 
 MFU_CONVENTION = (
@@ -18,22 +21,38 @@ _LOSS_WINDOW = 20
 
 def with_rates(row: Row, peak_flops: float | None) -> Row:
     """`peak_flops` is one device's."""
-    if row.step_ms is None or row.status != "ok" or row.tokens_per_s:
+    if row.step_ms is None or row.status != "ok":
         return row
-    job = row.case.outline()
-    rate = job.batch * job.seq / row.step_ms * 1e3
-    is_half = job.plan.compute_dtype.itemsize == 2
-    peak = peak_flops * row.case.devices if peak_flops and is_half else None
-    return dataclasses.replace(
-        row, tokens_per_s=rate, mfu=peak and rate * job.flops_per_token / peak
-    )
+    job, steps_per_s = row.case.outline(), 1e3 / row.step_ms
+    if row.prefill_ms:
+        weights, cache = (size * steps_per_s / row.case.devices for size in _bytes_a_token(job))
+        rates: Any = {"weight_bytes_per_s": weights, "read_bytes_per_s": weights + cache}
+        return dataclasses.replace(row, tokens_per_s=job.batch * steps_per_s, **rates)
+    rate, mfu = job.batch * job.seq * steps_per_s, None
+    if peak_flops and job.plan.compute_dtype.itemsize == 2 and row.case.contender != "forward":
+        mfu = rate * job.flops_per_token / (peak_flops * row.case.devices)
+    return dataclasses.replace(row, tokens_per_s=rate, mfu=mfu)
+
+
+def _bytes_a_token(job: Job) -> tuple[float, float]:
+    """What a step of decoding must read: the weights but for lookups, and the cache's live part."""
+    config: Any = job.config
+    lookups = ("positions/",) if config.tied else ("positions/", "embed/")
+    weights = sum(math.prod(p.shape) for p in job.plan.placements if not p.path.startswith(lookups))
+    slot = 2 * config.layers * getattr(config, "kv_heads", config.heads) * config.head_dim
+    itemsize = job.plan.compute_dtype.itemsize
+    return weights * itemsize, job.batch * (job.seq + NEW_TOKENS / 2) * slot * itemsize
 
 
 def compared(rows: Sequence[Row]) -> list[Row]:
     """Each row against the fastest baseline of its part. If one of those failed, against none."""
 
     def compare(row: Row) -> Row:
-        baselines = [x for x in rows if x.case.part == row.case.part and x.case.is_baseline]
+        part = [x for x in rows if x.case.part == row.case.part]
+        if row.weight_bytes_per_s:
+            best_copy = max(x.copy_bytes_per_s or 0 for x in part)
+            row = dataclasses.replace(row, copy_share=row.weight_bytes_per_s / best_copy)
+        baselines = [x for x in part if x.case.is_baseline]
         if not baselines or not all(x.tokens_per_s for x in [row, *baselines]):
             return row
         best: Any = max(baselines, key=lambda x: x.tokens_per_s or 0)
@@ -66,6 +85,9 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "tokens/s": _shown("tokens_per_s", "{:,.0f}"),
     "ratio": _shown("speedup", "{:.2f}x"),
     "MFU": _shown("mfu", "{:.1%}"),
+    "prefill, ms": _shown("prefill_ms", "{:.1f}"),
+    "read, GB/s": _shown("read_bytes_per_s", lambda rate: f"{rate / 1e9:,.1f}"),
+    "weights / copy": _shown("copy_share", "{:.0%}"),
     "memory": _shown("peak_bytes", format_bytes),
     "compile, s": _shown("compile_s", "{:.0f}"),
     "start, s": _shown("start_s", "{:.1f}"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jshard.models.generation.programs import TP_PATHS
 from jshard.scripts.bench.case import Case
 
 Flags = dict[str, Any]
@@ -72,8 +73,26 @@ def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
         yield case("meshes", f"replica=2,data={devices // 2}", 3)
 
 
+def _generation(devices: int, on_cpu: bool) -> Iterator[Case]:
+    """TorchBench's tensor-parallel forward pass, then decoding on one device and on all."""
+    model = {"model": "llama-tiny" if on_cpu else "llama2-7b", "zero": 0}
+    everything = {**model, "mesh": f"data=1,model={devices}"}
+    for tp in TP_PATHS:
+        flags = {**everything, "batch": 1, "seq": 10, "dtype": "float16"}
+        yield Case("forward", tp, "forward", flags, 100, is_baseline=tp == "compiler", tp=tp)
+    for batch in (1, 32):
+        work = {"batch": batch, "seq": 128, "dtype": "float32" if on_cpu else "bfloat16"}
+        part, alone = f"batch-{batch}", {**model, **_ONE_DEVICE, **work}
+        yield Case(part, "jshard", "decode", alone, steps=5)
+        yield Case(part, "PyTorch", "torch-decode", alone, steps=5, is_baseline=True)
+        for tp in TP_PATHS if devices > 1 else ():
+            name = f"jshard on {devices}, {tp}"
+            yield Case(part, name, "decode", {**everything, **work}, steps=5, tp=tp)
+
+
 SUITES: dict[str, Callable[[int, bool], Iterator[Case]]] = {
     "gpu": _gpu,
     "layouts": _layouts,
+    "generation": _generation,
     "cpu": _cpu,
 }

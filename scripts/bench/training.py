@@ -11,27 +11,24 @@ import jax
 import numpy as np
 
 import jshard
-from jshard.hardware import find_hardware
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
+from jshard.scripts.bench.jobs import absent_job, attached_job, predicted
 from jshard.scripts.bench.peers import jax_train
-from jshard.scripts.bench.timing import jax_peak_bytes, time_training
-from jshard.scripts.devices import attached_mesh, compilable_mesh
+from jshard.scripts.bench.timing import Step, jax_peak_bytes, time_training
+from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job
+from jshard.scripts.job import Job
 
 
 def measure_jshard(case: Case, folder: Path) -> dict[str, Any]:
-    flags = JobFlags(**case.flags)
-    step = jshard_step(make_job(flags, attached_mesh(flags)))
+    step = jshard_step(attached_job(case))
     return {**time_training(step, np.load(folder / "tokens.npy")), "peak_bytes": jax_peak_bytes()}
 
 
-def jshard_step(job: Job) -> Callable[[np.ndarray], Callable[[], float]]:
+def jshard_step(job: Job) -> Step:
     plan, tx = job.plan, inputs.optimizer()
-    placed = zip(inputs.weights(plan), jax.tree.leaves(plan.shardings), strict=True)
-    params = plan.structure.unflatten([jax.device_put(x, to) for (_, x), to in placed])
-    state, jitted = jshard.init_state(params, tx, plan), job.jitted_step(tx)
+    state, jitted = jshard.init_state(inputs.placed_weights(plan), tx, plan), job.jitted_step(tx)
 
     def step(tokens: np.ndarray) -> Callable[[], float]:
         nonlocal state
@@ -47,7 +44,7 @@ def measure_jax(case: Case, folder: Path) -> dict[str, Any]:
     return {**time_training(step, np.load(folder / "tokens.npy")), "peak_bytes": jax_peak_bytes()}
 
 
-def jax_step(job: Job) -> Callable[[np.ndarray], Callable[[], float]]:
+def jax_step(job: Job) -> Step:
     tx, on_gpu = inputs.optimizer(), jax.default_backend() == "gpu"
     params = {path: jax.device_put(jax_train.flat(path, x)) for path, x in inputs.weights(job.plan)}
     state = params, tx.init(params)
@@ -71,13 +68,13 @@ def measure_start(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def predict_jshard(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    job, tx = _absent_job(case, cluster), inputs.optimizer()
+    job, tx = absent_job(case, cluster), inputs.optimizer()
     state = jshard.abstract_state(job.create, tx, job.plan)
-    return _predicted(job.jitted_step(tx), state, job.batch_shapes)
+    return predicted(jshard.inspect(job.jitted_step(tx), state, job.batch_shapes))
 
 
 def predict_jax(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    job, tx = _absent_job(case, cluster), inputs.optimizer()
+    job, tx = absent_job(case, cluster), inputs.optimizer()
     shapes = {p.path: jax.ShapeDtypeStruct(p.shape, p.dtype) for p in job.plan.placements}
     params = jax.eval_shape(lambda x: {path: jax_train.flat(path, x[path]) for path in x}, shapes)
     tokens = job.batch_shapes["tokens"]
@@ -85,19 +82,4 @@ def predict_jax(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
         lambda x: x.update(sharding=tokens.sharding), (params, jax.eval_shape(tx.init, params))
     )
     step = jax_train.make_step(job.config, tx, job.plan.compute_dtype, on_gpu=True)
-    return _predicted(step, state, tokens)
-
-
-def _absent_job(case: Case, cluster: ClusterFlags) -> Job:
-    flags, hardware = JobFlags(**case.flags), find_hardware(cluster.hardware or "h100")
-    return make_job(flags, compilable_mesh(flags, cluster, hardware))
-
-
-def _predicted(step: Any, *args: Any) -> dict[str, Any]:
-    report = jshard.inspect(step, *args)
-    return {
-        "status": "ok" if report.fits else "out of memory",
-        "step_ms": report.step_ms,
-        "peak_bytes": report.peak_bytes,
-        "notes": {"compute_ms": report.compute_ms, "exposed_ms": report.exposed_ms},
-    }
+    return predicted(jshard.inspect(step, state, tokens))

@@ -19,8 +19,16 @@ CONTENDERS = {
     "jax": "training:measure_jax",
     "torch": "peers.torch_train:measure",
     "start": "training:measure_start",
+    "forward": "decoding:measure_forward",
+    "decode": "decoding:measure_decode",
+    "torch-decode": "peers.torch_decode:measure",
 }
-PREDICTORS = {"jshard": "training:predict_jshard", "jax": "training:predict_jax"}
+PREDICTORS = {
+    "jshard": "training:predict_jshard",
+    "jax": "training:predict_jax",
+    "forward": "decoding:predict_forward",
+    "decode": "decoding:predict_decode",
+}
 
 
 def _attached(cpu_devices: int | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -62,6 +63,19 @@ def test_a_failed_peer_is_a_row_and_flatters_nobody(tmp_path):
     assert r"No\x1b[2J room." in text
     save_plot("$ a \\ title $", rows, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_decoding_counts_the_weights_read_against_the_best_copy():
+    ours, theirs = [case for case in SUITES["generation"](1, False) if case.part == "batch-1"]
+    rows = [
+        Row(ours, step_ms=5, prefill_ms=9, copy_bytes_per_s=2e12),
+        Row(theirs, step_ms=10, prefill_ms=9, copy_bytes_per_s=3e12),
+    ]
+    ours, _ = results.compared([results.with_rates(row, 989.4e12) for row in rows])
+    weights = 2 * (6_738_415_616 - 32_000 * 4096)
+    assert (ours.tokens_per_s, ours.speedup, ours.mfu) == (200, 2, None)
+    assert ours.copy_share == pytest.approx(200 * weights / 3e12)
+    assert ours.read_bytes_per_s == pytest.approx(200 * (weights + 192 * 2**19))
 
 
 def test_the_loss_gap_sees_a_drift_and_not_noise():
@@ -154,3 +168,17 @@ def test_the_cpu_suite(tmp_path):
     assert json.loads((tmp_path / "cpu-2.json").read_text()) == record
     assert (tmp_path / "cpu-2.png").exists()
     assert (tmp_path / "cpu-1.json").read_text() == "earlier"
+
+
+@pytest.mark.slow
+def test_the_generation_suite_on_two_devices(tmp_path):
+    small = ("--cpu-devices", 2, "--layers", 1, "--steps", 1, "--out", tmp_path)
+    result = bench("--suite", "generation", "--part", "forward", *small)
+    assert re.search(r"forward +compiler +ok .*\nforward +manual +ok ", result.stdout), (
+        result.stdout
+    )
+
+    np.save(tmp_path / "tokens.npy", inputs.text_batches(None, 5, 2, 8, vocabulary=256))
+    flags = {**TINY, "mesh": "data=1,model=2", "cpu_devices": 2, "layers": 1, "zero": 0}
+    row = runner.run_case(Case("", "", "decode", flags, tp="manual"), None, tmp_path, 900)
+    assert None not in (row.step_ms, row.prefill_ms, row.copy_bytes_per_s), row.error

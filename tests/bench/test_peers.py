@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jshard
-from jshard.scripts.bench import inputs, training
+from jshard.scripts.bench import decoding, inputs, timing, training
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import make_job
 
@@ -52,3 +52,24 @@ def test_pytorch(model):
     # The same graphs, without waiting for a C++ compiler. The cpu suite's test does wait.
     step = make_step(job(model), "cpu", functools.partial(torch.compile, backend="aot_eager"))
     np.testing.assert_allclose(losses(step), expected(model), atol=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("model", FAMILIES)
+def test_the_pytorch_decoder_writes_the_same_tokens(model, monkeypatch):
+    import torch
+
+    from jshard.scripts.bench.peers.torch_decode import make_decoder
+
+    def lively(plan, weights=inputs.weights):
+        return ((path, x * (8 if path.endswith("kernel") else 1)) for path, x in weights(plan))
+
+    monkeypatch.setattr(inputs, "weights", lively)
+    ours = decoding.jshard_decoder(job(model), "compiler")
+    theirs = make_decoder(job(model), "cpu", functools.partial(torch.compile, backend="eager"))
+    for prompts in TOKENS[:2]:
+        found, expected = (np.concatenate(list(decode(prompts))) for decode in (ours, theirs))
+        assert found.shape == (timing.NEW_TOKENS, 2)
+        assert len(np.unique(found)) > 10
+        np.testing.assert_array_equal(found, expected)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from jshard.models.tokenizer import load_encoder
 pytestmark = pytest.mark.hub
 
 TEXT = "A mesh is a grid of devices. Each weight is split over some of its axes, and not the rest."
+PROMPTS = [TEXT, "日本の首都は"]
 
 
 def reference(source, tokens):
@@ -90,3 +93,30 @@ def test_checkpoints_that_transformers_wrote(tmp_path, family, settings):
         torch.nn.init.normal_(parameter, std=0.3)
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert_agrees(tmp_path, np.random.default_rng(0).integers(0, 100, (2, 48)), 1e-4)
+
+
+@functools.cache
+def greedy_reference(name):
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    texts = []
+    for prompt in PROMPTS:
+        given = tokenizer(prompt, return_tensors="pt")
+        [tokens] = model.generate(**given, do_sample=False, max_new_tokens=17)
+        texts.append(tokenizer.decode(tokens[given.input_ids.shape[1] :], skip_special_tokens=True))
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("name", "shards"), [("HuggingFaceTB/SmolLM2-135M", 3), ("openai-community/gpt2", 4)]
+)
+def test_greedy_text_on_one_device_and_on_both_paths(name, shards):
+    model = jshard.models.load(name)
+    mesh = jshard.make_mesh(model=shards, devices=jax.devices()[:shards])
+    plan = jshard.make_plan(model, mesh, jshard.models.rules(model), zero=0, no_zero="**")
+    for layout, tp in [(None, "compiler"), (plan, "compiler"), (plan, "manual")]:
+        texts = jshard.models.generate(model, PROMPTS, layout, tokenizer=name, max_tokens=17, tp=tp)
+        assert texts == greedy_reference(name), tp

@@ -1,0 +1,59 @@
+"""The host's side of generation: shapes that recur, and a cache that grows with the text."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import jshard
+from jshard.models.decoder import Decoder
+from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
+from jshard.models.generation.sampling import Sampling
+
+_SHORTEST_PREFILL, _FEWEST_SLOTS = 32, 128
+
+
+def prefill_length(tokens: int, context: int) -> int:
+    return min(_power_of_two(max(tokens, _SHORTEST_PREFILL)), context)
+
+
+def slots_for(tokens: int, context: int) -> int:
+    return min(_power_of_two(max(tokens, _FEWEST_SLOTS)), context)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def new_tokens(
+    model: Decoder,
+    plan: jshard.Plan,
+    tp: str,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling,
+) -> Iterator[np.ndarray]:
+    """`count` new tokens for every prompt, as `[steps, prompts]` arrays of a few steps each."""
+    programs, context = programs_for(plan, tp), model.config.context
+    rows = -(-len(prompts) // plan.axes.batch_shards) * plan.axes.batch_shards
+    longest = max(map(len, prompts))
+    padded = np.zeros((rows, prefill_length(longest, context)), np.int32)
+    lengths = np.ones(rows, np.int32)
+    for row, prompt in enumerate(prompts):
+        padded[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+
+    def slots_after(made: int) -> int:
+        return slots_for(longest + min(made + TOKENS_A_CALL, count) - 1, context)
+
+    caches, place = programs.prefill(model, padded, lengths, sampling, slots_after(1))
+    yield np.asarray(place.tokens)[None, : len(prompts)]
+    waiting = None
+    for made in range(1, count, TOKENS_A_CALL):
+        if caches[0].slots < slots_after(made):
+            caches = programs.grow(caches, slots_after(made))
+        caches, place, tokens = programs.decode(model, caches, place, sampling)
+        # Tokens are read only once the next are queued, so that the devices never wait.
+        if waiting is not None:
+            yield np.asarray(waiting)[:, : len(prompts)]
+        waiting = tokens
+    if waiting is not None:
+        yield np.asarray(waiting)[: count - made, : len(prompts)]

@@ -1,0 +1,121 @@
+"""The compiled programs of generation, for one plan and one path of tensor parallelism."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+import jshard
+from jshard import ShardingError, manual
+from jshard.models.cache import LayerCache
+from jshard.models.decoder import Decoder, Reading
+from jshard.models.generation.sampling import Sampling
+from jshard.scope import following
+from jshard.trees import PyTree
+
+TP_PATHS = ("compiler", "manual")
+# A loop of known length runs with no word to the host, which hears of its tokens all at once.
+TOKENS_A_CALL = 8
+
+
+class Place(NamedTuple):
+    """Where each row has got to."""
+
+    tokens: jax.Array  # the newest, which no cache holds yet
+    positions: jax.Array  # theirs
+    made: jax.Array  # how many new tokens each row has
+
+
+class Programs:
+    """They take the model as `weights_for_generation` gives it."""
+
+    def __init__(self, plan: jshard.Plan, tp: str) -> None:
+        if tp not in TP_PATHS:
+            raise ShardingError(f"tp={tp!r} is not one of {', '.join(TP_PATHS)}.")
+        self._plan, self._is_manual = plan, tp == "manual"
+        self.forward = self._jit(self._forward)
+        self.prefill = self._jit(self._prefill, static_argnums=4)
+        self.decode = self._jit(self._decode, donate_argnums=1)
+        self.grow = self._jit(self._grow, static_argnums=1)
+
+    def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        @functools.wraps(function)
+        def planned(*args: Any) -> Any:
+            with following(self._plan):
+                return (manual.by_hand(function) if self._is_manual else function)(*args)
+
+        return jax.jit(planned, compiler_options=generation_options(self._plan), **options)
+
+    def _forward(self, model: Decoder, tokens: jax.Array) -> jax.Array:
+        return model(tokens)
+
+    def _prefill(
+        self, model: Decoder, prompts: jax.Array, lengths: jax.Array, sampling: Sampling, slots: int
+    ) -> tuple[list[LayerCache], Place]:
+        """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
+        caches = [LayerCache.empty() for _ in range(model.config.layers)]
+        x = model.features(prompts, None, Reading(caches=caches))
+        is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
+        last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
+        return self._grow(caches, slots), self._advance(model, last, lengths, 0, sampling)
+
+    def _decode(
+        self, model: Decoder, caches: list[LayerCache], place: Place, sampling: Sampling
+    ) -> tuple[list[LayerCache], Place, jax.Array]:
+        def turn(carry: Any, _: None) -> tuple[Any, jax.Array]:
+            caches, (tokens, positions, made) = carry
+            reading = Reading(caches=caches, positions=positions[:, None])
+            x = model.features(tokens[:, None], None, reading)
+            place = self._advance(model, x, positions + 1, made, sampling)
+            return (caches, place), place.tokens
+
+        (caches, place), tokens = jax.lax.scan(turn, (caches, place), length=TOKENS_A_CALL)
+        return caches, place, self._everywhere(tokens)
+
+    def _advance(
+        self, model: Decoder, x: jax.Array, positions: jax.Array, made: Any, sampling: Sampling
+    ) -> Place:
+        logits = self._everywhere(model.padded_logits(x))[:, 0, : model.config.vocabulary]
+        made = jnp.asarray(made, jnp.int32)
+        return self._everywhere(Place(sampling.pick(logits, made), positions, made + 1))
+
+    def _grow(self, caches: list[LayerCache], slots: int) -> list[LayerCache]:
+        return [cache.with_slots(slots) for cache in caches]
+
+    def _everywhere(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: self._plan.axes.pin(x, PartitionSpec()), tree)
+
+
+@functools.lru_cache(maxsize=16)
+def programs_for(plan: jshard.Plan, tp: str) -> Programs:
+    return Programs(plan, tp)
+
+
+def generation_options(plan: jshard.Plan) -> dict[str, Any]:
+    """To merge the matmuls that read one input, XLA would copy their weights for every token."""
+    return {"xla_gpu_dot_merger_threshold_mb": 0} if plan.axes.device.platform == "gpu" else {}
+
+
+def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:
+    """Cast, gathered and unstacked once, and not for each token. Arrays so already are not copied.
+
+    Given shapes, it gives shapes.
+    """
+    leaves = []
+    for x, placement in zip(plan.flatten(model), plan.placements, strict=True):
+        is_cast = plan.compute_dtype is not None and jnp.issubdtype(x.dtype, jnp.floating)
+        dtype, used = plan.compute_dtype if is_cast else x.dtype, plan.axes.sharding(placement.used)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=used))
+        else:
+            leaves.append(jax.device_put(x if x.dtype == dtype else x.astype(dtype), used))
+    placed = jax.tree.unflatten(jax.tree.structure(model), leaves)
+    if not isinstance(placed.layers, nnx.List):
+        stacks, structure = jax.tree.flatten(placed.layers)
+        layers = zip(*map(jnp.unstack, stacks), strict=True)
+        placed.layers = nnx.List([jax.tree.unflatten(structure, layer) for layer in layers])
+    return placed

@@ -1,0 +1,29 @@
+"""A case as a job: on the devices that are here, or on GPUs that are not."""
+
+from typing import Any
+
+import jshard
+from jshard.hardware import find_hardware
+from jshard.scripts.bench.case import Case
+from jshard.scripts.devices import attached_mesh, compilable_mesh
+from jshard.scripts.flags import ClusterFlags, JobFlags
+from jshard.scripts.job import Job, make_job
+
+
+def attached_job(case: Case) -> Job:
+    flags = JobFlags(**case.flags)
+    return make_job(flags, attached_mesh(flags))
+
+
+def absent_job(case: Case, cluster: ClusterFlags) -> Job:
+    flags, hardware = JobFlags(**case.flags), find_hardware(cluster.hardware or "h100")
+    return make_job(flags, compilable_mesh(flags, cluster, hardware))
+
+
+def predicted(report: jshard.Report) -> dict[str, Any]:
+    return {
+        "status": "ok" if report.fits else "out of memory",
+        "step_ms": report.step_ms,
+        "peak_bytes": report.peak_bytes,
+        "notes": {"compute_ms": report.compute_ms, "exposed_ms": report.exposed_ms},
+    }

@@ -1,0 +1,63 @@
+"""For `jshard inspect`: generation's programs, and the two paths of tensor parallelism compared."""
+
+import collections
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+import jshard
+from jshard.inspection.collectives import KINDS
+from jshard.models.cache import cache_sharding
+from jshard.models.generation.programs import programs_for, weights_for_generation
+from jshard.models.generation.sampling import Sampling
+from jshard.scope import following
+from jshard.scripts.job import Job
+from jshard.text import format_bytes, format_table
+
+
+def inspect_inference(job: Job, step: str, tp: str) -> jshard.Report:
+    """A "forward" pass, a "prefill", or one call of the "decode" loop with `job.seq` slots."""
+    plan, programs = job.plan, programs_for(job.plan, tp)
+    model = weights_for_generation(jax.eval_shape(job.create), plan)
+    tokens = job.batch_shapes["tokens"]
+    if step == "forward":
+        return jshard.inspect(programs.forward, model, tokens, plan=plan)
+    everywhere = plan.axes.sharding(PartitionSpec())
+    lengths = jax.ShapeDtypeStruct((job.batch,), jnp.int32, sharding=everywhere)
+    if step == "prefill":
+        arguments = model, tokens, lengths, Sampling(), job.seq
+        return jshard.inspect(programs.prefill, *arguments, plan=plan)
+
+    first = jax.ShapeDtypeStruct((job.batch, 1), jnp.int32)
+    caches, place = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
+    with following(plan):
+        caches = jax.tree.map(lambda x: x.update(sharding=cache_sharding(x.shape)), caches)
+    place = jax.tree.map(lambda x: x.update(sharding=everywhere), place)
+    return jshard.inspect(programs.decode, model, caches, place, Sampling(), plan=plan)
+
+
+def format_comparison(reports: Mapping[str, jshard.Report]) -> str:
+    """A column for each report."""
+    counts: dict[str, collections.Counter[str]] = {name: collections.Counter() for name in reports}
+    for name, report in reports.items():
+        for collective in report.collectives:
+            counts[name][collective.kind] += collective.count
+
+    rows = [["memory (compiled)", *(format_bytes(r.peak_bytes) for r in reports.values())]]
+    for kind in KINDS:
+        if any(count[kind] for count in counts.values()):
+            cells = [
+                f"{counts[name][kind]}, {format_bytes(report.received_bytes(kind))}"
+                for name, report in reports.items()
+            ]
+            rows.append([f"{kind}s, received (compiled)", *cells])
+    if all(report.step_ms for report in reports.values()):
+        rows.append(["step (predicted)", *(f"{r.step_ms:.1f} ms" for r in reports.values())])
+        rows.append(["exposed (predicted)", *(f"{r.exposed_ms:.1f} ms" for r in reports.values())])
+        rows.append(["fits", *("yes" if r.fits else "no" for r in reports.values())])
+    rows.append(
+        ["findings", *(", ".join(f.code for f in r.findings) or "none" for r in reports.values())]
+    )
+    return format_table([["", *reports], *rows], right=range(1, 1 + len(reports)))

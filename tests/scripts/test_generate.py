@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from jshard.scripts import generate
+from tests.helpers import python
+from tests.models.checkpoints import TENSORS, write_checkpoint
+
+
+def run(*args):
+    return python("-m", "jshard", "generate", *args)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model that can only say the four tokens that its tokenizer knows."""
+    head = TENSORS["lm_head.weight"].copy()
+    head[2:4], head[4:] = -head[:2], 0
+    return write_checkpoint(tmp_path, {**TENSORS, "lm_head.weight": head})
+
+
+def test_a_folder_streams_the_text_that_a_sharded_batch_gives(folder):
+    common = ("--model", folder, "--max-tokens", 9, "--prompt", "ab c")
+    streamed = run(*common)
+    sharded = run(*common, "--prompt", "b", "--cpu-devices", 4, "--tp", "manual", "--json")
+    assert "model=4" in sharded.stderr
+    result = json.loads(sharded.stdout)
+    assert streamed.stdout == result["text"] + "\n"
+    assert [len(text.split()) for text in result["texts"]] == [9, 9]
+
+
+@pytest.mark.slow
+def test_the_models_end_of_text_stops_it(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1, 2, 3]}')
+    assert json.loads(run("--model", folder, "--prompt", "c", "--json").stdout)["text"] == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--prompt", ""], "The prompt is empty"),
+        (["--prompt", "a", "--stop", "ab"], "is 2 tokens"),
+        (["--prompt", "a", "--model", "llama3-70b", "--layers", 800], "this machine's memory"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_a_message(args, message):
+    result = run(*args)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_models_text_cannot_steer_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    generate._show("é\n\t\x1b[2J")
+    assert capsys.readouterr().out == "é\n\t\\x1b[2J"
