@@ -27,10 +27,11 @@ def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
     axes.require_devices()
     processes = len({d.process_index for d in axes.mesh.devices.flat}) if local else 1
     check_rows(batch, axes, plan.microbatches, processes=processes)
+    only_shapes = is_absent(axes.device)
 
     def place(x: Any) -> Any:
         sharding = axes.sharding(row_spec(np.ndim(x), axes))
-        if isinstance(x, jax.ShapeDtypeStruct) or is_absent(axes.device):
+        if isinstance(x, jax.ShapeDtypeStruct) or only_shapes:
             shape = (len(x) * processes, *x.shape[1:]) if np.ndim(x) else ()
             return jax.ShapeDtypeStruct(shape, jnp.result_type(x), sharding=sharding)
         if processes > 1 and np.ndim(x):
@@ -45,15 +46,31 @@ def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
 
 def _from_local_rows(rows: np.ndarray, sharding: NamedSharding, processes: int) -> jax.Array:
     shape = (len(rows) * processes, *rows.shape[1:])
-    indices = sharding.addressable_devices_indices_map(shape).values()
-    needed = {index[0].start for index in indices if index}
-    if len(needed) * sharding.shard_shape(shape)[0] == len(rows):
+    if len(_addressed_rows(sharding, shape[0])) == len(rows):
         return jax.make_array_from_process_local_data(sharding, rows, shape)
     # The model axis spans processes, so each needs rows that the others hold.
     devices = by_host(sharding.device_set)
     by_process = Mesh(np.array(devices).reshape(processes, -1), ("process", "local"))
     held = NamedSharding(by_process, PartitionSpec("process"))
     return jax.device_put(jax.make_array_from_process_local_data(held, rows, shape), sharding)
+
+
+def needed_rows(count: int, plan: Plan) -> list[int]:
+    """Which of a global batch's `count` rows this process's devices hold, in order."""
+    return _addressed_rows(plan.axes.sharding(row_spec(1, plan.axes)), count)
+
+
+def shard_needed_rows(rows: PyTree, count: int, plan: Plan) -> PyTree:
+    """The global batch of `count` rows, from each process's `needed_rows`. Nothing travels."""
+    sharding = plan.axes.sharding(row_spec(1, plan.axes))
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])), rows
+    )
+
+
+def _addressed_rows(sharding: NamedSharding, count: int) -> list[int]:
+    indices = sharding.addressable_devices_indices_map((count,)).values()
+    return sorted({row for index in indices if index for row in range(count)[index[0]]})
 
 
 def row_spec(rank: int, axes: Axes) -> PartitionSpec:
@@ -98,6 +115,14 @@ def microbatch(batch: PyTree, index: jax.Array | int, count: int) -> PyTree:
         return jax.lax.dynamic_index_in_dim(grouped, index, axis=1, keepdims=False)
 
     return jax.tree.map(take, batch)
+
+
+def microbatch_inputs(
+    batch: PyTree, key: jax.Array | None, index: jax.Array | int, plan: Plan
+) -> tuple[PyTree, jax.Array | None]:
+    """The rows and the key that the loss gets for one microbatch."""
+    rows = pin_rows(microbatch(batch, index, plan.microbatches), plan.axes)
+    return rows, None if key is None else jax.random.fold_in(key, index)
 
 
 def cast_floats(tree: PyTree, dtype: jnp.dtype | None) -> PyTree:

@@ -37,7 +37,8 @@ def make_mesh(
 
 
 def by_host(devices: Iterable[Any]) -> list[Any]:
-    return sorted(devices, key=lambda device: (device.process_index, device.id))
+    """A launcher may deal processes to hosts in turn, but a GPU's slice is its NVLink domain."""
+    return sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id))
 
 
 def mesh_sizes(asked: dict[str, int], device_count: int) -> dict[str, int]:

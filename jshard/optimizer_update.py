@@ -1,5 +1,6 @@
 """Call any optax optimizer, with the extra arguments that it needs."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,9 @@ import jax
 import optax
 
 from jshard.trees import PyTree
+
+_ABOUT_ARGUMENTS = re.compile(r"keyword|\b(value|obj|grad)_fn\b")
+_GUARDS = (optax.ApplyIfFiniteState, optax.ZeroNansState)
 
 
 def update(
@@ -31,4 +35,13 @@ def update(
             return tx.update(gradients, opt_state, params, **extra)
         except (TypeError, ValueError) as error:
             errors.append(error)
-    raise errors[0]
+    fault = next((error for error in errors if not _ABOUT_ARGUMENTS.search(str(error))), errors[0])
+    for other in sorted({str(error) for error in errors} - {str(fault)}):
+        fault.add_note(f"Called with other arguments, the optimizer said: {other}")
+    raise fault
+
+
+def handles_nonfinite(opt_state: optax.OptState) -> bool:
+    """Whether the optimizer was built to deal with gradients that are not finite."""
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, _GUARDS))
+    return any(isinstance(node, _GUARDS) for node in nodes)

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jshard.batch import cast_floats, check_rows, microbatch, pin_rows
+from jshard.batch import cast_floats, check_rows, microbatch_inputs, pin_rows
 from jshard.errors import ShardingError, require_count
 from jshard.gradients import compute_gradients
 from jshard.loss_scale import next_scale
 from jshard.losses import Mean, is_mean
 from jshard.objective import Objective, replaced
-from jshard.optimizer_update import update
+from jshard.optimizer_update import handles_nonfinite, update
 from jshard.plan import Plan
 from jshard.planner import float_dtype
 from jshard.scope import following
@@ -36,6 +36,7 @@ def make_train_step(
     microbatches: int | None = None,
     compute_dtype: Any = _FROM_PLAN,
     rng: jax.Array | None = None,
+    skip_nonfinite: bool = True,
 ) -> Step:
     """A pure function `step(state, batch) -> (state, metrics)`, to jit with `donate_argnums=0`.
 
@@ -47,6 +48,9 @@ def make_train_step(
       microbatches: how many parts of the batch to run in turn.
       compute_dtype: what trainable weights and floating batch leaves are cast to, or None.
       rng: if given, `loss_fn` gets a third argument: a new key for each step and microbatch.
+      skip_nonfinite: whether a loss or gradient that is not finite leaves the state as it was, on
+        every device. `metrics` then has `skipped` and `gradient_norm`. Float16 always skips, and
+        otherwise `optax.apply_if_finite` and `optax.zero_nans` are left to do their own job.
     """
     if microbatches is not None:
         require_count("microbatches", microbatches)
@@ -62,7 +66,7 @@ def make_train_step(
             batch = cast_floats(pin_rows(batch, plan.axes), plan.compute_dtype)
             key = None if rng is None else jax.random.fold_in(rng, state.step)
             objective = Objective(loss_fn, plan, jax.tree.structure(state.params))
-            new_state, metrics = _advance(state, objective, tx, batch, key)
+            new_state, metrics = _advance(state, objective, tx, batch, key, skip_nonfinite)
             # The same dtypes and layouts go out as came in, so that one compilation serves a run.
             new_state = jax.tree.map(_like, new_state, state, state_shardings(state, plan))
             return new_state, metrics
@@ -80,6 +84,7 @@ def _advance(
     tx: optax.GradientTransformation,
     batch: PyTree,
     key: jax.Array | None,
+    skip_nonfinite: bool,
 ) -> tuple[TrainState, dict[str, Any]]:
     plan, structure = objective.plan, objective.structure
     leaves = plan.flatten(state.params)
@@ -99,12 +104,24 @@ def _advance(
     leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]
     new_state = state.replace(params=structure.unflatten(leaves), opt_state=opt_state)
 
+    if scale is not None or (skip_nonfinite and not handles_nonfinite(state.opt_state)):
+        # The very sum that clipping needs, so that XLA reads the gradients once for both.
+        norm = optax.tree.norm(jax.tree.map(_at_least_float32, gradients))
+        is_finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+        new_state = jax.tree.map(functools.partial(_chosen, is_finite), new_state, state)
+        metrics = {"skipped": ~is_finite, "gradient_norm": norm, **metrics}
     if scale is not None:
-        is_finite = jnp.all(jnp.stack([jnp.isfinite(g).all() for g in values]))
-        kept = optax.tree.where(is_finite, new_state, state)
-        new_state = kept.replace(loss_scale=next_scale(scale, state.step, is_finite))
+        new_state = new_state.replace(loss_scale=next_scale(scale, state.step, is_finite))
         metrics.update(loss_scale=scale, skipped=~is_finite)
     return new_state.replace(step=state.step + 1), metrics
+
+
+def _at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _chosen(is_finite: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return old if new is old else jnp.where(is_finite, new, old)
 
 
 def _loss_at(
@@ -120,8 +137,6 @@ def _loss_at(
     used = [weight.gather(x) for weight, x in zip(weights_of(plan), leaves, strict=True)]
 
     def loss(index: jax.Array) -> Mean:
-        rows = microbatch(batch, index, plan.microbatches)
-        rows_key = None if key is None else jax.random.fold_in(key, index)
-        return objective.evaluate(used, rows, rows_key)[0]["loss"]
+        return objective.evaluate(used, *microbatch_inputs(batch, key, index, plan))[0]["loss"]
 
     return jax.tree.map(jnp.sum, jax.lax.map(loss, jnp.arange(plan.microbatches))).value

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import numpy as np
 import optax
@@ -6,6 +8,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jshard
+from jshard.mesh import by_host
 from tests.helpers import (
     assert_matches_plain_run,
     mlp,
@@ -107,3 +110,8 @@ def test_importing_starts_no_backend_and_changes_no_variable():
         "jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())",
     )
     assert result.stdout == "3\n", result.stderr
+
+
+def test_the_model_axis_stays_in_a_host_when_processes_are_dealt_to_hosts_in_turn():
+    gpus = [types.SimpleNamespace(id=i, process_index=i, slice_index=i % 2) for i in range(8)]
+    assert [gpu.id for gpu in by_host(gpus)] == [0, 2, 4, 6, 1, 3, 5, 7]

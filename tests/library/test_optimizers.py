@@ -66,3 +66,13 @@ def test_an_optimizers_own_error_comes_through():
     plan = jshard.make_plan(mlp(), jshard.make_mesh())
     with pytest.raises(ValueError, match="no number"):
         assert_matches_plain_run(mlp_loss, mlp(), tx, regression_batches(1), plan)
+
+
+def test_a_fault_is_not_hidden_by_the_try_that_lacked_an_argument():
+    def update(gradients, state, params, *, value, **_):
+        raise ValueError("the real fault")
+
+    tx = optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    plan = jshard.make_plan(mlp(), jshard.make_mesh())
+    with pytest.raises(ValueError, match=r"^the real fault"):
+        assert_matches_plain_run(mlp_loss, mlp(), tx, regression_batches(1), plan)

@@ -200,3 +200,41 @@ def test_leaves_of_every_kind():
     losses, state = sharded_run(loss_fn, params, SGD, regression_batches(2), data_plan(params))
     assert losses[0] == pytest.approx(6 * float(mlp_loss(params, regression_batches(1)[0])))
     assert state.params["scalars"][1] < 2 < state.params["scalars"][2] == 3
+
+
+def spoilable_loss(params, batch):
+    """One row's `x` of 0 spoils only the gradient, and its `y` of NaN only the loss."""
+    loss = jnp.sqrt(batch["x"] * params["w"]).mean() + batch["y"].mean()
+    return jshard.Output(loss, updates={"seen": params["seen"] + 1})
+
+
+def spoiled_step(tx, x=1.0, y=0.0, **options):
+    params = {"w": np.ones(64, np.float32), "seen": np.int32(0), "key": jax.random.key(0)}
+    batch = {"x": np.ones((8, 64), np.float32), "y": np.zeros(8, np.float32)}
+    batch["x"][5, 9], batch["y"][2] = x, y
+    plan = data_plan(params)
+    before = jshard.init_state(params, tx, plan)
+    step = jax.jit(jshard.make_train_step(spoilable_loss, tx, plan, **options))
+    return before, *step(before, jshard.shard_batch(batch, plan))
+
+
+@pytest.mark.parametrize("fault", [{"x": 0.0}, {"y": np.nan}], ids=["gradient", "loss"])
+def test_one_value_that_is_not_finite_skips_the_update_on_every_device(fault):
+    before, after, metrics = spoiled_step(optax.adam(0.1), **fault)
+    assert (metrics["skipped"], after.step) == (True, 1)
+    assert_close(after.replace(step=before.step), before, atol=0)
+
+
+def test_a_finite_step_is_taken_and_reports_its_gradients_norm():
+    _, after, metrics = spoiled_step(SGD)
+    assert (metrics["skipped"], after.params["seen"]) == (False, 1)
+    assert metrics["gradient_norm"] == pytest.approx(0.5 / 64 * 64**0.5)
+
+
+def test_the_guard_gives_way_when_told_or_when_the_optimizer_has_its_own():
+    _, after, metrics = spoiled_step(SGD, x=0.0, skip_nonfinite=False)
+    assert (list(metrics), np.isnan(after.params["w"]).sum()) == (["loss"], 1)
+    _, after, _ = spoiled_step(optax.chain(optax.zero_nans(), SGD), x=0.0)
+    assert (np.asarray(after.params["w"]) < 1).sum() == 63
+    _, after, _ = spoiled_step(optax.apply_if_finite(SGD, 3), x=0.0)
+    assert after.opt_state.notfinite_count == 1

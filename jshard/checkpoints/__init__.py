@@ -1,0 +1,6 @@
+"""Checkpoints of a TrainState: written in the background, whole or not at all, for any mesh."""
+
+from jshard.checkpoints.reading import Restored, load
+from jshard.checkpoints.writing import Checkpoints
+
+__all__ = ["Checkpoints", "Restored", "load"]

@@ -1,0 +1,64 @@
+"""A folder of checkpoints, and the file that says what each one holds."""
+
+import dataclasses
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from jshard.disk import explained, replacing
+from jshard.errors import ShardingError
+
+VERSION = 1
+_FILE = "jshard.json"
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    step: int
+    arrays: dict[str, dict[str, Any]]  # by name: shape, dtype and checksum
+    rng: dict[str, Any] | None
+    info: Any
+
+
+def step_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def list_steps(folder: Path) -> list[int]:
+    """The steps whose checkpoints were finished, oldest first."""
+    with explained(f"read {folder}"):
+        names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    content = {"version": VERSION, **dataclasses.asdict(manifest)}
+    with replacing(path / _FILE) as file:
+        file.write(json.dumps({**content, "crc32": _crc(content)}).encode())
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        content = json.loads((path / _FILE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise Damaged(f"its {_FILE} cannot be read") from error
+    if not isinstance(content, dict):
+        raise Damaged(f"its {_FILE} cannot be read")
+    if isinstance(content.get("version"), int) and content["version"] > VERSION:
+        raise ShardingError(
+            f"The checkpoint {path} has format version {content['version']}, and this jshard "
+            f"reads up to {VERSION}. Upgrade jshard."
+        )
+    if content.pop("crc32", None) != _crc(content):
+        raise Damaged(f"its {_FILE} has changed since it was written")
+    return Manifest(*(content[field.name] for field in dataclasses.fields(Manifest)))
+
+
+def _crc(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())

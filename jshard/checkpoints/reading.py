@@ -1,0 +1,115 @@
+"""Restore the newest whole checkpoint, in the layout that is asked for."""
+
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard import processes
+from jshard.checkpoints import storage
+from jshard.checkpoints.arrays import slots_of
+from jshard.checkpoints.checksums import checksums
+from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_manifest, step_path
+from jshard.checkpoints.sources import find_sources
+from jshard.errors import ShardingError, ShardingWarning
+from jshard.state import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """What was given to `Checkpoints.save`."""
+
+    step: int
+    state: TrainState
+    info: Any
+    rng: jax.Array | None
+
+
+def load(folder: str | os.PathLike[str], like: TrainState, *, step: int | None = None) -> Restored:
+    """The newest whole checkpoint in `folder`, or that of `step`. It changes nothing there.
+
+    `like` is a state or an `abstract_state`, on any mesh and ZeRO stage, scanned or not. With
+    `like.replace(opt_state=None)` the optimizer's state is not read.
+    """
+    folder = Path(folder).expanduser().absolute()
+    steps = processes.on_first(lambda: list_steps(folder))
+    restored = restore_newest(folder, like, [s for s in steps if step in (None, s)])
+    if restored is None:
+        others = f" of step {step}. It has steps {', '.join(map(str, steps))}" if steps else ""
+        raise ShardingError(f"{folder} has no checkpoint{others}.")
+    return restored
+
+
+def restore_newest(folder: Path, like: TrainState, steps: list[int]) -> Restored | None:
+    for step in reversed(steps):
+        path = step_path(folder, step)
+        try:
+            return _restore(path, like)
+        except Damaged as damage:
+            message = f"The checkpoint {path} is damaged: {damage}."
+        if step == steps[0]:
+            raise ShardingError(
+                f"{message} No whole one is left. Bring one back from a copy, or move {folder} "
+                "away to start again."
+            )
+        warnings.warn(f"{message} Trying the one before it.", ShardingWarning, stacklevel=3)
+    return None
+
+
+def _restore(path: Path, like: TrainState) -> Restored:
+    slots = slots_of(like)
+    manifest = _agreed(lambda: read_manifest(path))
+    stored = {
+        name: entry
+        for name, entry in manifest.arrays.items()
+        if like.opt_state is not None or not name.startswith("opt_state")
+    }
+    try:
+        sources = find_sources(slots, stored)
+    except ShardingError as error:
+        raise ShardingError(
+            f"The checkpoint {path} is of a different model or optimizer: {error}. Restore it "
+            "with those that it was saved with, or use another folder."
+        ) from None
+    wanted = {name: source.read_as for source in sources for name in source.names}
+    arrays = _agreed(lambda: storage.read(path, wanted))
+    for name, found in checksums(arrays).items():
+        if found != stored[name]["checksum"]:
+            raise Damaged(f"{name} has changed since it was written")
+
+    leaves = {
+        s.name: jnp.zeros_like(s.plain, device=s.plain.sharding) for s in slots if s.is_empty
+    }
+    for source in sources:  # Popped, so that no more than one stack is ever held twice.
+        converted = source.convert([arrays.pop(name) for name in source.names])
+        leaves.update(zip((slot.name for slot in source.slots), converted, strict=True))
+    state = jax.tree.structure(like).unflatten(s.from_stored(leaves[s.name]) for s in slots)
+    return Restored(manifest.step, state, manifest.info, _rng(manifest))
+
+
+def _agreed(read: Any) -> Any:
+    """`read()`. Damage that only one process meets must turn them all back."""
+    results = []
+
+    def attempt() -> str | None:
+        try:
+            results.append(read())
+        except Damaged as damage:
+            return str(damage)
+        return None
+
+    for damage in filter(None, processes.on_each(attempt)):
+        raise Damaged(damage)
+    return results.pop()
+
+
+def _rng(manifest: Manifest) -> jax.Array | None:
+    if manifest.rng is None:
+        return None
+    data, impl = np.array(manifest.rng["data"], np.uint32), manifest.rng["impl"]
+    return jax.random.wrap_key_data(data, impl=impl)

@@ -1,0 +1,56 @@
+"""Named arrays to and from a folder, by Orbax. Each process moves only its own shards."""
+
+import errno
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from jshard.checkpoints.manifest import Damaged
+
+_COMMON_CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
+
+
+def _handler() -> Any:
+    # Trained floats hardly compress, and trying takes the cores that feed the devices.
+    return ocp.PyTreeCheckpointHandler(use_compression=False)
+
+
+class Writer:
+    def __init__(self) -> None:
+        # Made in the background, a folder that cannot be made leaves every write waiting for it.
+        options = ocp.AsyncOptions(create_directories_asynchronously=False, timeout_secs=3600)
+        self._checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
+
+    def start(self, path: Path, arrays: Mapping[str, jax.Array]) -> None:
+        """It returns once the arrays are on the host, and may be donated."""
+        self._checkpointer.save(path, args=ocp.args.PyTreeSave(dict(arrays)))
+
+    def finish(self) -> None:
+        """Wait until every process has written its part. Any thread may call this."""
+        self._checkpointer.wait_until_finished()
+
+
+def read(path: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    """Arrays that are stored smaller than wanted get zeros. It waits for no other process."""
+    options = {
+        name: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape, strict=False)
+        for name, x in wanted.items()
+    }
+    arguments = ocp.args.PyTreeRestore(dict(wanted), restore_args=options, partial_restore=True)
+    try:
+        return _handler().restore(epath.Path(path), args=arguments)
+    except (jax.errors.JaxRuntimeError, MemoryError):
+        raise
+    except Exception as error:  # Orbax raises nothing narrower.
+        raise Damaged("its arrays cannot be read") from error
+
+
+def cause(error: BaseException) -> str:
+    """TensorStore buries the system's own words in a page of detail."""
+    causes = (os.strerror(code) for code in _COMMON_CAUSES)
+    return next((text for text in causes if text in str(error)), str(error)[:300])
