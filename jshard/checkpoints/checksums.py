@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    # An array at a time, so that a deep model compiles no more than one layer does.
-    sums = {name: _checksum(x) for name, x in arrays.items()}
-    return {name: int(total) for name, total in jax.device_get(sums).items()}
+    # An array at a time, so that a deep model compiles no more than one layer does. Each is waited
+    # for: with dozens of collectives queued, simulated devices deadlock.
+    return {name: int(_checksum(x)) for name, x in arrays.items()}
 
 
 @jax.jit

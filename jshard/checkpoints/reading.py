@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jshard import processes
 from jshard.checkpoints import storage
@@ -82,13 +81,13 @@ def _restore(path: Path, like: TrainState) -> Restored:
         if found != stored[name]["checksum"]:
             raise Damaged(f"{name} has changed since it was written")
 
-    leaves = {
-        s.name: jnp.zeros_like(s.plain, device=s.plain.sharding) for s in slots if s.is_empty
-    }
+    leaves = {s.name: jnp.zeros_like(s.plain, device=s.plain.sharding) for s in slots if s.is_empty}
     for source in sources:  # Popped, so that no more than one stack is ever held twice.
         converted = source.convert([arrays.pop(name) for name in source.names])
         leaves.update(zip((slot.name for slot in source.slots), converted, strict=True))
-    state = jax.tree.structure(like).unflatten(s.from_stored(leaves[s.name]) for s in slots)
+    state = jax.tree.unflatten(
+        jax.tree.structure(like), (s.from_stored(leaves[s.name]) for s in slots)
+    )
     return Restored(manifest.step, state, manifest.info, _rng(manifest))
 
 
@@ -111,5 +110,5 @@ def _agreed(read: Any) -> Any:
 def _rng(manifest: Manifest) -> jax.Array | None:
     if manifest.rng is None:
         return None
-    data, impl = np.array(manifest.rng["data"], np.uint32), manifest.rng["impl"]
+    data, impl = jnp.array(manifest.rng["data"], jnp.uint32), manifest.rng["impl"]
     return jax.random.wrap_key_data(data, impl=impl)

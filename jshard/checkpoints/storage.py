@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 
 from jshard.checkpoints.manifest import Damaged
 
@@ -44,9 +44,10 @@ def read(path: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, ja
     arguments = ocp.args.PyTreeRestore(dict(wanted), restore_args=options, partial_restore=True)
     try:
         return _handler().restore(epath.Path(path), args=arguments)
-    except (jax.errors.JaxRuntimeError, MemoryError):
-        raise
     except Exception as error:  # Orbax raises nothing narrower.
+        is_device_fault = isinstance(error, jax.errors.JaxRuntimeError | MemoryError)
+        if is_device_fault or "RESOURCE_EXHAUSTED" in str(error):
+            raise
         raise Damaged("its arrays cannot be read") from error
 
 

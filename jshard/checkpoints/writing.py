@@ -152,7 +152,7 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
     def _commit(self, manifest: Manifest) -> None:
-        """A checkpoint gets its name last and loses it first, so a kill never leaves half of one."""
+        """A checkpoint gets its name last and loses it first, so a kill leaves no half of one."""
         step, partial = manifest.step, self._partial(manifest.step)
         try:
             self._writer.finish()
