@@ -43,19 +43,24 @@ def attached_mesh(flags: JobFlags) -> Mesh:
         "--xla_cpu_collective_call_warn_stuck_timeout_seconds=600 "
         f"--xla_cpu_collective_call_terminate_timeout_seconds=3600 {xla_flags}"
     )
-    logging.getLogger("jax._src.xla_bridge").addFilter(_shorten_plugin_error)
+    _quieten_cuda_plugin()
     # JAX would take only 75% of a GPU's memory. The rest of this share is for NCCL and CUDA.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     return jshard.make_mesh(**sizes, devices=by_host(jax.devices()))
 
 
-def _shorten_plugin_error(record: logging.LogRecord) -> bool:
+def _quieten_cuda_plugin() -> None:
     """With the CUDA plugin and no GPU, JAX logs a whole traceback and then uses the CPU."""
-    if record.exc_info:
-        record.msg, record.args = "CUDA did not start: %s", (record.exc_info[1],)
-        record.exc_info = None
-    return True
+    logging.getLogger("jax._src.xla_bridge").addFilter(_shorten_plugin_error)
+
+
+def _shorten_plugin_error(record: logging.LogRecord) -> bool:
+    if not record.exc_info:
+        return True
+    record.msg, record.args = "CUDA did not start: %s", (record.exc_info[1],)
+    record.exc_info = None
+    return jax.config.values["jax_platforms"] != "cpu"  # Then no GPU was wanted.
 
 
 def absent_hardware(cluster: ClusterFlags) -> Hardware | None:
@@ -83,5 +88,5 @@ def absent_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
 
 def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) -> Mesh:
     shape = absent_mesh(flags, cluster)
-    logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: not record.exc_info)
+    _quieten_cuda_plugin()
     return jshard.make_mesh(**shape.shape, devices=jshard.absent_devices(hardware, shape.size))

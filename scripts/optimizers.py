@@ -1,19 +1,72 @@
-"""The optimizer that the commands train with."""
+"""The optimizers and schedules that the commands train with."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import optax
 
 from jshard.trees import PyTree, leaves_with_paths
 
+Optimizer = Literal["adamw", "adafactor", "lion", "sgd"]
+Schedule = Literal["cosine", "linear", "wsd", "constant"]
 
-def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
-    """AdamW with clipping: a warm-up over a tenth of the run, then a cosine down to a tenth."""
-    warmup = max(1, steps // 10)
-    schedule = optax.warmup_cosine_decay_schedule(
-        learning_rate / (warmup + 1), learning_rate, warmup, warmup + steps, learning_rate / 10
+_DIRECTIONS: dict[Optimizer, Callable[[], optax.GradientTransformation]] = {
+    "adamw": functools.partial(optax.scale_by_adam, b2=0.95),
+    "adafactor": lambda: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)),
+    "lion": optax.scale_by_lion,
+    "sgd": functools.partial(optax.trace, 0.9),
+}
+# What each needs of AdamW's learning rate.
+RATE_FACTORS: dict[Optimizer, float] = {"adamw": 1, "adafactor": 1, "lion": 0.2, "sgd": 30}
+
+
+def make_schedule(
+    peak: float,
+    steps: int,
+    kind: Schedule = "cosine",
+    *,
+    warmup: int | None = None,
+    decay_to: float = 0.1,
+) -> optax.Schedule:
+    """A linear warm-up, by default over a tenth of the run, and then a decay to `decay_to * peak`.
+
+    "wsd" holds the peak until the last fifth of the run, and then falls in a straight line.
+    """
+    warmup = max(1, steps // 10) if warmup is None else warmup
+    rest = max(1, steps - 1 - warmup)
+    fall = min(rest, max(1, steps // 5)) if kind == "wsd" else rest
+    if kind == "cosine":
+        decay = optax.cosine_decay_schedule(peak, rest, decay_to)
+    else:
+        end = peak if kind == "constant" else peak * decay_to
+        decay = optax.linear_schedule(peak, end, fall, transition_begin=rest - fall)
+    if not warmup:
+        return decay
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
+    return optax.join_schedules([rise, decay], [warmup])
+
+
+def make_optimizer(
+    learning_rate: float | optax.Schedule,
+    steps: int,
+    kind: Optimizer = "adamw",
+    *,
+    weight_decay: float = 0.1,
+    clip: float = 1.0,
+) -> optax.GradientTransformation:
+    """Clip to a global norm (unless it is 0), and decay only matrices, apart from the gradient.
+
+    A number for `learning_rate` is the peak of the default schedule.
+    """
+    schedule = learning_rate if callable(learning_rate) else make_schedule(learning_rate, steps)
+    descent = optax.chain(
+        _DIRECTIONS[kind](),
+        optax.add_decayed_weights(weight_decay, _decayed),
+        optax.scale_by_learning_rate(schedule),
     )
-    adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.1, mask=_decayed)
-    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), descent)
 
 
 def _decayed(params: PyTree) -> PyTree:

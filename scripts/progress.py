@@ -1,94 +1,95 @@
-"""A run's progress: rates for each step, lines on stderr and rows in metrics.jsonl."""
+"""A run's progress: a row for each step, and a line on stderr for some."""
 
+import contextlib
 import datetime
-import json
 import math
 import sys
+import threading
 import time
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jshard import ShardingError
 from jshard.hardware import hardware_of
 from jshard.scripts.job import Job
 from jshard.text import printable
 
 _LINES_IN_A_RUN = 20
 _LONGEST_SILENCE_SECONDS = 10
+_silenced = threading.Event()
 
 
 def log(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    # A closed pipe or a full disk behind stderr must not cost the run its last checkpoint.
+    if not _silenced.is_set():
+        with contextlib.suppress(OSError):
+            print(printable(message), file=sys.stderr, flush=True)
 
 
-def prepare_metrics_file(out: Path) -> Path:
-    path = out / "metrics.jsonl"
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    except OSError as error:
-        raise ShardingError(f"Cannot write to {out}: {error.strerror}.") from error
-    if path.stat().st_size:
-        raise ShardingError(f"{path} holds another run's metrics. Choose a new --out.")
-    return path
+def silence() -> None:
+    """For every process but the first."""
+    _silenced.set()
 
 
 class Progress:
-    def __init__(self, job: Job, steps: int, metrics_file: Path | None) -> None:
+    def __init__(self, job: Job, steps: int) -> None:
         hardware = hardware_of(job.plan.axes.device)
         is_half = job.plan.compute_dtype.itemsize == 2
         self._peak_flops = (
             hardware.peak_flops * job.plan.mesh.size if hardware and is_half else None
         )
         self._flops_per_token = job.flops_per_token
-        self._tokens = job.batch * job.seq
-        self._steps, self._file = steps, metrics_file
-        self._started = self._last_step = self._last_line = time.perf_counter()
-        self._timed_steps = 0
-        self.first_loss = self.last_loss = math.nan
+        self._tokens, self._steps = job.batch * job.seq, steps
+        self._last_step = self._last_line = time.perf_counter()
+        self._rows = self._timed_steps = 0
+        self._seconds = self._waited = 0.0
 
-    def record(self, step: int, loss: float) -> None:
+    def row(self, step: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The row of a step that has just ended. `values` has `loss` and `data_wait_s`."""
         now = time.perf_counter()
-        row = {"step": step, "loss": _finite(loss), **self._rates(1, now - self._last_step)}
-        self._last_step, self.last_loss = now, loss
+        seconds, self._last_step = now - self._last_step, now
+        self._rows += 1
+        if self._rows == 2:  # The first step pays for starting the libraries.
+            self._timed_steps, self._seconds, self._waited = 0, 0.0, 0.0
         self._timed_steps += 1
-        if step == 1:
-            self.first_loss = loss
-        if step == 1 < self._steps:  # The first step pays for starting the libraries.
-            self._started, self._timed_steps = now, 0
-        if self._file:
-            with self._file.open("a") as file:
-                print(json.dumps(row), file=file)
-        is_due = step in (1, self._steps) or step % math.ceil(self._steps / _LINES_IN_A_RUN) == 0
-        if is_due or now - self._last_line > _LONGEST_SILENCE_SECONDS:
+        self._seconds += seconds
+        self._waited += values["data_wait_s"]
+        is_due = step == self._steps or step % math.ceil(self._steps / _LINES_IN_A_RUN) == 0
+        if is_due or self._rows == 1 or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
-            log(self._line(step))
+            log(self._line(step, values["loss"]))
+        return {"step": step, **for_json(values), **self._rates(1, seconds)}
 
-    def summary(self) -> dict[str, Any]:
-        losses = {"first_loss": _finite(self.first_loss), "loss": _finite(self.last_loss)}
-        seconds = self._last_step - self._started
-        return {"steps": self._steps, **losses, **self._rates(self._timed_steps, seconds)}
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that belongs to no step, such as a validation's."""
+        started = time.perf_counter()
+        yield
+        self._last_step += time.perf_counter() - started
 
-    def _rates(self, steps: int, seconds: float) -> dict[str, float | None]:
+    def summary(self) -> dict[str, float | None]:
+        if not self._timed_steps:
+            return dict.fromkeys(("tokens_per_s", "mfu", "data_wait_share"))
+        rates = self._rates(self._timed_steps, self._seconds)
+        return {**rates, "data_wait_share": min(1.0, self._waited / self._seconds)}
+
+    def _rates(self, steps: int, seconds: float) -> dict[str, Any]:
         rate = steps * self._tokens / seconds
         mfu = self._peak_flops and rate * self._flops_per_token / self._peak_flops
         return {"tokens_per_s": rate, "mfu": mfu}
 
-    def _line(self, step: int) -> str:
-        parts = [
-            f"step {step:>{len(str(self._steps))}}/{self._steps}",
-            f"loss {self.last_loss:.4f}",
-        ]
-        if self._timed_steps:
-            rates = self.summary()
+    def _line(self, step: int, loss: float) -> str:
+        parts = [f"step {step:>{len(str(self._steps))}}/{self._steps}", f"loss {loss:.4f}"]
+        if self._rows > 1:
+            rates: dict[str, Any] = self.summary()
             parts.append(f"{rates['tokens_per_s']:,.0f} tokens/s")
             if rates["mfu"]:
                 parts.append(f"MFU {rates['mfu']:.1%}")
             left = (self._steps - step) * self._tokens / rates["tokens_per_s"]
             parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+            parts.append(f"data wait {rates['data_wait_share']:.1%}")
         return "  ".join(parts)
 
 
-def _finite(x: float) -> float | None:
+def for_json(values: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
-    return x if math.isfinite(x) else None
+    return {name: x if math.isfinite(x) else None for name, x in values.items()}

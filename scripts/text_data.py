@@ -1,7 +1,6 @@
-"""From a text file to shuffled batches of tokens."""
+"""A text that fits in memory, as tokens and batches. `jshard.scripts.data` is for any size."""
 
 import io
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,37 +9,31 @@ from typing import TextIO
 import numpy as np
 
 from jshard import ShardingError
+from jshard.disk import explained
 from jshard.models.tokenizer import Encoder
+from jshard.scripts.data.batches import Sequences, training_batches
+from jshard.scripts.data.files import open_text, read_pieces
 
 MAX_FILE_BYTES = 2**32
-# A tokenizer's working memory is many times its input, so it gets a piece at a time.
-_PIECE = 2**18
+DEFAULT_NAME = "Python's help topics"
 
 
 def encode_bytes(text: str) -> np.ndarray:
     return np.frombuffer(text.encode(), np.uint8)
 
 
+def default_text() -> TextIO:
+    return io.StringIO("\n".join(topics.values()))
+
+
 def read_tokens(path: Path | None, encode: Encoder) -> np.ndarray:
     """The tokens of a UTF-8 file, or with no file, of Python's own help topics."""
-    if path is None:
-        return _encode_all(io.StringIO("\n".join(topics.values())), encode)
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+    with explained(f"read {path}"):
+        if path and path.stat().st_size > MAX_FILE_BYTES:
             raise ShardingError(f"{path} is over the limit of 4 GiB. Train on a part of it.")
-        with path.open(encoding="utf-8-sig") as file:
-            return _encode_all(file, encode)
-    except OSError as error:
-        raise ShardingError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ShardingError(
-            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8."
-        ) from error
-
-
-def _encode_all(file: TextIO, encode: Encoder) -> np.ndarray:
-    pieces = iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")
-    return np.concatenate([encode(""), *map(encode, pieces)])
+    with open_text(path) if path else default_text() as file:
+        pieces = read_pieces(file, path or DEFAULT_NAME)
+        return np.concatenate([encode(""), *(encode(text) for _, text in pieces)])
 
 
 def check_tokens(tokens: np.ndarray, seq: int, vocabulary: int) -> None:
@@ -58,10 +51,5 @@ def check_tokens(tokens: np.ndarray, seq: int, vocabulary: int) -> None:
 
 def batches(tokens: np.ndarray, batch: int, seq: int, seed: int) -> Iterator[dict[str, np.ndarray]]:
     """Endless batches, with each sequence once an epoch, in an order that no mesh affects."""
-    sequences = tokens[: len(tokens) // seq * seq].reshape(-1, seq)
-    rng = np.random.default_rng(seed)
-    order = itertools.chain.from_iterable(
-        rng.permutation(len(sequences)) for _ in itertools.count()
-    )
-    while True:
-        yield {"tokens": sequences[list(itertools.islice(order, batch))].astype(np.int32)}
+    sequences = Sequences(tokens, seq, range(len(tokens) // seq))
+    return iter(training_batches(sequences, batch, seed=seed))

@@ -1,147 +1,155 @@
 """`jshard train`."""
 
+import contextlib
 import dataclasses
-import itertools
 import json
-import math
+import os
+import signal
+import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-import psutil
-from typer import Option
+import optax
+import typer
 
-import jshard
-from jshard import ShardingError
+from jshard import ShardingError, processes
 from jshard.mesh import describe_sizes
-from jshard.models.tokenizer import load_encoder
-from jshard.scripts import text_data
 from jshard.scripts.compile_cache import use_compile_cache
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import AsJson, JobFlags
 from jshard.scripts.job import Job, make_job
-from jshard.scripts.optimizers import make_optimizer
-from jshard.scripts.profiling import Profile
-from jshard.scripts.progress import Progress, log, prepare_metrics_file
-from jshard.text import format_bytes
+from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
+from jshard.scripts.progress import log
+from jshard.scripts.training import feed, launcher, memory, record
+from jshard.scripts.training.cluster import find_place
+from jshard.scripts.training.config_file import ConfigFile, flags_as_table
+from jshard.scripts.training.flags import HostFlags, TrainFlags
+from jshard.scripts.training.folder import Position, RunFolder
+from jshard.scripts.training.hosts import joined, require_agreement
+from jshard.scripts.training.loop import Loop
+from jshard.scripts.training.plot import plot_loss
+
+# What a shell leaves after --data when it expands a glob.
+MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
 
-@dataclasses.dataclass(frozen=True)
-class TrainFlags:
-    data: Annotated[
-        Path | None, Option(help="A UTF-8 text file. Default: Python's help topics.")
-    ] = None
-    tokenizer: Annotated[
-        str | None,
-        Option(help="bytes, a tokenizer.json, a folder or a hub name. Default: the model's own."),
-    ] = None
-    steps: Annotated[int, Option(min=1, max=10**9, help="How many optimizer steps.")] = 300
-    learning_rate: Annotated[
-        float | None,
-        Option("--learning-rate", "--lr", help="The peak. Default: by the model's width and kind."),
-    ] = None
-    seed: Annotated[
-        int, Option(min=0, max=2**31 - 1, help="Of the weights and the data's order.")
-    ] = 0
-    out: Annotated[Path | None, Option(help="A folder for metrics.jsonl.")] = None
-    profile: Annotated[
-        bool, Option("--profile", help="Write a trace of a few steps to profile/ in --out.")
-    ] = False
-    compile_cache: Annotated[
-        str | None,
-        Option(metavar="DIR|off", help="Keep compiled steps. Default on a GPU: ~/.cache/jshard."),
-    ] = None
-
-
-def train_command(flags: JobFlags, run: TrainFlags, as_json: AsJson = False) -> None:
-    """Train or fine-tune a model on a text file."""
-    try:
-        summary = train(make_job(flags, attached_mesh(flags), seed=run.seed), run)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise ShardingError(
-            f"Out of memory: {error}\nTry a smaller --batch or --seq, more --microbatches, or "
-            "--remat full. jshard inspect shows what a step needs without running it."
-        ) from error
-    if as_json:
-        print(json.dumps(summary))
-    else:
-        first, last = summary["first_loss"], summary["loss"]
-        print(f"The loss went from {first:.4f} to {last:.4f} in {run.steps} steps.")
+def train_command(
+    flags: JobFlags,
+    run: TrainFlags,
+    as_json: AsJson = False,
+    hosts: HostFlags = HostFlags(),  # noqa: B008 (it is frozen)
+    config: ConfigFile = None,
+    more_data: MoreData = None,
+) -> None:
+    """Train or fine-tune a model, on one host or many. Run it again to resume."""
+    if more_data and (not run.data or run.validation_data):
+        raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
+    run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
+    place = find_place(hosts, os.environ)
+    if place is None and (hosts.processes or 1) > 1:
+        raise typer.Exit(launcher.launch(sys.argv[1:], hosts.processes or 1))
+    launcher.die_with_launcher()
+    with joined(place, hosts.peer_timeout):
+        summary = train(_job(flags, run), run)
+    if processes.is_first():
+        print(json.dumps(summary) if as_json else _in_words(summary, run))
+    if summary["stopped_by"]:
+        raise typer.Exit(128 + signal.Signals[summary["stopped_by"]])
 
 
 def train(job: Job, run: TrainFlags) -> dict[str, Any]:
-    """Run the job, and return its first and last loss and its speed."""
+    """Run the job, or what is left of it, and return its first and last loss and its speed."""
+    peak = run.learning_rate or _default_rate(job) * RATE_FACTORS[run.optimizer]
+    run = dataclasses.replace(run, learning_rate=peak, out=run.out and run.out.expanduser())
+    schedule = make_schedule(
+        peak, run.steps, run.schedule, warmup=run.warmup_steps, decay_to=run.decay_to
+    )
+    tx = make_optimizer(
+        schedule, run.steps, run.optimizer, weight_decay=run.weight_decay, clip=run.clip
+    )
+    require_agreement(job, run)
+    use_compile_cache(run.compile_cache, job.plan.axes.device)
+    with contextlib.ExitStack() as stack:
+        fit = stack.enter_context(memory.Fit(job, tx))
+        folder = None
+        if run.out:
+            identity = processes.on_first(lambda: record.model_identity(job, run))
+            folder = stack.enter_context(RunFolder(run.out, run.keep, identity))
+        summary = _train(job, run, schedule, tx, folder, fit)
+        if run.plot and not summary["stopped_by"] and (out := run.out):
+            processes.on_first(lambda: log(f"Drew {plot_loss(out, job.flags.model)}."))
+    return {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **summary}
+
+
+def _train(
+    job: Job,
+    run: TrainFlags,
+    schedule: optax.Schedule,
+    tx: optax.GradientTransformation,
+    folder: RunFolder | None,
+    fit: memory.Fit,
+) -> dict[str, Any]:
+    data, started = feed.read_data(job, run), time.perf_counter()
+    state, position = None, Position()
+    if folder:
+        folder.require(record.data_identity(data, run))
+        state, position = folder.restore(fit.state)
+    is_done = position.step >= run.steps
+    if is_done:
+        log(f"{run.out} has reached step {position.step}. For more, raise --steps.")
+    else:
+        log(_described(job))
+        step = fit.compile(feed.batch_shapes(job, data))
+        state = state or job.initial_state(tx)
+        log(f"Set up and compiled in {time.perf_counter() - started:.0f} s.")
+    if folder:
+        flags = dataclasses.replace(job.flags, batch=job.batch, seq=job.seq)
+        table = None if is_done else flags_as_table(flags, run)
+        folder.begin(position.step, table, tensorboard=run.tensorboard)
+
+    held_out = data.validation
+    validation = feed.Validation(job, held_out, run.validation_sequences) if held_out else None
+    loop = Loop(job, run, schedule, position, folder, validation)
+    if state and not is_done:
+        loop.train(step, state, feed.sharded_batches(job, data, run.seed, position.sequences))
+    return loop.summary()
+
+
+def _job(flags: JobFlags, run: TrainFlags) -> Job:
+    """The default batch and length depend on the devices, but a resumed run keeps its own."""
+    mesh, out = attached_mesh(flags), run.out
+    before = processes.on_first(lambda: record.read_record(out.expanduser())) if out else None
+    if before:
+        flags = dataclasses.replace(flags, seq=flags.seq or before["flags"]["seq"])
+        with contextlib.suppress(ShardingError):  # It may not divide over this mesh.
+            same = dataclasses.replace(flags, batch=flags.batch or before["flags"]["batch"])
+            return make_job(same, mesh, seed=run.seed)
+    return make_job(flags, mesh, seed=run.seed)
+
+
+def _default_rate(job: Job) -> float:
+    return max(0.4 / job.config.width, 1.5e-4) if job.is_preset else 5e-5
+
+
+def _described(job: Job) -> str:
     plan, device = job.plan, job.plan.axes.device
-    tx = make_optimizer(_learning_rate(job, run), run.steps)
-    _check_memory(job)
-    batches = _batches(job, run)
-    metrics_file = prepare_metrics_file(run.out) if run.out else None
-    use_compile_cache(run.compile_cache, device)
-    profile = Profile((run.out or Path()) / "profile" if run.profile else None, run.steps)
     kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
-    log(
-        f"Training {job.flags.model} on {plan.mesh.size} {kind} devices: "
+    spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    return (
+        f"Training {job.flags.model} on {plan.mesh.size} {kind} devices{spread}: "
         f"{describe_sizes(dict(plan.mesh.shape))}, ZeRO {plan.zero}, {plan.compute_dtype}, "
         f"{job.batch} x {job.seq} tokens a step."
     )
 
-    started = time.perf_counter()
-    state = job.initial_state(tx)
-    step = job.jitted_step(tx).lower(state, job.batch_shapes).compile()
-    log(f"Set up and compiled in {time.perf_counter() - started:.0f} s.")
 
-    progress = Progress(job, run.steps, metrics_file)
-    previous = None
-    with profile:
-        for number, batch in enumerate(itertools.islice(batches, run.steps), start=1):
-            state, metrics = profile.run(step, state, jshard.shard_batch(batch, plan))
-            # A step's loss is read only once the next is queued, so the devices never wait.
-            if previous:
-                _record(progress, *previous)
-            previous = number, metrics
-    assert previous
-    _record(progress, *previous)
-    return {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **progress.summary()}
-
-
-def _check_memory(job: Job) -> None:
-    """Simulated devices share the host's memory, and past that the system just kills the run."""
-    needed = sum(job.plan.bytes_per_device.values()) * job.plan.mesh.size
-    if job.plan.axes.device.platform == "cpu" and needed > psutil.virtual_memory().total:
-        raise ShardingError(
-            f"The state of {job.flags.model} takes {format_bytes(needed)}, more than this "
-            "machine's memory. Train it on GPUs, cut it with --layers, or see how it would run "
-            "with jshard inspect --hardware h100."
-        )
-
-
-def _record(progress: Progress, step: int, metrics: dict[str, Any]) -> None:
-    loss = float(metrics["loss"])
-    progress.record(step, loss)
-    if not math.isfinite(loss):
-        raise ShardingError(
-            f"The loss is {loss} at step {step}. Try a lower --learning-rate, or a wider --dtype."
-        )
-
-
-def _learning_rate(job: Job, run: TrainFlags) -> float:
-    if run.learning_rate is None:
-        return max(0.4 / job.config.width, 1.5e-4) if job.is_preset else 5e-5
-    if not 0 < run.learning_rate < math.inf:
-        raise ShardingError(f"--learning-rate {run.learning_rate} must be a positive number.")
-    return run.learning_rate
-
-
-def _batches(job: Job, run: TrainFlags) -> Iterator[dict[str, Any]]:
-    source = run.tokenizer or ("bytes" if job.is_preset else job.flags.model)
-    encode = text_data.encode_bytes if source == "bytes" else load_encoder(source)
-    tokens = text_data.read_tokens(run.data, encode)
-    text_data.check_tokens(tokens, job.seq, job.config.vocabulary)
-    epochs = run.steps * job.batch / (len(tokens) // job.seq)
-    name = run.data or "Python's help topics"
-    log(f"Read {len(tokens):,} tokens from {name}; the run makes {epochs:.2f} passes over them.")
-    return text_data.batches(tokens, job.batch, job.seq, run.seed)
+def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:
+    steps = summary["steps"]
+    if summary["stopped_by"]:
+        advice = " Run the same command to resume." if run.out and run.save_every != 0 else ""
+        return f"Stopped by {summary['stopped_by']} after step {steps} of {run.steps}.{advice}"
+    first, last = (
+        "unknown" if summary[name] is None else f"{summary[name]:.4f}"
+        for name in ("first_loss", "loss")
+    )
+    return f"The loss went from {first} to {last} in {steps} steps."

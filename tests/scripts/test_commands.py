@@ -29,24 +29,27 @@ def losses(folder):
 def test_the_default_run_learns_on_eight_simulated_devices():
     result = jshard("train", "--steps", 30, "--seq", 32)
     assert "on 8 simulated CPU devices" in result.stderr
-    assert re.search(r"step 30/30  loss \d\.\d+  [\d,]+ tokens/s  0:00:00 left", result.stderr)
+    assert re.search(
+        r"step 30/30  loss \d\.\d+  [\d,]+ tokens/s  0:00:00 left  data wait", result.stderr
+    )
     first, last = map(float, re.findall(r"\d\.\d+", result.stdout))
     assert last < first - 1.5
 
 
 def test_the_run_does_not_depend_on_the_mesh_and_never_overwrites_another(tmp_path):
-    run = ("train", *SMALL, "--steps", 4, "--out")
+    run = ("train", *SMALL, "--steps", 4, "--save-every", 0, "--no-plot", "--out")
     summary = output(*run, tmp_path / "one", "--cpu-devices", 1)
     output(*run, tmp_path / "many", "--mesh", "model=2", "--zero", 1, "--scan", "--microbatches", 2)
     np.testing.assert_allclose(losses(tmp_path / "many"), losses(tmp_path / "one"), atol=1e-4)
     assert summary["loss"] == losses(tmp_path / "one")[3]
-    assert "holds another run's metrics" in jshard(*run, tmp_path / "one").stderr
+    assert "a different dataset (--seed" in jshard(*run, tmp_path / "one", "--seed", 1).stderr
     assert len(losses(tmp_path / "one")) == 4
 
 
 def test_a_folder_is_fine_tuned_with_its_own_tokenizer(tmp_path):
     (tmp_path / "text.txt").write_text("ab c a b " * 100)
     run = ("--data", tmp_path / "text.txt", "--seq", 16, "--steps", 10, "--lr", 0.01)
+    run += ("--data-cache", tmp_path / "tokens")
     summary = output(
         "train", "--model", write_checkpoint(tmp_path), "--mesh", "data=4,model=2", *run
     )
@@ -108,5 +111,6 @@ def test_the_readmes_example_runs():
 def test_real_checkpoints_are_fine_tuned(tmp_path, layout):
     (tmp_path / "text.txt").write_text((ROOT / "README.md").read_text()[:500])
     run = ("--data", tmp_path / "text.txt", "--cpu-devices", 8, "--seq", 16, "--steps", 5)
+    run += ("--data-cache", tmp_path / "tokens")
     summary = output("train", *layout.split(), *run)
     assert summary["loss"] < summary["first_loss"] - 0.3 < 7

@@ -1,0 +1,123 @@
+"""The flags that only `jshard train` has."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jshard import ShardingError
+from jshard.scripts.data.files import Format
+from jshard.scripts.optimizers import Optimizer, Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainFlags:
+    data: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE|GLOB",
+            help="Text, JSON Lines or tokens; repeat it for more. Default: Python's help topics.",
+        ),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        Option(help="bytes, a tokenizer.json, a folder or a hub name. Default: the model's own."),
+    ] = None
+    steps: Annotated[int, Option(min=1, max=10**9, help="How many optimizer steps.")] = 300
+    learning_rate: Annotated[
+        float | None,
+        Option("--learning-rate", "--lr", help="The peak. Default: by the model's width and kind."),
+    ] = None
+    seed: Annotated[
+        int, Option(min=0, max=2**31 - 1, help="Of the weights and the data's order.")
+    ] = 0
+    out: Annotated[
+        Path | None, Option(help="A folder for checkpoints and logs, to resume from.")
+    ] = None
+    profile: Annotated[
+        bool, Option("--profile", help="Write a trace of a few steps to profile/ in --out.")
+    ] = False
+    compile_cache: Annotated[
+        str | None,
+        Option(metavar="DIR|off", help="Keep compiled steps. Default on a GPU: ~/.cache/jshard."),
+    ] = None
+
+    save_every: Annotated[
+        int | None,
+        Option(min=0, help="Steps between checkpoints; 0 saves none. Default: every 15 minutes."),
+    ] = None
+    keep: Annotated[int, Option(min=1, help="How many checkpoints to keep.")] = 3
+    max_skipped: Annotated[
+        int, Option(min=1, help="Stop after this many steps in a row that are not finite.")
+    ] = 10
+    tensorboard: Annotated[bool, Option(help="Write TensorBoard logs in --out.")] = True
+    plot: Annotated[bool, Option(help="Draw loss.png in --out at the end.")] = True
+
+    optimizer: Annotated[Optimizer, Option(help="How gradients become updates.")] = "adamw"
+    schedule: Annotated[Schedule, Option(help="How the learning rate decays.")] = "cosine"
+    warmup_steps: Annotated[
+        int | None, Option(min=0, max=10**9, help="Default: a tenth of --steps.")
+    ] = None
+    decay_to: Annotated[
+        float, Option(min=0, max=1, help="The last learning rate, as a share of the peak.")
+    ] = 0.1
+    weight_decay: Annotated[float, Option(min=0, help="It spares norms and biases.")] = 0.1
+    clip: Annotated[float, Option(min=0, help="The gradient's largest norm; 0 for none.")] = 1.0
+
+    data_format: Annotated[Format | None, Option(help="Default: by each file's suffix.")] = None
+    field: Annotated[str, Option(help="The field of JSON Lines that holds the text.")] = "text"
+    data_cache: Annotated[
+        Path | None, Option(help="Where tokens are kept. Default: ~/.cache/jshard/tokens.")
+    ] = None
+    end_of_text: Annotated[
+        int | None, Option(min=0, help="The token after a document. Default: the tokenizer's.")
+    ] = None
+    mask_documents: Annotated[
+        bool, Option(help="Keep attention inside each document of a packed sequence.")
+    ] = False
+    held_out: Annotated[
+        float, Option(min=0, max=0.5, help="Validate on this share of the data, from its end.")
+    ] = 0.0
+    validation_data: Annotated[
+        list[str] | None, Option(metavar="FILE|GLOB", help="Validate on these files instead.")
+    ] = None
+    validate_every: Annotated[
+        int | None, Option(min=1, help="Steps between validations. Default: a tenth of --steps.")
+    ] = None
+    validation_sequences: Annotated[
+        int, Option(min=1, help="The most that one validation reads.")
+    ] = 1024
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, str | Path):
+            object.__setattr__(self, "data", [str(self.data)])
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise ShardingError(f"--learning-rate {self.learning_rate} must be a positive number.")
+        for name in ("decay_to", "weight_decay", "clip", "held_out"):
+            if not math.isfinite(getattr(self, name)):
+                raise ShardingError(f"--{name.replace('_', '-')} must be a finite number.")
+        if self.save_every and not self.out:
+            raise ShardingError("--save-every needs --out, the folder to save in.")
+        if self.held_out and self.validation_data:
+            raise ShardingError("Give --held-out or --validation-data, but not both.")
+        if self.validate_every and not (self.held_out or self.validation_data):
+            raise ShardingError("--validate-every needs --held-out or --validation-data.")
+
+
+@dataclasses.dataclass(frozen=True)
+class HostFlags:
+    """How the processes find each other. Slurm and Open MPI need none of these."""
+
+    processes: Annotated[
+        int | None,
+        Option(min=1, help="How many in all. With no --coordinator, start them on this machine."),
+    ] = None
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where process 0 listens.")
+    ] = None
+    process_id: Annotated[int | None, Option(min=0, help="This one's number, from 0.")] = None
+    peer_timeout: Annotated[
+        int, Option(min=5, max=86_400, help="Seconds of silence after which a process is dead.")
+    ] = 60

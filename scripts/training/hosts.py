@@ -1,0 +1,101 @@
+"""Join the other processes of a run, and never wait for ever for one that has gone."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import jax
+
+from jshard import ShardingError, processes
+from jshard.scripts import progress
+from jshard.scripts.job import Job
+from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.flags import TrainFlags
+from jshard.text import printable
+
+_SECONDS_TO_LEAVE = 5
+# Flags in which hosts may differ. Their data is compared by its tokens.
+_OWN = ("data", "validation_data", "tokenizer", "data_cache", "compile_cache", "profile")
+
+
+@contextlib.contextmanager
+def joined(place: Place | None, peer_timeout: int) -> Iterator[None]:
+    """Call it before JAX starts. Only process 0 logs, but any process tells of its own error."""
+    if place is None:
+        yield
+        return
+    if place.process_id:
+        progress.silence()
+        warnings.simplefilter("ignore")
+    _keep_stdout_clean()
+    # That service would swallow SIGTERM, even while there is nothing to save.
+    jax.config.update("jax_enable_preemption_service", False)
+    is_local = (place.coordinator or "").startswith(("127.", "localhost:"))
+    progress.log(f"Waiting for all {place.processes} processes.")
+    try:
+        jax.distributed.initialize(
+            place.coordinator,
+            place.processes,
+            place.process_id,
+            None if "JAX_LOCAL_DEVICE_IDS" in os.environ else list(place.gpus),
+            cluster_detection_method=place.detection,
+            coordinator_bind_address=place.coordinator if is_local else None,
+            heartbeat_timeout_seconds=peer_timeout,
+        )
+        yield
+    except ShardingError:
+        # On its way out JAX waits for the others, which may be waiting for this one's next step.
+        timer = threading.Timer(_SECONDS_TO_LEAVE, os._exit, [2])
+        timer.daemon = True
+        timer.start()
+        raise
+    except KeyboardInterrupt:
+        _leave("Interrupted.", 128 + signal.SIGINT)
+    except Exception as error:
+        if not isinstance(error, jax.errors.JaxRuntimeError) and "Gloo" not in str(error):
+            _leave(traceback.format_exc())
+        _leave(
+            f"error: Process {place.process_id} cannot go on, most likely because another has "
+            "died. Run the same command to resume from the last checkpoint. The cause: "
+            + printable(str(error).partition("\n")[0])
+        )
+
+
+def require_agreement(job: Job, run: TrainFlags) -> None:
+    """Processes that differ in these would wait for each other for ever, or learn nonsense."""
+    if jax.process_count() == 1:
+        return
+    if len({device.process_index for device in job.plan.mesh.devices.flat}) < jax.process_count():
+        raise ShardingError("The mesh leaves a process with no device. Set one axis to -1.")
+    mine = {
+        f"--{name.replace('_', '-')}": str(x) for name, x in vars(run).items() if name not in _OWN
+    }
+    mine["the batch"] = f"{job.batch} x {job.seq}"
+    mine["the plan"] = hashlib.sha256(job.plan.to_json().encode()).hexdigest()[:8]
+    first, *others = processes.gather(mine)
+    for i, other in enumerate(others, start=1):
+        for name in (name for name in first if first[name] != other.get(name)):
+            raise ShardingError(
+                f"Process 0 has {first[name]} for {name}, and process {i} has {other.get(name)}. "
+                "Give them all the same flags."
+            )
+
+
+def _leave(message: str, status: int = 1) -> None:
+    try:
+        print(message, file=sys.stderr, flush=True)
+    finally:
+        os._exit(status)
+
+
+def _keep_stdout_clean() -> None:
+    """Gloo and NCCL print to the descriptor itself, which would spoil --json. Gloo only chats."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2 if "NCCL_DEBUG" in os.environ else os.open(os.devnull, os.O_WRONLY), 1)
