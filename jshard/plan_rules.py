@@ -25,7 +25,7 @@ def summarize(by_path: Mapping[str, T], placements: Sequence[Placement]) -> dict
     for path, value in by_path.items():
         if path in covered:
             continue
-        patterns = [fold(path), re.sub(r"\d+", "*", path, count=1)]
+        patterns = [fold(path), re.sub(r"\d+(?=/)", "*", path, count=1)]
         if path in stacked:  # So written, it serves the same model unrolled.
             patterns = [f"{stack}/*{path.removeprefix(stack)}"] if stack else []
         for pattern in (p for p in patterns if p != path and p not in tried):

@@ -34,7 +34,7 @@ class Stream(enum.IntEnum):
 STREAMS = 8
 
 
-class Hold(enum.Enum):
+class Hold(float, enum.Enum):
     """What makes the compiler change a layout at a given place, and the doubt for each second."""
 
     NAME = 0  # a name or a constraint in the model

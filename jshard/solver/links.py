@@ -57,18 +57,17 @@ def find_names(sketch: Sketch, options: Options) -> dict[str, list[Node]]:
 def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -> list[Link]:
     graph, classes, fusion = sketch.graph, sketch.folding.classes, sketch.fusion
     read = {(graph.of_op[s.op], s.slot) for s in sketch.sites if not s.is_result}
-    written = {graph.of_op[s.op].outputs[s.slot] for s in sketch.sites if s.is_result}
 
-    def hold(x: Tensor, reader: Node, slot: int) -> Hold:
+    def hold(reader: Node, slot: int) -> Hold:
         if reader.pins or reader.label in names or (reader.label and _feeds_attention(reader)):
             return Hold.NAME
-        is_site = (reader, slot) in read or (x in written and len(x.readers) == 1)
-        return Hold.WEIGHT if is_site else Hold.NOTHING
+        # A result is not pinned to another layout than its own, or XLA might move the weight.
+        return Hold.WEIGHT if (reader, slot) in read else Hold.NOTHING
 
     kinds: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
     for node, owner in classes.items():
         for x in (x for x in node.outputs if x.readers):
-            readers = frozenset((classes[n], slot, hold(x, n, slot)) for n, slot in x.readers)
+            readers = frozenset((classes[n], slot, hold(n, slot)) for n, slot in x.readers)
             place = Place(
                 is_stored=fusion.roots[x] in fusion.reads,
                 is_backward=x.readers[0][0].position >= graph.backward_start,
@@ -80,13 +79,15 @@ def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -
     links = list(_ties(names, classes, options))
     for (owner, _, _, readers, place), [x, *alike] in kinds.items():
         source = End(owner, tuple(option.results[x.slot] for option in options[owner]))
-        groups = collections.defaultdict(list)
-        for reader, slot, held in sorted(readers, key=lambda each: (*each[:2], each[2].value)):
+        tied, loose = [], []
+        for reader, slot, held in sorted(readers):
             end = End(reader, tuple(option.operands[slot] for option in options[reader]))
             # Between ends that can always agree, the partitioner would never change the layout.
             is_tie = held is Hold.NOTHING and set(end.layouts) == set(source.layouts)
-            groups[None if is_tie else place._replace(hold=held)].append(end)
-        links += [Link(x, source, tuple(ends), at, 1 + len(alike)) for at, ends in groups.items()]
+            (tied if is_tie else loose).append(end)
+        place = place._replace(hold=min(held for _, _, held in readers))
+        for ends, at in ((tied, None), (loose, place)):
+            links += [Link(x, source, tuple(ends), at, 1 + len(alike))] * bool(ends)
     return links
 
 

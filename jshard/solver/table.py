@@ -66,8 +66,8 @@ def _pin(problem: Problem, choice: Choice, site: Site, node: Node) -> Layout | N
     layout, readers = option.results[site.slot], node.outputs[site.slot].readers
     if any(reader.name == "pin" for reader, _ in readers):
         return None
-    wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}
-    if layout not in wanted or layout.partial:
+    if layout.partial:
+        wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}
         return wanted.pop() if len(wanted) == 1 else None
     # The operands settle it, and a pin would come between a matmul and the addition it absorbs.
     is_added = node.name == "dot_general" and any(r.name.startswith("add") for r, _ in readers)

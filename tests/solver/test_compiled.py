@@ -1,6 +1,7 @@
 """Solved plans in the GPU compiler's output."""
 
 import collections
+import dataclasses
 import json
 
 import jax
@@ -9,11 +10,14 @@ import pytest
 
 import jshard
 from jshard.scripts.inspect import inspect_job
+from jshard.scripts.flags import JobFlags
+from jshard.scripts.job import make_job
 from tests.helpers import python
-from tests.inspection.gpus import h100s, job
+from tests.inspection.gpus import h100s
 from tests.solver.cases import block_loss, block_shapes, shape
 
 pytestmark = pytest.mark.cuda
+BY_SEQUENCE = jax.P("data", "model", None)
 
 
 def traffic(collectives):
@@ -32,7 +36,7 @@ def compiled(loss_fn, params, batch, plan, tx):
 
 
 @pytest.mark.parametrize(
-    "overrides", [{}, {"w1": jax.P("model", None), "o:out": jax.P("data", None, None)}]
+    "overrides", [{}, {"o:out": BY_SEQUENCE, "w2:out": BY_SEQUENCE}]
 )
 def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
     arguments, tx = (block_loss, block_shapes(), shape(8 * 4, 256, 6144)), optax.adamw(1e-3)
@@ -52,18 +56,14 @@ def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
             {"data": 8, "model": 8},
             {"model": "llama3-8b", "seq": 8192, "remat": "matmuls", "scan": True},
         ),
-        ({"data": 4, "model": 2}, {"layers": 2, "remat": "none"}),
+        ({"data": 4, "model": 2}, {"model": "llama2-7b", "layers": 2, "remat": "none"}),
     ],
 )
 def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, flags):
-    flags = {
-        "mesh": ",".join(f"{k}={n}" for k, n in sizes.items()),
-        "zero": 3,
-        "microbatches": 1,
-        **flags,
-    }
-    solved = job(sizes, auto=True, **flags)
-    table, report = inspect_job(job(sizes, **flags)), inspect_job(solved)
+    given = ",".join(f"{name}={size}" for name, size in sizes.items())
+    flags = JobFlags(**flags, mesh=given, batch=16, zero=3, microbatches=1)
+    solved = make_job(dataclasses.replace(flags, auto=True), h100s(**sizes))
+    table, report = inspect_job(make_job(flags, h100s(**sizes))), inspect_job(solved)
     prediction = solved.plan.prediction
     assert report.step_ms <= table.step_ms * 1.01
     assert not report.findings
