@@ -36,7 +36,7 @@ class _Form:
     def subscripts(self) -> tuple[str, str, str]:
         """Of the input, the head and the logits. By hand, `m` is the dimension of devices."""
         m = "m" if self.group else ""
-        return f"bt{m}d", f"{m}vd" if self.is_table else f"d{m}v", f"bt{m}v"
+        return f"{m}btd", f"{m}vd" if self.is_table else f"{m}dv", f"{m}btv"
 
 
 def head_loss(
@@ -62,12 +62,13 @@ def head_loss(
         return jnp.pad(array, padding).reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
 
     if group := manual_group(logits):
-        x = group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape))
-        head = group.parts("the head", head, int(not is_table))
+        x = split(group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape)))
+        dim = int(not is_table)
+        x, head = jnp.moveaxis(x, -2, 1), jnp.moveaxis(group.parts("the head", head, dim), dim, 0)
     else:
-        x = constrain(x, "hidden")
+        x = split(constrain(x, "hidden"))
     dtype = jnp.result_type(x, head)
-    chunks = _Chunk(*map(split, (x.astype(dtype), targets, weights)))
+    chunks = _Chunk(x.astype(dtype), split(targets), split(weights))
     return _total(_Form(vocabulary, is_table, group), head.astype(dtype), chunks)
 
 
@@ -82,11 +83,13 @@ def _chunk_count(batch: int, length: int, logits: int) -> int:
 def _losses(form: _Form, head: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
     """Each position's loss, and the gradient of their weighted sum by the logits."""
     product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
+    product = jnp.moveaxis(product, 0, 2) if form.group else product
     logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
     loss = form.group.cross_entropy if form.group else cross_entropy
     losses, gradient = loss(logits, chunk.targets, form.vocabulary)
     gradient = (gradient * chunk.weights[..., None]).astype(logits.dtype)
-    return losses, constrain(gradient, "logits").reshape(product.shape)
+    gradient = constrain(gradient, "logits").reshape(product.shape)
+    return losses, jnp.moveaxis(gradient, 2, 0) if form.group else gradient
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

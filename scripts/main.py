@@ -10,6 +10,7 @@ from jshard.scripts.bench.command import bench_command
 from jshard.scripts.flags import with_flags
 from jshard.scripts.generate import generate_command
 from jshard.scripts.inspect import inspect_command
+from jshard.scripts.measure import measure_command
 from jshard.scripts.plan import plan_command
 from jshard.scripts.train import train_command
 from jshard.text import printable
@@ -26,6 +27,7 @@ app.command("plan")(with_flags(plan_command))
 app.command("inspect")(with_flags(inspect_command))
 app.command("generate")(with_flags(generate_command))
 app.command("bench")(with_flags(bench_command))
+app.command("measure")(measure_command)
 
 
 def _tell(kind: str, message: object) -> None:

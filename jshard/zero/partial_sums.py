@@ -166,7 +166,8 @@ def _summed_rows(op: Op, rows: Rows, shards: int) -> Sequence[int | None] | None
         indices, updates = op.inputs[1:]
         places = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
         for dim, place in zip(range(len(indices.shape) - 1), places, strict=True):
-            if holds_rows(1, dim) and dim not in numbers.scatter_indices_batching_dims:
+            is_summed = dim not in numbers.scatter_indices_batching_dims
+            if is_summed and (holds_rows(1, dim) or holds_rows(2, place)):
                 return None, dim, place
     return None
 
