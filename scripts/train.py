@@ -31,7 +31,7 @@ from jshard.scripts.training.loop import Loop
 from jshard.scripts.training.plot import plot_loss
 
 # What a shell leaves after --data when it expands a glob.
-MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="MORE-DATA")]
 
 
 def train_command(

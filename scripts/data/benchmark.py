@@ -15,20 +15,18 @@ from jshard.scripts import text_data
 from jshard.scripts.data.corpus import Reader
 from jshard.scripts.data.tokenizer import open_tokenizer
 
-_ANY_VOCABULARY = 2**31 - 1
 
-
-def measure(megabytes: int, source: str) -> dict[str, Any]:
+def measure(megabytes: int, source: str, vocabulary: int) -> dict[str, Any]:
     """JSON Lines of the default text's paragraphs, over and over. The peak is the process's."""
     paragraphs = text_data.default_text().read().split("\n\n")
     documents = ("\n\n".join(paragraphs[i : i + 16]) for i in range(0, len(paragraphs), 16))
     block = "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
-    tokenizer = open_tokenizer(source, None, _ANY_VOCABULARY)
+    tokenizer = open_tokenizer(source, None, vocabulary)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "corpus.jsonl")
         with path.open("wb") as file:
             file.writelines([block] * -(-megabytes * 10**6 // len(block)))
-        reader = Reader(_ANY_VOCABULARY, lambda: tokenizer, cache=Path(folder))
+        reader = Reader(vocabulary, lambda: tokenizer, cache=Path(folder))
         started = time.perf_counter()
         tokens = len(reader.read([path]))
         made = time.perf_counter()
@@ -38,13 +36,13 @@ def measure(megabytes: int, source: str) -> dict[str, Any]:
     return {"megabytes": megabytes, "tokens": tokens, **times, "peak_mib": peak}
 
 
-def main(megabytes: list[int], tokenizer: str = "bytes") -> None:
+def main(megabytes: list[int], tokenizer: str = "bytes", vocabulary: int = 2**16) -> None:
     """Tokenize corpora of these sizes, each in a process of its own."""
     for size in megabytes:
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
-            print(json.dumps(pool.submit(measure, size, tokenizer).result()), flush=True)
+            print(json.dumps(pool.submit(measure, size, tokenizer, vocabulary).result()), flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ Piece = tuple["Place", str | None]
 MAX_LINE = 2**26
 # A tokenizer's working memory is many times its input, so it gets a piece at a time.
 _PIECE = 2**18
+_BLANK = " \t\n"
 _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -130,14 +131,18 @@ def read_pieces(file: TextIO, name: Path | str) -> Iterator[tuple[Place, str]]:
 
 def text_document(file: TextIO, name: Path | str) -> Iterator[Piece]:
     """The file as one document. Blank lines at its two ends are not part of it."""
-    newlines, has_begun = 0, False
-    for place, text in read_pieces(file, name):
+    blank, has_begun = "", False
+    for start, piece in read_pieces(file, name):
+        place, text = Place(name, start.line - blank.count("\n")), blank + piece
         if not has_begun:
-            place = Place(name, place.line + len(text) - len(text := text.lstrip("\n")))
-        if body := text.rstrip("\n"):
-            yield Place(name, place.line - newlines), "\n" * newlines + body
-            newlines, has_begun = 0, True
-        newlines += len(text) - len(body)
+            skipped = text.rfind("\n", 0, len(text) - len(text.lstrip(_BLANK))) + 1
+            place, text = Place(name, place.line + text.count("\n", 0, skipped)), text[skipped:]
+        # What is blank is held back until more follows, but no more of it than a piece.
+        end = max(len(text.rstrip(_BLANK)), len(text) - _PIECE)
+        blank = text[end:]
+        if end:
+            has_begun = True
+            yield place, text[:end]
     if has_begun:
         yield place, None
 

@@ -51,7 +51,7 @@ SAVED_AS = {
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "old mac": lambda text: text.replace("\n", "\r"),
     "no last newline": lambda text: text.rstrip("\n"),
-    "blank ends": lambda text: "\n\r\n" + text + "\n\n",
+    "blank ends": lambda text: "\n \r\n" + text + "\n\t \n",
 }
 
 
