@@ -47,8 +47,8 @@ def train_command(
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
     place = find_place(hosts, os.environ)
-    if place is None and (hosts.processes or 1) > 1:
-        raise typer.Exit(launcher.launch(sys.argv[1:], hosts.processes or 1))
+    if place is None and (count := hosts.processes or 1) > 1:
+        raise typer.Exit(launcher.launch(sys.argv[1:], count, simulated=bool(flags.cpu_devices)))
     launcher.die_with_launcher()
     with joined(place, hosts.peer_timeout):
         summary = train(_job(flags, run), run)

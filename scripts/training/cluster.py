@@ -49,11 +49,17 @@ def find_place(flags: HostFlags, env: Environment) -> Place | None:
     return found
 
 
-def share_of_gpus(local_id: int, neighbours: int, env: Environment) -> tuple[int, ...]:
-    """JAX would take one GPU for each process, even if that left seven of eight idle."""
+def visible_gpus(env: Environment) -> int:
+    """They are counted before JAX starts, as it takes every one that it is not told to leave."""
     listed = env.get("CUDA_VISIBLE_DEVICES")
-    names = glob.glob("/dev/nvidia[0-9]*") if listed is None else filter(None, listed.split(","))
-    visible = len(list(names))
+    if listed is None:
+        return len(glob.glob("/dev/nvidia[0-9]*"))
+    return sum(name not in ("", "-1") for name in listed.split(","))
+
+
+def share_of_gpus(local_id: int, neighbours: int, env: Environment) -> tuple[int, ...]:
+    """JAX's detection gives each process one GPU, even if that leaves seven of eight idle."""
+    visible = visible_gpus(env)
     are_dealt = visible < max(neighbours, int(env.get("SLURM_GPUS_ON_NODE", 0)))
     if neighbours == 1 or are_dealt:
         return ()

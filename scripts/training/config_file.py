@@ -10,12 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from jshard import ShardingError
+from jshard.disk import explained
 from jshard.errors import nearest
 from jshard.models import PRESETS
 from jshard.scripts.flags import is_given
 
 VERSION = 1
 MAX_CHARACTERS = 2**22
+_HEADING = "# jshard train writes this file anew at each start.\n"
 _FLAG_NAMES = {"settings": "set"}
 _PATHS = ("data", "validation_data")
 _NAMES_OR_PATHS = ("model", "tokenizer", "compile_cache", "auto_hardware")
@@ -106,7 +108,15 @@ def flags_as_table(*groups: Any) -> dict[str, Any]:
 def format_config(table: Mapping[str, Any]) -> str:
     import tomlkit
 
-    return tomlkit.dumps({"version": VERSION, **table})
+    return _HEADING + tomlkit.dumps({"version": VERSION, **table})
+
+
+def saved_config_path(out: Path) -> Path:
+    """A config.toml that the user wrote is never replaced."""
+    path = out / "config.toml"
+    with explained(f"read {path}"):
+        is_free = not path.exists() or path.read_bytes().startswith(_HEADING.encode())
+    return path if is_free else out / "config.saved.toml"
 
 
 def _is_path(value: str) -> bool:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jshard import ShardingError, TrainState, disk, processes
 from jshard.scripts.progress import log
 from jshard.scripts.training import record
-from jshard.scripts.training.config_file import format_config
+from jshard.scripts.training.config_file import format_config, saved_config_path
 from jshard.scripts.training.logs import Logs
 
 
@@ -74,7 +74,7 @@ class RunFolder(contextlib.ExitStack):
     def save(self, state: TrainState, position: Position) -> float:
         """Start a checkpoint, and give the seconds for which that held training up."""
         started = time.perf_counter()
-        if not _is_finite(state.params):
+        if not all(map(_is_finite, jax.tree.leaves(state.params))):
             raise self.diverged(f"The weights are not finite after step {position.step}")
         if self.logs:
             self.logs.sync()
@@ -89,9 +89,12 @@ class RunFolder(contextlib.ExitStack):
         return diverged(fault, self.checkpoints.steps)
 
     def _write_flags(self, flags: dict[str, Any]) -> None:
-        texts = {record.FILE: json.dumps(self._record), record.CONFIG: format_config(flags)}
-        for name, text in texts.items():
-            with disk.explained(f"write to {self.out}"), disk.replacing(self.out / name) as file:
+        texts = {
+            self.out / record.FILE: json.dumps(self._record),
+            saved_config_path(self.out): format_config(flags),
+        }
+        for path, text in texts.items():
+            with disk.explained(f"write to {self.out}"), disk.replacing(path) as file:
                 file.write(text.encode(errors="replace"))
 
     def _quieten_orbax(self) -> None:
@@ -110,8 +113,8 @@ def diverged(fault: str, saved: list[int]) -> ShardingError:
 
 
 @jax.jit
-def _is_finite(params: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(params)]).all()
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
 
 
 def _tell_of_resuming(step: int, reached: int) -> None:

@@ -12,19 +12,25 @@ from collections.abc import Sequence
 
 from jshard import ShardingError
 from jshard.scripts.progress import log
-from jshard.scripts.training.cluster import share_of_gpus
+from jshard.scripts.training.cluster import share_of_gpus, visible_gpus
 
 MAX_PROCESSES = 64
 _LIFELINE = "JSHARD_LAUNCHER_PIPE"
 _SECONDS_TO_FOLLOW = 15
 
 
-def launch(arguments: Sequence[str], count: int) -> int:
+def launch(arguments: Sequence[str], count: int, *, simulated: bool) -> int:
     """Run `jshard ARGUMENTS` as `count` processes. It gives the status of the first to fail."""
     if count > MAX_PROCESSES:
         raise ShardingError(
             f"--processes {count} is over the limit of {MAX_PROCESSES} on one machine. For many "
             "hosts, add --coordinator and --process-id."
+        )
+    visible = 0 if simulated or os.environ.get("JAX_PLATFORMS") == "cpu" else visible_gpus(os.environ)
+    if visible % count:
+        raise ShardingError(
+            f"{count} processes cannot share {visible} GPUs evenly. Change --processes, or "
+            "simulate devices with --cpu-devices."
         )
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"

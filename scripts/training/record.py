@@ -11,11 +11,12 @@ from jshard import ShardingError, disk
 from jshard.models.families import family_of
 from jshard.models.files import weight_files
 from jshard.scripts.job import Job
+from jshard.scripts.training.config_file import saved_config_path
 from jshard.scripts.training.feed import Data
 from jshard.scripts.training.flags import TrainFlags
 
 VERSION = 1
-FILE, CONFIG, METRICS, CHECKPOINTS = "run.json", "config.toml", "metrics.jsonl", "checkpoints"
+FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 
 Identity = dict[str, dict[str, Any]]
@@ -66,15 +67,18 @@ def read_record(out: Path) -> dict[str, Any] | None:
             info = read_manifest(step_path(out / CHECKPOINTS, step)).info
             return _checked(info.get("run") if isinstance(info, dict) else None, out)
     with disk.explained(f"read {out}"):
-        if not (out / METRICS).is_file() or not (out / METRICS).stat().st_size:
-            return None  # No step was ever taken.
+        has_rows = (out / METRICS).is_file() and (out / METRICS).stat().st_size > 0
+        text = (out / FILE).read_bytes() if (out / FILE).exists() else None
+    if text is None and has_rows:
+        raise ShardingError(f"{out / METRICS} holds another run's metrics. Choose a new --out.")
+    if text is None:
+        return None
     try:
-        record = json.loads((out / FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        raise ShardingError(
-            f"{out / METRICS} holds another run's metrics. Choose a new --out."
-        ) from error
-    return _checked(record, out)
+        record = json.loads(text)
+    except ValueError:
+        record = None
+    record = _checked(record, out)
+    return record if has_rows else None  # A run that never took a step has no claim.
 
 
 def _checked(record: Any, out: Path) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def _checked(record: Any, out: Path) -> dict[str, Any]:
             f"{VERSION}. Upgrade jshard, or choose a new --out."
         )
     if not isinstance(record, dict) or not {"identity", "flags"} <= record.keys():
-        raise ShardingError(f"{out} was not written by jshard train. Choose a new --out.")
+        raise ShardingError(f"{out} holds files that jshard train did not write. Choose a new --out.")
     return record
 
 
@@ -98,5 +102,5 @@ def require_same_run(out: Path, identity: Identity) -> None:
             listed = "; ".join(f"{key}: {there[key]} there, {here[key]} here" for key in changed)
             raise ShardingError(
                 f"{out} belongs to a run with a different {kind} ({listed}). Choose a new --out, "
-                f"or resume that run with --config {out / CONFIG}."
+                f"or resume that run with --config {saved_config_path(out)}."
             )

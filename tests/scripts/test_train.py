@@ -75,12 +75,15 @@ def test_the_validation_loss_is_that_of_the_last_sequences_with_documents_masked
 def test_resuming_takes_the_lost_steps_again_exactly(job, finished, run, capsys, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
     shutil.rmtree(run.out / "checkpoints/step-00000006")
+    (run.out / "config.toml").write_text("# The user's own.")
     train(job, dataclasses.replace(run, save_every=None))
     told = capsys.readouterr().err
     assert "checkpoint of step 4. The last run reached step 6" in told
     assert "--save-every from 2 to unset" in told
     assert (numbers(run.out), saved_steps(run.out)) == (numbers(finished[0].out), [5, 6])
     assert_close(last_state(job, run.out).state, last_state(job, finished[0].out).state, atol=0)
+    assert (run.out / "config.toml").read_text() == "# The user's own."
+    assert "steps = 6" in (run.out / "config.saved.toml").read_text()
     board = EventAccumulator(str(run.out / "tensorboard")).Reload()
     shown = [(x.step, x.value) for x in board.Scalars("loss")]
     assert shown == [(row["step"], row["loss"]) for row in rows(run.out)]
@@ -106,6 +109,8 @@ def test_another_runs_folder_is_refused_and_left_untouched(job, run, tmp_path):
     refused(r"different dataset \(digest", data=[tmp_path / "b.jsonl"])
     shutil.rmtree(run.out / "checkpoints")
     refused("different optimizer", optimizer="sgd")
+    (run.out / "run.json").write_text("[]")
+    refused("files that jshard train did not write")
     (run.out / "run.json").unlink()
     refused("holds another run's metrics")
 

@@ -12,6 +12,7 @@ from jshard.scripts.training import config_file
 from jshard.scripts.training.cluster import Place, find_place
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table, format_config
 from jshard.scripts.training.flags import HostFlags, TrainFlags
+from jshard.scripts.training.launcher import launch
 from jshard.trees import leaves_with_paths
 from tests.helpers import ROOT
 
@@ -167,3 +168,10 @@ def test_a_process_finds_its_place_and_its_gpus_with_no_flags(env, place):
 def test_a_place_that_cannot_be_is_refused(flags, env, message):
     with pytest.raises(jshard.ShardingError, match=message):
         find_place(flags, env)
+
+
+def test_the_launcher_refuses_more_processes_than_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    with pytest.raises(jshard.ShardingError, match="2 processes cannot share 1 GPUs"):
+        launch([], 2, simulated=False)
