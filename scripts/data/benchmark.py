@@ -42,7 +42,9 @@ def main(megabytes: list[int], tokenizer: str = "bytes", vocabulary: int = 2**16
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
-            print(json.dumps(pool.submit(measure, size, tokenizer, vocabulary).result()), flush=True)
+            print(
+                json.dumps(pool.submit(measure, size, tokenizer, vocabulary).result()), flush=True
+            )
 
 
 if __name__ == "__main__":

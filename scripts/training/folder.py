@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +104,18 @@ class RunFolder(contextlib.ExitStack):
             logger = logging.getLogger(name)
             self.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-        report = sys.unraisablehook
-        sys.unraisablehook = lambda x: None if "loop is closed" in str(x.exc_value) else report(x)
+        report = sys.unraisablehook  # This one stays: the dropped reads may end much later.
+        sys.unraisablehook = lambda x: None if _is_dropped_read(x.exc_traceback) else report(x)
 
 
 def diverged(fault: str, saved: list[int]) -> ShardingError:
     kept = f" The last good checkpoint is of step {saved[-1]}." if saved else ""
     return ShardingError(f"{fault}.{kept} Try a lower --learning-rate, or a wider --dtype.")
+
+
+def _is_dropped_read(trace: Any) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace))
+    return any(module.startswith(("orbax.", "asyncio.")) for module in modules)
 
 
 @jax.jit

@@ -26,7 +26,9 @@ def launch(arguments: Sequence[str], count: int, *, simulated: bool) -> int:
             f"--processes {count} is over the limit of {MAX_PROCESSES} on one machine. For many "
             "hosts, add --coordinator and --process-id."
         )
-    visible = 0 if simulated or os.environ.get("JAX_PLATFORMS") == "cpu" else visible_gpus(os.environ)
+    visible = (
+        0 if simulated or os.environ.get("JAX_PLATFORMS") == "cpu" else visible_gpus(os.environ)
+    )
     if visible % count:
         raise ShardingError(
             f"{count} processes cannot share {visible} GPUs evenly. Change --processes, or "

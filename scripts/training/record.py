@@ -88,7 +88,9 @@ def _checked(record: Any, out: Path) -> dict[str, Any]:
             f"{VERSION}. Upgrade jshard, or choose a new --out."
         )
     if not isinstance(record, dict) or not {"identity", "flags"} <= record.keys():
-        raise ShardingError(f"{out} holds files that jshard train did not write. Choose a new --out.")
+        raise ShardingError(
+            f"{out} holds files that jshard train did not write. Choose a new --out."
+        )
     return record
 
 

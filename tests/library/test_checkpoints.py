@@ -27,6 +27,8 @@ from tests.helpers import (
 )
 
 ADAM = optax.adam(0.01)
+# When one read or write fails, Orbax drops the rest, and they complain as they are collected.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
 def plan_on(params, zero=3, **sizes):
