@@ -75,7 +75,7 @@ def test_decoding_counts_the_weights_read_against_the_best_copy():
     weights = 2 * (6_738_415_616 - 32_000 * 4096)
     assert (ours.tokens_per_s, ours.speedup, ours.mfu) == (200, 2, None)
     assert ours.copy_share == pytest.approx(200 * weights / 3e12)
-    assert ours.read_bytes_per_s == pytest.approx(200 * (weights + 192 * 2**19))
+    assert ours.read_bytes_per_s == pytest.approx(200 * (weights + 192.5 * 2**19))
 
 
 def test_the_loss_gap_sees_a_drift_and_not_noise():
