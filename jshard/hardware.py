@@ -1,7 +1,6 @@
 """What jshard knows of each GPU: how fast it is, and how to describe it to XLA."""
 
 import dataclasses
-import math
 import os
 from typing import Any
 
@@ -46,7 +45,7 @@ class Hardware:
         for name, value in {**vars(self), **vars(self.chip)}.items():
             if not isinstance(value, int | float):
                 continue
-            if not 0 <= value < math.inf or (value == 0 and not name.endswith("latency")):
+            if not (value > 0 or (value == 0 and name.endswith("latency"))):
                 raise ShardingError(f"The hardware's {name}={value!r} must be a positive number.")
 
     def to_json(self) -> str:

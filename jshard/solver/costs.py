@@ -149,8 +149,6 @@ class Prices:
     def upkeep(self, i: int, weight: Weight, usage: Usage, option: Option) -> Iterator[Charge]:
         """ZeRO's gathers and sums, the casts, and the optimizer's update."""
         plan, cluster, p = self._plan, self._cluster, self._plan.placements[i]
-        if p.tied_to:
-            return
         assert option.stored
         used, stored = (cluster.elements(p.shape, x) for x in (option.results[0], option.stored))
         spread = tuple(name for name in option.stored.split if name in cluster.batch)

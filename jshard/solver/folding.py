@@ -37,9 +37,10 @@ def kin_of_weights(placements: Sequence[Placement]) -> list[Kin]:
     for p, pieces in zip(placements, parts, strict=True):
         found = {i: roles["".join(pieces[:i])].get(pieces[i]) for i in range(1, len(pieces), 2)}
         pattern = "".join(x if found.get(i) is None else "*" for i, x in enumerate(pieces))
-        own = p.shape, str(p.dtype), p.used, p.stored, p.trainable, p.source, p.fp8, bool(p.tied_to)
+        own = p.shape, str(p.dtype), p.used, p.stored, p.trainable, p.source, p.fp8
         kins.append(Kin(pattern, (*found.values(), *own)))
-    return kins
+    positions = {p.path: i for i, p in enumerate(placements)}
+    return [kins[positions[p.tied_to or p.path]] for p in placements]
 
 
 def _roles(siblings: dict[str, list[Any]]) -> dict[str, Hashable]:

@@ -18,6 +18,7 @@ _ALIASES = frozenset(
     "stage stop_gradient".split()
 )
 _PINS = ("sharding_constraint", "pin_gradient", "reshard")
+_WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,7 +74,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.of_op: dict[Op, Node] = {}
         self.whole, self._unroll = Span(), unroll
-        self._rules: dict[int, Factors | None] = {}
+        self._rules: dict[tuple[Any, ...], Factors | None] = {}
         self._slices: dict[Tensor, Tensor] = {}
         inputs = []
         for i, x in enumerate(program.inputs):
@@ -154,9 +155,11 @@ class Graph:
             node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
             node.pins, node.rule = _pin_of(op, inputs[0]) * 2, op.params.get("rule")
             return node.outputs
-        if id(op.params) not in self._rules:  # The layers of one jitted function share equations.
-            self._rules[id(op.params)] = factors_of(op)
-        factors = self._rules[id(op.params)]
+        # The layers of one jitted function share their equations' parameters.
+        key = op.name, id(op.params), *(x.shape for x in op.inputs)
+        if key not in self._rules:
+            self._rules[key] = factors_of(op)
+        factors = self._rules[key]
         node = self._node(op.name, factors or whole(op, _flops(op)), inputs, op.outputs, span)
         self.of_op[op], node.has_rule = node, factors is not None
         if op.name == "shard_map":
@@ -199,9 +202,6 @@ class Graph:
             x.span = outer
         span.end = len(self.nodes)
         return outputs
-
-
-_WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
 
 
 def _is_zero(constant: Any) -> bool:

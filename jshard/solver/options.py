@@ -95,7 +95,7 @@ def weight_options(p: Placement, cluster: Cluster) -> list[Option]:
         gradient = used._replace(partial=cluster.batch)
         return Option(tuple(picks), (gradient,), (used,), cluster.size(used.split), stored)
 
-    if p.source not in UNDECIDED or p.tied_to:
+    if p.source not in UNDECIDED:
         fixed = (cluster.layout(spec, rank) for spec in (p.used, p.stored))
         return [option([REPLICATE] * len(free), *fixed)]
     options = []

@@ -111,11 +111,13 @@ class Problem:
         for node, owner in self.classes.items():
             price: Callable[[Option], Iterator[Charge]]
             key: Hashable
-            if node.name == "weight" and (i := node.weight) is not None:
+            if (i := node.weight) is not None:
+                if node.name == "gradient" or self.plan.placements[i].tied_to:
+                    continue
                 usage = sketch.usage[i]
                 key = owner, tuple(v.is_forward for v in usage.visits), usage.leads, usage.trails
                 price = functools.partial(self._prices.upkeep, i, self._weights[i], usage)
-            elif node.name != "gradient":
+            else:
                 facts = (
                     sketch.fusion.traffic.get(node, 0),
                     node.position >= sketch.graph.backward_start,
@@ -123,8 +125,6 @@ class Problem:
                 )
                 key = owner, node.span.repeat, facts
                 price = functools.partial(self._prices.operation, node, *facts)
-            else:
-                continue
             if key not in found:
                 found[key] = Work(node, owner, price)
             found[key].count += 1

@@ -31,7 +31,7 @@ from jshard.trees import PyTree
 # What `jshard train` lets JAX take of a GPU. The rest is for NCCL and CUDA.
 USABLE_MEMORY = 0.92
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
-_WORTH_NEW_ROLES = 0.03
+_WORTH_NEW_ROLES = 0.05
 
 
 def solve(
