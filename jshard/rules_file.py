@@ -16,8 +16,17 @@ from jshard.specs import format_spec, parse_spec, without
 
 VERSIONS = (1, 2)  # Version 2 adds the [layout] table.
 MAX_BYTES = 2**22
+MAX_COUNT = 2**24
 _EXAMPLE = 'version = 1\n[rules]\n"lm_head/kernel" = "None,model"'
-_LAYOUT = {"mesh": str, "zero": int, "microbatches": int, "remat": str, "no_zero": list}
+_LAYOUT = {
+    "mesh": str,
+    "zero": int,
+    "microbatches": int,
+    "remat": str,
+    "no_zero": list,
+    "batch": int,
+    "seq": int,
+}
 
 
 def read_rules(path: str | os.PathLike[str]) -> dict[str, PartitionSpec]:
@@ -62,15 +71,19 @@ def _checked_layout(layout: Any) -> dict[str, Any]:
         if type(value) is not _LAYOUT[name] or not all(isinstance(x, str) for x in items):
             wanted = {str: "quoted text", int: "a whole number", list: "a list of patterns"}
             raise ShardingError(f"{name} in [layout] must be {wanted[_LAYOUT[name]]}")
+        if type(value) is int and not (name != "zero") <= value <= MAX_COUNT:
+            raise ShardingError(f"{name} = {value} in [layout] is out of range")
     return layout
 
 
-def format_rules(plan: Plan) -> str:
+def format_rules(plan: Plan, *, batch: int | None = None, seq: int | None = None) -> str:
     table, exempt = rules_of(plan)
     layout = {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         **{name: getattr(plan, name) for name in ("zero", "microbatches", "remat")},
         "no_zero": exempt or None,
+        "batch": batch,
+        "seq": seq,
     }
     # In an activation's spec, `data` brings `replica` with it.
     implied = [plan.axes.replica or ""] * (plan.axes.size(plan.axes.batch[:1]) == 1)

@@ -23,7 +23,7 @@ from jshard.scripts.optimizers import make_optimizer
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
 from jshard.solver.search import Space, mesh_shapes, search
-from jshard.solver.solve import make_request
+from jshard.solver.solve import PLANNED_MEMORY, USABLE_MEMORY, make_request
 
 _UNITS = {
     "": 1,
@@ -83,7 +83,8 @@ def request_for(
     hardware = find_hardware(flags.auto_hardware) if flags.auto_hardware else hardware
     hardware = hardware or (device and hardware_of(device))
     if hardware is None and device and device.platform != "cpu":
-        memory = memory or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        usable = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        memory = memory or (usable and int(usable * PLANNED_MEMORY / USABLE_MEMORY))
         warnings.warn(
             f"There is no profile of the {device.device_kind}, so --auto uses an H100's rates. "
             "Make one with jshard measure, and pass it to --auto-hardware.",
@@ -121,7 +122,8 @@ def choose(
     )
     # A scan is traced in a moment at any depth, so it stands in for the layers while searching.
     quick = request
-    if not flags.scan and not any(re.search(r"/\d", key) for key in request.overrides):
+    patterns = [*request.overrides, *(flags.no_zero or ())]
+    if not flags.scan and not any(re.search(r"/\d", pattern) for pattern in patterns):
         scanned = read_blueprint(functools.partial(create, scan=True))
         quick = dataclasses.replace(request, blueprint=scanned, unroll=True)
     ranked = search(quick, space, flags.time_limit)

@@ -78,7 +78,7 @@ class JobFlags:
     fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[
-        str | None, Option(metavar="70GiB", help="--auto's limit on a device. Default: 92% of it.")
+        str | None, Option(metavar="70GiB", help="--auto's limit on a device. Default: 85% of it.")
     ] = None
     time_limit: Annotated[
         float, Option(min=0, help="Seconds for each of --auto's searches, tracing aside.")

@@ -16,7 +16,7 @@ import jshard
 import jshard.models
 from jshard import ShardingError
 from jshard.batch import check_rows
-from jshard.errors import nearest, require_count
+from jshard.errors import nearest
 from jshard.hardware import Hardware
 from jshard.mesh import Axes, mesh_sizes
 from jshard.models.decoder import Config, Decoder
@@ -117,7 +117,6 @@ def with_saved_layout(flags: JobFlags) -> JobFlags:
     """`flags` with those that were not given taken from the [layout] of the --rules file."""
     layout = (read_rules_file(flags.rules)[1] if flags.rules else None) or {}
     unsaid = {name: value for name, value in layout.items() if not is_given(getattr(flags, name))}
-    require_count("microbatches", unsaid.get("microbatches", 1))
     return dataclasses.replace(flags, **unsaid)
 
 

@@ -8,11 +8,14 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from jshard.rules_file import format_rules
+from jshard.scripts.auto import parse_bytes
 from jshard.scripts.devices import absent_hardware, absent_mesh, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.inspect import check_writable, inspect_job, save
 from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.scripts.progress import log
+from jshard.solver.solve import USABLE_MEMORY
 from jshard.text import format_bytes, format_table
 
 _SHOWN_LAYOUTS = 8
@@ -41,8 +44,9 @@ def plan_command(
         mesh = absent_mesh(flags, cluster) if hardware else attached_mesh(flags)
     job = make_job(flags, mesh, hardware=hardware)
     if output.save:
-        save(output.save, job.plan.to_rules())
-        log(f"Saved the plan. Pass --rules {output.save} to jshard train or jshard inspect.")
+        save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))
+        others = " --scan" * flags.scan + " --fp8" * flags.fp8
+        log(f"Saved the plan. Train with --model {flags.model}{others} --rules {output.save}")
     if not as_json:
         print(job.plan, *_verdicts(job), sep="\n\n", flush=True)
 
@@ -101,6 +105,7 @@ def _runners_up(job: Job) -> str:
 def _confirm(job: Job) -> dict[str, Any]:
     log("Compiling the step ...")
     report = inspect_job(job)
-    limit = job.plan.prediction.memory_limit if job.plan.prediction else report.device_bytes
+    usable = report.device_bytes and report.device_bytes * USABLE_MEMORY
+    limit = parse_bytes(job.flags.memory) or usable
     fits = limit is None or report.peak_bytes <= limit
     return {"peak_bytes": report.peak_bytes, "fits": fits, "step_ms": report.step_ms}

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jshard.solver.factors import Factors, Shape, factors_of, lettered, whole
+from jshard.solver.factors import Factors, Shape, lettered, whole
+from jshard.solver.primitives import factors_of
 from jshard.specs import dims_of
 from jshard.zero.program import Loop, Op, Program, Value
 from jshard.zero.tracing import inner_programs

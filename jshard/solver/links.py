@@ -79,7 +79,8 @@ def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -
     links = list(_ties(names, classes, options))
     for (owner, _, _, readers, place), [x, *alike] in kinds.items():
         source = End(owner, tuple(option.results[x.slot] for option in options[owner]))
-        tied, loose = [], []
+        tied: list[End] = []
+        loose: list[End] = []
         for reader, slot, held in sorted(readers):
             end = End(reader, tuple(option.operands[slot] for option in options[reader]))
             # Between ends that can always agree, the partitioner would never change the layout.

@@ -1,6 +1,5 @@
 """What a device holds at each moment of a step, as a linear function of the choices."""
 
-import collections
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -132,14 +131,14 @@ def activation_holdings(graph: Graph, fusion: Fusion, cluster: Cluster) -> Itera
         if node.name == "carry":
             ends[node.span.end] = node, None
         # Once a kernel has read it in another layout, it is that copy which is kept for the next.
-        seen: dict[tuple[int, ...], int] = collections.defaultdict(int)
+        was_read = False
         for end, (reader, slot) in sorted(ends.items(), key=lambda item: item[0]):
             is_direct = slot is not None and reader.factors.kind != "boundary"
-            if is_direct and seen[x.shape]:
+            if is_direct and was_read:
                 yield _activation(x, reader, slot, copies, start, end, cluster)
             else:
                 yield _activation(x, node, None, copies, start, end, cluster)
-            seen[x.shape] += is_direct
+            was_read |= is_direct
             start = end + 1
 
 

@@ -28,8 +28,8 @@ from jshard.solver.request import Answer, Request
 from jshard.specs import axes_in, spec_of
 from jshard.trees import PyTree
 
-# What `jshard train` lets JAX take of a GPU. The rest is for NCCL and CUDA.
-USABLE_MEMORY = 0.92
+# `jshard train` lets JAX take so much of a GPU. A plan also leaves room for its own error.
+USABLE_MEMORY, PLANNED_MEMORY = 0.92, 0.85
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
 _WORTH_NEW_ROLES = 0.05
 
@@ -58,7 +58,7 @@ def solve(
       mesh: from `make_mesh`, or your own. It may be abstract, or of other devices than `hardware`.
       tx: an optimizer, to count its state. By default, Adam's is assumed.
       hardware: a name in `HARDWARE`, a `Hardware`, or the path of a profile.
-      memory: bytes on each device. By default, 92% of the hardware's.
+      memory: bytes on each device. By default, 85% of the hardware's.
       overrides: hard constraints. The rest is solved round them.
       rules: like `overrides`, but as lenient as `make_plan`'s. This prices a model's own table.
       time_limit: seconds of search, after which the best plan so far is given, with its gap.
@@ -86,7 +86,7 @@ def make_request(
 ) -> Request:
     profile = find_hardware(hardware)
     if memory is None:
-        memory = profile.memory_bytes * USABLE_MEMORY
+        memory = profile.memory_bytes * PLANNED_MEMORY
     if not _is_number(memory) or memory < 1:
         raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
     return Request(

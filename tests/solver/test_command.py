@@ -62,11 +62,13 @@ def test_mistakes_are_named(flags, message):
 
 def test_a_saved_plan_brings_its_layout_and_replaces_the_models_table(tmp_path):
     (tmp_path / "plan.toml").write_text(
-        'version = 2\n[layout]\nmesh = "data=2,model=4"\nzero = 1\nmicrobatches = 2\n'
+        'version = 2\n[layout]\nmesh = "data=2,model=4"\nzero = 1\nmicrobatches = 2\nbatch = 12\n'
         '[rules]\n"lm_head/kernel" = "model,None"'
     )
     flags = JobFlags(layers=1, rules=tmp_path / "plan.toml", zero=3)
-    plan = make_job(flags, jshard.make_mesh(data=8)).plan
+    job = make_job(flags, jshard.make_mesh(data=8))
+    plan = job.plan
+    assert job.batch == 12
     assert (plan.mesh.axis_sizes, plan.zero, plan.microbatches) == ((1, 2, 4), 3, 2)
     assert list(plan.mesh.devices.flat) == jax.devices()
     assert {p.source for p in plan.placements} == {"no rule", "override lm_head/kernel"}

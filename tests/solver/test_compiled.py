@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import jshard
-from jshard.scripts.inspect import inspect_job
 from jshard.scripts.flags import JobFlags
+from jshard.scripts.inspect import inspect_job
 from jshard.scripts.job import make_job
 from tests.helpers import python
 from tests.inspection.gpus import h100s
@@ -35,9 +35,7 @@ def compiled(loss_fn, params, batch, plan, tx):
     return jshard.inspect(step, state, jshard.shard_batch(batch, plan), plan=plan)
 
 
-@pytest.mark.parametrize(
-    "overrides", [{}, {"o:out": BY_SEQUENCE, "w2:out": BY_SEQUENCE}]
-)
+@pytest.mark.parametrize("overrides", [{}, {"o:out": BY_SEQUENCE, "w2:out": BY_SEQUENCE}])
 def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
     arguments, tx = (block_loss, block_shapes(), shape(8 * 4, 256, 6144)), optax.adamw(1e-3)
     overrides = {":rows": jax.P("data"), **overrides}

@@ -67,6 +67,7 @@ def test_a_rules_file_of_version_2_opens():
     ("layout", "message"),
     [
         ("zero = '3'", "a whole number"),
+        ("microbatches = 0", "out of range"),
         ("zeros = 3", "not one of mesh"),
         ("no_zero = [1]", "patterns"),
     ],
