@@ -1,5 +1,6 @@
 """A transformer's operations that need care to shard. Outside a plan they are the plain ones."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from jshard.absent import attention_stand_in, needs_stand_in
 from jshard.activations import activation_spec, constrain
 from jshard.scope import Scope, current_scope
 from jshard.specs import dims_of, spec_of
+
+_attention: Any = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
 
 @jax.custom_jvp
@@ -34,24 +37,32 @@ def _embed_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def causal_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None = None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: jax.Array | None = None,
+    window: int | None = None,
 ) -> jax.Array:
     """Grouped-query attention over `[batch, seq, heads, head_dim]`, laid out as `"@heads"` says.
 
     In half precision on an NVIDIA GPU it is cuDNN's flash attention. With `documents`, of shape
-    `[batch, seq]`, a position sees only those with its own number.
+    `[batch, seq]`, a position sees only those with its own number. With `window`, it sees only that
+    many, itself included.
     """
     q, k, v = split_heads(q, k, v)
     scope = current_scope()
     device = scope.axes.device if scope else jax.devices()[0]
-    attend = _flash_attention if _has_flash_attention(device, q) else _plain_attention
+    reach = (window - 1, 0) if window and window < q.shape[1] else None
+    plain = functools.partial(_plain_attention, reach=reach)
+    is_flash = _has_flash_attention(device, q)
+    attend = functools.partial(_flash_attention, reach=reach) if is_flash else plain
     if scope is None:
         return attend(q, k, v, documents)
 
     if scope.is_sketch:  # Priced as on a GPU, in whichever layout the solver picks.
-        sketched = _stand_in if _suits_flash(q) else _plain_attention
+        sketched: Any = _stand_in if _suits_flash(q) else plain
         return constrain(sketched(q, k, v, documents), "heads")
-    if attend is _plain_attention:
+    if not is_flash:
         return constrain(attend(q, k, v, documents), "heads")
     rows, heads = head_axes(scope, q.shape)
     local = spec_of([rows, (), heads, ()])
@@ -93,15 +104,20 @@ def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.A
     return attention_stand_in(q, k, v, _mask(documents))
 
 
-def _flash_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
-    mask = _mask(documents)
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
+def _flash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any
+) -> jax.Array:
+    return _attention(
+        q, k, v, mask=_mask(documents), local_window_size=reach, implementation="cudnn"
+    )
 
 
-def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
+def _plain_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any
+) -> jax.Array:
     dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype  # The CPU lacks that matmul.
     wide_q, k, v = (x.astype(dtype) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(wide_q, k, v, mask=_mask(documents), is_causal=True)
+    out = _attention(wide_q, k, v, mask=_mask(documents), local_window_size=reach)
     return checkpoint_name(out.astype(q.dtype), "jshard.attention")
 
 

@@ -1,8 +1,31 @@
-"""Llama and GPT-2 in Flax NNX, with their rule tables and their Hugging Face checkpoints."""
+"""Language models in Flax NNX, their Hugging Face checkpoints, and policies for any model."""
 
 from jshard.models.decoder import loss
-from jshard.models.families import PRESETS, create, rules
+from jshard.models.families import create, rules
+from jshard.models.family import Tensor
 from jshard.models.generation.generate import generate
-from jshard.models.hub import load
+from jshard.models.hub import export, load
+from jshard.models.llama import llama_like
+from jshard.models.lora import add_lora
+from jshard.models.policy import Policy, Replacement, Transform
+from jshard.models.registry import PRESETS, register
+from jshard.models.sharding import shard, unshard
 
-__all__ = ["PRESETS", "create", "generate", "load", "loss", "rules"]
+__all__ = [
+    "PRESETS",
+    "Policy",
+    "Replacement",
+    "Tensor",
+    "Transform",
+    "add_lora",
+    "create",
+    "export",
+    "generate",
+    "llama_like",
+    "load",
+    "loss",
+    "register",
+    "rules",
+    "shard",
+    "unshard",
+]

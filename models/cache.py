@@ -32,17 +32,26 @@ class LayerCache(nnx.Module):
         padding = [(0, 0), (0, 0), (0, slots - self.slots), (0, 0)]
         return LayerCache(*(_as_heads(jnp.pad(x[...], padding)) for x in (self.k, self.v)))
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        positions: jax.Array,
+        window: int | None = None,
+    ) -> jax.Array:
         """Attention for a whole prompt if the cache is empty, or else for one token a row."""
         q, k, v = ops.split_heads(q, k, v)
         if self.k.size == 0:
             for variable, x in ((self.k, k), (self.v, v)):
                 variable.set_raw_value(_as_heads(x.swapaxes(1, 2)))
-            return ops.causal_attention(q, k, v)
+            return ops.causal_attention(q, k, v, window=window)
         for variable, x in ((self.k, k), (self.v, v)):
             written = jax.vmap(_write)(variable[...], x[:, 0], positions[:, 0])
             variable.set_raw_value(_as_heads(written))
-        return _attend_once(q[:, 0], self.k[...], self.v[...], positions)[:, None]
+        age = positions - jnp.arange(self.slots)
+        is_seen = (age >= 0) & (age < min(window or self.slots, self.slots))
+        return _attend_once(q[:, 0], self.k[...], self.v[...], is_seen)[:, None]
 
 
 def cache_sharding(shape: tuple[int, ...]) -> NamedSharding:
@@ -59,12 +68,11 @@ def _write(cache: jax.Array, x: jax.Array, position: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(cache, x, position, axis=1)
 
 
-def _attend_once(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
-    """One query a row, over the slots up to its position. The cache is read once, as it lies."""
-    batch, heads, slots, head_dim = k.shape
+def _attend_once(q: jax.Array, k: jax.Array, v: jax.Array, is_seen: jax.Array) -> jax.Array:
+    """One query a row, over the slots that it sees. The cache is read once, as it lies."""
+    batch, heads, _, head_dim = k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
     grouped = q.reshape(batch, heads, -1, head_dim)
     scores = jnp.einsum("bhgd,bhsd->bhgs", grouped, k, preferred_element_type=wide)
-    is_seen = (jnp.arange(slots) <= positions)[:, None, None]
-    weights = jax.nn.softmax(jnp.where(is_seen, scores * head_dim**-0.5, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(is_seen[:, None, None], scores * head_dim**-0.5, -jnp.inf))
     return jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v).reshape(q.shape)

@@ -15,9 +15,17 @@ from jshard.cross_entropy import cross_entropy
 from jshard.errors import require_count
 from jshard.head import head_loss
 from jshard.models.cache import LayerCache
-from jshard.models.projections import are_dense, dense, look_up, normal, project_to_logits, widen
+from jshard.models.projections import (
+    Dense,
+    dense,
+    look_up,
+    normal,
+    project_to_logits,
+    weight_of,
+    widen,
+)
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
+Attend = Callable[..., jax.Array]  # attend(q, k, v, window=None)
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
@@ -26,6 +34,7 @@ MAX_LAYERS = 10_000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
+    model_type: str  # which finds its policy
     vocabulary: int
     width: int
     layers: int
@@ -49,6 +58,17 @@ class Config:
         return -(-self.vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a model was loaded from. Models of any origin are the same pytree."""
+
+    source: str | None = dataclasses.field(default=None, compare=False)
+    # By a tensor's full name: how its file spelt that, and its dtype there.
+    tensors: Mapping[str, tuple[str, Any]] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+
 class Reading(NamedTuple):
     """How a batch of tokens is read. By default each row is one text, from its start."""
 
@@ -68,7 +88,7 @@ class Decoder(nnx.Module):
     def __init__(
         self, config: Any, block: Callable[[Any, nnx.Rngs], nnx.Module], rngs: nnx.Rngs, scan: bool
     ) -> None:
-        self.config = config
+        self.config, self.origin = config, Origin()
         rows, width = config.padded_vocabulary, config.width
         self.embed = nnx.Embed(rows, width, embedding_init=normal(), rngs=rngs)
         self.embed.embedding[...] *= _is_token(config)[:, None]
@@ -95,7 +115,7 @@ class Decoder(nnx.Module):
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The start of the residual stream. A token outside the vocabulary gives NaN."""
-        x = look_up(jnp.asarray(self.embed.embedding[...]), tokens)
+        x = look_up(weight_of(self.embed), tokens)
         is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
         return jnp.where(is_known[..., None], x, jnp.nan)
 
@@ -122,15 +142,15 @@ class Decoder(nnx.Module):
 
     def padded_logits(self, x: jax.Array) -> jax.Array:
         if self.config.tied:
-            return project_to_logits(x, self.embed.embedding[...].T)
+            return project_to_logits(x, weight_of(self.embed).T)
         return jshard.constrain(widen(x, self.lm_head)[0], "logits")
 
     def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         vocabulary, is_tied = self.config.vocabulary, self.config.tied
-        if not is_tied and not are_dense(self.lm_head):
+        if not is_tied and type(self.lm_head) is not Dense:
             return (cross_entropy(self.padded_logits(x), targets, vocabulary)[0] * weights).sum()
-        head = self.embed.embedding if is_tied else self.lm_head.kernel
-        return head_loss(x, head[...], targets, weights, vocabulary=vocabulary, is_table=is_tied)
+        head = weight_of(self.embed if is_tied else self.lm_head)
+        return head_loss(x, head, targets, weights, vocabulary=vocabulary, is_table=is_tied)
 
 
 def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None) -> jshard.Mean:

@@ -1,8 +1,6 @@
-"""The known families, and their presets."""
+"""Models of the known families, and their rule tables."""
 
 import dataclasses
-import types
-from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
@@ -11,13 +9,9 @@ from jax.sharding import PartitionSpec
 from jshard import ShardingError
 from jshard.models.decoder import Config, Decoder
 from jshard.models.family import Family
-from jshard.models.gpt2 import GPT2
-from jshard.models.llama import LLAMA
-
-FAMILIES = {family.model_type: family for family in (LLAMA, GPT2)}
-PRESETS: Mapping[str, Config] = types.MappingProxyType(
-    {name: config for family in FAMILIES.values() for name, config in family.presets.items()}
-)
+from jshard.models.lora import adapter_rules
+from jshard.models.policy import replace_modules, table_for
+from jshard.models.registry import PRESETS, config_of, find_policy
 
 
 def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes: Any) -> Decoder:
@@ -26,33 +20,39 @@ def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes
     `changes` replace fields of the preset's config, as in `create("llama2-7b", layers=8)`. To make
     a large model in its shards, give `init_state` a function that calls this.
     """
-    config = _config_of(preset)
+    config = _preset(preset.config if isinstance(preset, Decoder) else preset)
     fields = [field.name for field in dataclasses.fields(config)]
     if unknown := sorted(changes.keys() - set(fields)):
         raise ShardingError(f"{unknown[0]!r} is not one of this model's {', '.join(fields)}.")
     config = dataclasses.replace(config, **changes)
-    return family_of(config).model(config, nnx.Rngs(seed), scan=scan)
+    model = find_family(config).model(config, nnx.Rngs(seed), scan=scan)
+    return replace_modules(model, find_policy(config).replacements)
 
 
-def rules(model: str | Config | Decoder) -> dict[str, PartitionSpec]:
-    """A fresh copy of the rule table for a model or a preset."""
-    config = _config_of(model)
-    return family_of(config).rules(config)
+def rules(model: Any) -> dict[str, PartitionSpec]:
+    """A fresh copy of the rule table for a preset, or for any model that has a policy."""
+    model = _preset(model) if isinstance(model, str) else model
+    table = table_for(find_policy(model).rules, config_of(model))
+    return {**adapter_rules(model, table), **table} if isinstance(model, Decoder) else table
 
 
-def family_of(config: Config) -> Family:
-    return next(family for family in FAMILIES.values() if isinstance(config, family.config))
+def find_family(subject: Config | str) -> Family:
+    policy = find_policy(subject)
+    if policy.family is None:
+        raise ShardingError(f"The policy of {policy.name} has no family, so cannot build a model.")
+    return policy.family
 
 
-def _config_of(model: str | Config | Decoder) -> Config:
-    if isinstance(model, Decoder):
-        return model.config
-    if isinstance(model, Config):
-        return model
-    if not isinstance(model, str) or model not in PRESETS:
-        name = repr(model) if isinstance(model, str) else f"A {type(model).__name__}"
+family_of = find_policy
+
+
+def _preset(preset: str | Config) -> Config:
+    if isinstance(preset, Config):
+        return preset
+    if not isinstance(preset, str) or preset not in PRESETS:
+        name = repr(preset) if isinstance(preset, str) else f"A {type(preset).__name__}"
         raise ShardingError(
             f"{name} is neither a model of jshard's nor one of the presets {', '.join(PRESETS)}. "
             "For a checkpoint, call jshard.models.load."
         )
-    return PRESETS[model]
+    return PRESETS[preset]

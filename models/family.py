@@ -1,53 +1,45 @@
-"""All that jshard needs to know of one family of models."""
+"""A family of language models: how to build one, and how Hugging Face stores it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from jax.sharding import PartitionSpec as P
 
 from jshard import ShardingError
 from jshard.models.decoder import Config, Decoder
 
-# Megatron's layout, with the residual stream split by sequence between the matmuls.
-ACTIVATION_RULES = {
-    "@residual": P("data", "model", None),  # batch, seq, width
-    "@hidden": P("data", None, None),  # what the column-parallel matmuls read
-    "@heads": P("data", None, "model", None),  # batch, seq, heads, head_dim
-    "@mlp": P("data", None, "model"),
-    "@logits": P("data", None, "model"),
-}
-
-
-def vocabulary_rules(config: Config) -> dict[str, P]:
-    head = {} if config.tied else {"lm_head/kernel": P(None, "model")}
-    return {"embed/embedding": P("model", None), **head}
+Settings = Mapping[str, Any]  # a config.json
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """Where a parameter lies in a Hugging Face checkpoint. `{}` in `name` is the layer."""
+    """Where a parameter lies in a checkpoint. `{}` in `name` is the layer.
+
+    `inward` takes the stored array to the parameter, which is then reshaped or padded. If it gives
+    a view, as transposing and splitting do, only a shard's bytes are read, and export writes back
+    through it, which fuses what was split. Otherwise `outward` must undo it.
+    """
 
     name: str
     shape: tuple[int, ...]
-    convert: Callable[[np.ndarray], np.ndarray] = np.asarray  # then reshaped, or padded
+    inward: Callable[[np.ndarray], np.ndarray] = np.asarray
+    outward: Callable[[np.ndarray], np.ndarray] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    model_type: str
-    config: type[Config]
     model: Callable[..., Decoder]
-    presets: Mapping[str, Config]
-    rules: Callable[[Any], dict[str, P]]
-    read_config: Callable[[Mapping[str, Any]], Config]
+    architecture: str  # its class in transformers
+    read_config: Callable[[Settings], Config]
+    write_config: Callable[[Any], Settings]
     tensors: Callable[[Any], dict[str, Tensor]]  # by path, with * for the layer
     prefix: str  # which a checkpoint of the bare model leaves off its names
-    ignored: tuple[str, ...]  # endings of tensors that are not weights
+    ignored: tuple[str, ...] = ()  # endings of tensors that are not weights
+    presets: Mapping[str, Config] = dataclasses.field(default_factory=dict)
 
 
-def require(settings: Mapping[str, Any], name: str, *allowed: Any) -> Any:
+def require(settings: Settings, name: str, *allowed: Any) -> Any:
     """A field of config.json that must be one of `allowed`, the first being its default."""
     value = settings.get(name, allowed[0])
     if value not in allowed:

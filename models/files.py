@@ -30,6 +30,9 @@ def find_file(source: Source, name: str) -> Path | None:
             f"{source} is neither a folder nor a model's name on the hub."
         ) from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        # Offline, the cache still remembers which files a model does not have.
+        if not isinstance(huggingface_hub.try_to_load_from_cache(source, name), str | None):
+            return None
         raise ShardingError(
             f"{source} is not a folder, and its {name} could not be had from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network. For a gated model, accept "

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,37 @@ def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
     return nnx.initializers.normal(0.02 * scale)
 
 
+class Adapter(nnx.Module):
+    """LoRA's update of a matrix, `scale * a @ b`. A module that has one calls it `lora`."""
+
+    def __init__(self, a: jax.Array, b: jax.Array, scale: float, *, stacked: bool) -> None:
+        metadata: dict[str, Any] = {"stacked": True} if stacked else {}
+        self.a, self.b = nnx.LoRAParam(a, **metadata), nnx.LoRAParam(b, **metadata)
+        self.scale = scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        thin = jnp.tensordot(x, self.a[...].astype(x.dtype), self.a.ndim - 1)
+        return jnp.tensordot(self.scale * thin, self.b[...].astype(x.dtype), 1)
+
+
+def weight_of(module: nnx.Embed | nnx.LinearGeneral) -> jax.Array:
+    """A table or a head, for uses that are not a call of its module."""
+    weight = jnp.asarray(
+        (module.embedding if isinstance(module, nnx.Embed) else module.kernel)[...]
+    )
+    if lora := getattr(module, "lora", None):
+        return weight + (lora.scale * jnp.tensordot(lora.a[...], lora.b[...], 1)).astype(
+            weight.dtype
+        )
+    return weight
+
+
 class Dense(nnx.LinearGeneral):
     def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
         dtype = jnp.result_type(x, self.kernel[...])
         y = jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
+        if lora := getattr(self, "lora", None):  # Unmerged, so the weight's gradient is never made.
+            y += lora(x.astype(dtype))
         return _biased(y, None if self.bias is None else self.bias[...])
 
 
@@ -44,15 +72,15 @@ def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return (y.reshape(*y.shape[: -bias.ndim], -1) + bias.reshape(-1)).reshape(y.shape)
 
 
-def are_dense(*layers: object) -> bool:
-    """A module that a user has put in a projection's place is called, on either path."""
-    return all(type(layer) is Dense for layer in layers)
+def _are_plain(*layers: object) -> bool:
+    """A module put in a projection's place is called on either path, as LoRA is."""
+    return all(type(layer) is Dense and not hasattr(layer, "lora") for layer in layers)
 
 
 def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
     """Column-parallel projections of the residual stream. The first has the most heads."""
     x = jshard.constrain(x, "residual")
-    group = manual_group(layers[0].out_features[0]) if are_dense(*layers) else None
+    group = manual_group(layers[0].out_features[0]) if _are_plain(*layers) else None
     if group is None:
         x = jshard.constrain(x, "hidden")
         return [layer(x) for layer in layers]
@@ -67,7 +95,7 @@ def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
 
 def narrow(x: jax.Array, layer: Dense) -> jax.Array:
     """A row-parallel projection, back to the residual stream."""
-    group = manual_group(layer.in_features[0]) if are_dense(layer) else None
+    group = manual_group(layer.in_features[0]) if _are_plain(layer) else None
     if group is None:
         # The backward pass gathers the cotangent once, for both of the matmuls that read it.
         return jshard.constrain(constrain_gradient(layer(x), "hidden"), "residual")

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +134,7 @@ def python(*args):
         text=True,
         timeout=900,
     )
+
+
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -1,30 +1,49 @@
 """GPT-2 as Hugging Face stores it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jshard.models.family import Tensor, require
+from jshard.models.family import Settings, Tensor, require
 from jshard.models.gpt2.model import GPT2Config
 
+# Ours, then transformers' own name and the other that it accepts.
+_RENAMED = {
+    "width": ("n_embd", "hidden_size"),
+    "layers": ("n_layer", "num_hidden_layers"),
+    "heads": ("n_head", "num_attention_heads"),
+    "context": ("n_positions", "max_position_embeddings"),
+}
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
-def read_config(settings: Mapping[str, Any]) -> GPT2Config:
-    gelu = require(settings, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu")
+
+def read_config(settings: Settings) -> GPT2Config:
+    gelu = require(settings, "activation_function", *_TANH_GELUS, "gelu")
     require(settings, "scale_attn_weights", True)
     require(settings, "scale_attn_by_inverse_layer_idx", False)
     require(settings, "add_cross_attention", False)
+    sizes = {
+        x: settings[alias if alias in settings else own] for x, (own, alias) in _RENAMED.items()
+    }
     return GPT2Config(
+        **sizes,
         vocabulary=settings["vocab_size"],
-        width=settings["n_embd"],
-        layers=settings["n_layer"],
-        heads=settings["n_head"],
-        mlp_width=settings.get("n_inner") or 4 * settings["n_embd"],
-        context=settings["n_positions"],
+        mlp_width=settings.get("n_inner") or 4 * sizes["width"],
         tied=settings.get("tie_word_embeddings", True),
         norm_eps=float(settings.get("layer_norm_epsilon", 1e-5)),
         exact_gelu=gelu == "gelu",
     )
+
+
+def write_config(c: GPT2Config) -> dict[str, Any]:
+    return {
+        **{own: getattr(c, ours) for ours, (own, _) in _RENAMED.items()},
+        "vocab_size": c.vocabulary,
+        "n_inner": c.mlp_width,
+        "tie_word_embeddings": c.tied,
+        "layer_norm_epsilon": c.norm_eps,
+        "activation_function": "gelu" if c.exact_gelu else "gelu_new",
+    }
 
 
 def tensors(c: GPT2Config) -> dict[str, Tensor]:

@@ -9,13 +9,14 @@ from flax import nnx
 import jshard
 from jshard import ops
 from jshard.models.decoder import Attend, Config, Decoder, Reading
-from jshard.models.projections import add, dense, narrow, normal, widen
+from jshard.models.projections import add, dense, narrow, normal, weight_of, widen
 
 Carry = tuple[jax.Array, jax.Array | None]  # the residual stream, and dropout's key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPT2Config(Config):
+    model_type: str = "gpt2"
     tied: bool = True
     exact_gelu: bool = False
     dropout: float = 0.0  # of the embeddings, and of each addition to the residual stream
@@ -113,7 +114,7 @@ class GPT2(Decoder):
         self.config.check_length(tokens.shape[1])
         starts = jnp.zeros_like(tokens) if reading.documents is None else reading.documents
         # A lookup, not a slice: for a sum over rows, XLA would transpose the whole residual stream.
-        table = jnp.asarray(self.positions.embedding[...])
+        table = weight_of(self.positions)
         x = self.embed_tokens(tokens) + ops.embed(table, reading.positions_of(tokens) - starts)
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)

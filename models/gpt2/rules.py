@@ -2,8 +2,8 @@
 
 from jax.sharding import PartitionSpec as P
 
-from jshard.models.family import ACTIVATION_RULES, vocabulary_rules
 from jshard.models.gpt2.model import GPT2Config
+from jshard.models.layout import ACTIVATION_RULES, vocabulary_rules
 
 
 def rules(config: GPT2Config) -> dict[str, P]:

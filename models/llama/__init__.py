@@ -1,11 +1,11 @@
 """The Llama family and its presets."""
 
 import dataclasses
+from typing import Any
 
-from jshard.models.family import Family
-from jshard.models.llama.checkpoint import read_config, tensors
-from jshard.models.llama.model import Llama, LlamaConfig, RopeScaling
-from jshard.models.llama.rules import rules
+from jshard.models.family import Settings
+from jshard.models.llama.model import LlamaConfig, RopeScaling
+from jshard.models.llama.relatives import llama_like
 
 _LLAMA3_8B = LlamaConfig(
     vocabulary=128_256,
@@ -19,10 +19,17 @@ _LLAMA3_8B = LlamaConfig(
     rope_theta=500_000.0,
 )
 
-LLAMA = Family(
-    model_type="llama",
-    config=LlamaConfig,
-    model=Llama,
+
+def _read_biases(settings: Settings) -> dict[str, Any]:
+    attention, mlp = (bool(settings.get(name)) for name in ("attention_bias", "mlp_bias"))
+    return {"qkv_bias": attention, "out_bias": attention, "mlp_bias": mlp}
+
+
+LLAMA = llama_like(
+    "llama",
+    "LlamaForCausalLM",
+    read=_read_biases,
+    write=lambda config: {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias},
     presets={
         "llama-tiny": LlamaConfig(
             vocabulary=256,
@@ -57,9 +64,4 @@ LLAMA = Family(
             _LLAMA3_8B, width=8192, layers=80, heads=64, mlp_width=28_672
         ),
     },
-    rules=rules,
-    read_config=read_config,
-    tensors=tensors,
-    prefix="model.",
-    ignored=(".rotary_emb.inv_freq",),
 )

@@ -1,71 +1,107 @@
-"""Llama as Hugging Face stores it."""
+"""Llama and its relatives as Hugging Face stores them."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jshard.models.family import Tensor, require
+from jshard.models.family import Settings, Tensor, require
 from jshard.models.llama.model import LlamaConfig, RopeScaling
 
+_RENAMED = {
+    "vocabulary": "vocab_size",
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "context": "max_position_embeddings",
+    "tied": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+}
+_DEFAULTS = {"max_position_embeddings": 2048, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
 
-def read_config(settings: Mapping[str, Any]) -> LlamaConfig:
+
+def read_shared(settings: Settings) -> dict[str, Any]:
+    """The fields that every relative spells alike."""
+    settings = {**_DEFAULTS, **settings}
     require(settings, "hidden_act", "silu", "swish")
-    require(settings, "attention_bias", False)
-    require(settings, "mlp_bias", False)
     # transformers 5 holds in rope_parameters what 4 had in rope_theta and rope_scaling.
     rope = {**settings, **(settings.get("rope_scaling") or settings.get("rope_parameters") or {})}
     require(rope, "partial_rotary_factor", 1.0, None)
-    width, heads = settings["hidden_size"], settings["num_attention_heads"]
-    return LlamaConfig(
-        vocabulary=settings["vocab_size"],
-        width=width,
-        layers=settings["num_hidden_layers"],
-        heads=heads,
-        kv_heads=settings.get("num_key_value_heads") or heads,
-        head_dim=settings.get("head_dim") or width // heads,
-        mlp_width=settings["intermediate_size"],
-        context=settings.get("max_position_embeddings", 2048),
-        tied=settings.get("tie_word_embeddings", False),
-        norm_eps=float(settings.get("rms_norm_eps", 1e-6)),
-        rope_theta=float(rope.get("rope_theta", 10_000)),
-        rope_scaling=_read_scaling(rope),
-    )
+    fields = {ours: settings[theirs] for ours, theirs in _RENAMED.items()}
+    pad = settings.get("pad_token_id")
+    return {
+        **fields,
+        "norm_eps": float(fields["norm_eps"]),
+        "kv_heads": settings.get("num_key_value_heads") or fields["heads"],
+        "head_dim": settings.get("head_dim") or fields["width"] // fields["heads"],
+        "rope_theta": float(rope.get("rope_theta", 10_000)),
+        "rope_scaling": _read_scaling(rope),
+        # Early Llamas have -1, which PyTorch counts from the end.
+        "pad_token": pad + fields["vocabulary"] if pad is not None and pad < 0 else pad,
+    }
 
 
-def _read_scaling(rope: Mapping[str, Any]) -> RopeScaling | None:
-    kind = require(
-        {"rope_type": rope.get("type", "default"), **rope}, "rope_type", "default", "llama3"
-    )
+def _read_scaling(rope: Settings) -> RopeScaling | None:
+    named = {"rope_type": rope.get("type", "default"), **rope}
+    kind = require(named, "rope_type", "default", "llama3", "linear")
     if kind == "default":
         return None
-    return RopeScaling(
-        rope["factor"],
-        rope["low_freq_factor"],
-        rope["high_freq_factor"],
-        rope["original_max_position_embeddings"],
-    )
+    if kind == "linear":
+        return RopeScaling(rope["factor"], is_linear=True)
+    bounds = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
+    return RopeScaling(*bounds, rope["original_max_position_embeddings"])
+
+
+def write_shared(c: LlamaConfig) -> dict[str, Any]:
+    """In the spelling of transformers 4, which 5 reads too."""
+    scaling: dict[str, Any] | None = None
+    if c.rope_scaling and c.rope_scaling.is_linear:
+        scaling = {"rope_type": "linear", "factor": c.rope_scaling.factor}
+    elif c.rope_scaling:
+        scaling = {
+            "rope_type": "llama3",
+            "factor": c.rope_scaling.factor,
+            "low_freq_factor": c.rope_scaling.low_freq_factor,
+            "high_freq_factor": c.rope_scaling.high_freq_factor,
+            "original_max_position_embeddings": c.rope_scaling.original_context,
+        }
+    return {
+        **{theirs: getattr(c, ours) for ours, theirs in _RENAMED.items()},
+        "hidden_act": "silu",
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.head_dim,
+        "rope_theta": c.rope_theta,
+        "rope_scaling": scaling,
+        "pad_token_id": c.pad_token,
+    }
 
 
 def tensors(c: LlamaConfig) -> dict[str, Tensor]:
-    def linear(name: str, inputs: int, *outputs: int) -> Tensor:
-        return Tensor(f"{name}.weight", (math.prod(outputs), inputs), np.transpose)
+    """A model uses only the rows for the weights that it has."""
 
-    attn, mlp = "model.layers.{}.self_attn", "model.layers.{}.mlp"
+    def linear(path: str, name: str, inputs: int, *outputs: int) -> dict[str, Tensor]:
+        size = math.prod(outputs)
+        return {
+            f"{path}/kernel": Tensor(f"{name}.weight", (size, inputs), np.transpose),
+            f"{path}/bias": Tensor(f"{name}.bias", (size,)),
+        }
+
+    layer = "model.layers.{}"
+    attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
     return {
         "embed/embedding": Tensor("model.embed_tokens.weight", (c.vocabulary, c.width)),
-        "layers/*/attn_norm/scale": Tensor("model.layers.{}.input_layernorm.weight", (c.width,)),
-        "layers/*/attn/q/kernel": linear(f"{attn}.q_proj", c.width, c.heads, c.head_dim),
-        "layers/*/attn/k/kernel": linear(f"{attn}.k_proj", c.width, c.kv_heads, c.head_dim),
-        "layers/*/attn/v/kernel": linear(f"{attn}.v_proj", c.width, c.kv_heads, c.head_dim),
-        "layers/*/attn/o/kernel": linear(f"{attn}.o_proj", c.heads * c.head_dim, c.width),
-        "layers/*/mlp_norm/scale": Tensor(
-            "model.layers.{}.post_attention_layernorm.weight", (c.width,)
-        ),
-        "layers/*/mlp/gate/kernel": linear(f"{mlp}.gate_proj", c.width, c.mlp_width),
-        "layers/*/mlp/up/kernel": linear(f"{mlp}.up_proj", c.width, c.mlp_width),
-        "layers/*/mlp/down/kernel": linear(f"{mlp}.down_proj", c.mlp_width, c.width),
+        "layers/*/attn_norm/scale": Tensor(f"{layer}.input_layernorm.weight", (c.width,)),
+        **linear("layers/*/attn/q", f"{attn}.q_proj", c.width, c.heads, c.head_dim),
+        **linear("layers/*/attn/k", f"{attn}.k_proj", c.width, c.kv_heads, c.head_dim),
+        **linear("layers/*/attn/v", f"{attn}.v_proj", c.width, c.kv_heads, c.head_dim),
+        **linear("layers/*/attn/o", f"{attn}.o_proj", c.heads * c.head_dim, c.width),
+        "layers/*/attn/q_norm/scale": Tensor(f"{attn}.q_norm.weight", (c.head_dim,)),
+        "layers/*/attn/k_norm/scale": Tensor(f"{attn}.k_norm.weight", (c.head_dim,)),
+        "layers/*/mlp_norm/scale": Tensor(f"{layer}.post_attention_layernorm.weight", (c.width,)),
+        **linear("layers/*/mlp/gate", f"{mlp}.gate_proj", c.width, c.mlp_width),
+        **linear("layers/*/mlp/up", f"{mlp}.up_proj", c.width, c.mlp_width),
+        **linear("layers/*/mlp/down", f"{mlp}.down_proj", c.mlp_width, c.width),
         "norm/scale": Tensor("model.norm.weight", (c.width,)),
-        "lm_head/kernel": linear("lm_head", c.width, c.vocabulary),
+        **linear("lm_head", "lm_head", c.width, c.vocabulary),
     }

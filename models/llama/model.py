@@ -22,14 +22,23 @@ class RopeScaling:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_context: int = 8192
+    is_linear: bool = False  # Then all are stretched.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaConfig(Config):
+    model_type: str = "llama"
     kv_heads: int
     head_dim: int
     rope_theta: float = 10_000.0
     rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None  # how many tokens one sees, itself included
+    full_layers: tuple[int, ...] = ()  # those that see past the window
+    pad_token: int | None = None  # whose lookups, as in transformers, give the table no gradient
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,6 +49,13 @@ class LlamaConfig(Config):
                 f"kv_heads={self.kv_heads} must divide heads={self.heads}, and "
                 f"head_dim={self.head_dim} must be even."
             )
+        if self.window is not None:
+            require_count("window", self.window)
+        if not self.rope_theta > 0 or (self.rope_scaling and not self.rope_scaling.factor > 0):
+            raise jshard.ShardingError("rope_theta, and a RoPE scaling's factor, must be positive.")
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.window
 
 
 def rope_frequencies(config: LlamaConfig) -> np.ndarray:
@@ -47,7 +63,9 @@ def rope_frequencies(config: LlamaConfig) -> np.ndarray:
     if scaling := config.rope_scaling:
         turns = frequencies * scaling.original_context / (2 * math.pi)
         kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequencies *= kept + (1 - kept) / scaling.factor
+        frequencies *= (
+            1 / scaling.factor if scaling.is_linear else kept + (1 - kept) / scaling.factor
+        )
     return frequencies.astype(np.float32)
 
 
@@ -61,21 +79,29 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 class Attention(nnx.Module):
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
-        self.q = dense(c.width, (c.heads, c.head_dim), rngs)
-        self.k = dense(c.width, (c.kv_heads, c.head_dim), rngs)
-        self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs)
-        self.o = dense((c.heads, c.head_dim), c.width, rngs, scale=(2 * c.layers) ** -0.5)
+        self.q = dense(c.width, (c.heads, c.head_dim), rngs, bias=c.qkv_bias)
+        self.k = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
+        self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
+        scale = (2 * c.layers) ** -0.5
+        self.o = dense((c.heads, c.head_dim), c.width, rngs, bias=c.out_bias, scale=scale)
+        self.window, self.is_normalized = c.window_of(0), c.qk_norm
+        if c.qk_norm:
+            self.q_norm = nnx.RMSNorm(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
+            self.k_norm = nnx.RMSNorm(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
 
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
         q, k, v = widen(x, self.q, self.k, self.v)
-        return narrow(attend(rotate(q, cos, sin), rotate(k, cos, sin), v), self.o)
+        if self.is_normalized:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        return narrow(attend(q, k, v, window=self.window), self.o)
 
 
 class SwiGLU(nnx.Module):
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
-        self.gate = dense(c.width, c.mlp_width, rngs)
-        self.up = dense(c.width, c.mlp_width, rngs)
-        self.down = dense(c.mlp_width, c.width, rngs, scale=(2 * c.layers) ** -0.5)
+        self.gate = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
+        self.up = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
+        self.down = dense(c.mlp_width, c.width, rngs, bias=c.mlp_bias, scale=(2 * c.layers) ** -0.5)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gate, up = widen(x, self.gate, self.up)
@@ -98,10 +124,20 @@ class Llama(Decoder):
     def __init__(self, config: LlamaConfig, rngs: nnx.Rngs, *, scan: bool = False) -> None:
         super().__init__(config, Block, rngs, scan)
         self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        windows = [config.window_of(i) for i in range(config.layers)]
+        if scan and len(set(windows)) > 1:
+            raise jshard.ShardingError(
+                "Only some layers have a sliding window (layer_types, max_window_layers), so they "
+                "cannot be scanned. Leave them unrolled."
+            )
+        for layer, window in zip(() if scan else self.layers, windows, strict=False):
+            layer.attn.window = window
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
         angles = reading.positions_of(tokens)[..., None, None] * rope_frequencies(self.config)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         x = jshard.constrain(self.embed_tokens(tokens), "residual")
+        if self.config.pad_token is not None:
+            x = jnp.where(tokens[..., None] == self.config.pad_token, jax.lax.stop_gradient(x), x)
         x = self.run_blocks(lambda block, x, attend: block(x, cos, sin, attend), x, reading)
         return jshard.constrain(self.norm(x), "residual")

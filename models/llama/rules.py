@@ -2,11 +2,17 @@
 
 from jax.sharding import PartitionSpec as P
 
-from jshard.models.family import ACTIVATION_RULES, vocabulary_rules
+from jshard.models.layout import ACTIVATION_RULES, vocabulary_rules
 from jshard.models.llama.model import LlamaConfig
 
 
 def rules(config: LlamaConfig) -> dict[str, P]:
+    biases = [
+        (config.qkv_bias, ("attn/q", "attn/k", "attn/v"), P("model", None)),
+        (config.out_bias, ("attn/o",), P()),
+        (config.mlp_bias, ("mlp/gate", "mlp/up"), P("model")),
+        (config.mlp_bias, ("mlp/down",), P()),
+    ]
     return {
         **vocabulary_rules(config),
         "layers/*/attn/q/kernel": P(None, "model", None),  # width, heads, head_dim
@@ -16,6 +22,7 @@ def rules(config: LlamaConfig) -> dict[str, P]:
         "layers/*/mlp/gate/kernel": P(None, "model"),
         "layers/*/mlp/up/kernel": P(None, "model"),
         "layers/*/mlp/down/kernel": P("model", None),
+        **{f"layers/*/{x}/bias": spec for has, names, spec in biases if has for x in names},
         "**/*norm/scale": P(),
         **ACTIVATION_RULES,
     }

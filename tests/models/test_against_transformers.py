@@ -48,53 +48,6 @@ def test_real_checkpoints(name, sharded):
     assert_agrees(name, np.stack([tokens, tokens[::-1]]), 1e-3, **options)
 
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-LLAMA = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-}
-GPT2 = {
-    "n_embd": 32,
-    "n_layer": 2,
-    "n_head": 4,
-    "n_inner": 48,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {**LLAMA, "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False}),
-        ("llama", {**LLAMA, "tie_word_embeddings": True, "rms_norm_eps": 0.1}),
-        ("gpt2", {**GPT2, "activation_function": "gelu", "tie_word_embeddings": False}),
-    ],
-)
-def test_checkpoints_that_transformers_wrote(tmp_path, family, settings):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, vocab_size=100, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model.save_pretrained(tmp_path, max_shard_size="40KB")
-    assert_agrees(tmp_path, np.random.default_rng(0).integers(0, 100, (2, 48)), 1e-4)
-
-
 @functools.cache
 def greedy_reference(name):
     import torch

@@ -1,5 +1,8 @@
 import json
+import tracemalloc
+from unittest import mock
 
+import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -8,6 +11,9 @@ from safetensors.numpy import save_file
 
 import jshard
 import jshard.models
+from jshard.models.families import find_family
+from jshard.models.hub.loading import read_slice
+from jshard.models.hub.stored import find_tensors
 from jshard.models.tokenizer import load_encoder
 from tests.helpers import assert_close, share
 from tests.models.checkpoints import TENSORS, write_checkpoint
@@ -56,7 +62,13 @@ def test_an_indexed_bfloat16_checkpoint_with_a_byte_order_mark(tmp_path):
         ({**TENSORS, "score.weight": TENSORS[Q]}, {}, "score.weight is not a weight"),
         ({**TENSORS, Q: TENSORS[Q][:8]}, {}, rf"{Q} has shape \(8, 32\), not \(32, 32\)"),
         ({**TENSORS, Q: TENSORS[Q].astype(np.int8)}, {}, f"{Q} is I8"),
-        (TENSORS, {"model_type": "bert"}, "'bert', and jshard supports only 'llama' or 'gpt2'"),
+        (TENSORS, {"model_type": "bert"}, "'bert'. There are policies for llama, gpt2, mistral"),
+        (TENSORS, {"is_causal": False}, "is_causal is False"),
+        (TENSORS, {"tie_word_embeddings": True}, "lm_head.weight differs from"),
+        (TENSORS, {"attention_bias": True}, "k_proj.bias is missing"),
+        (TENSORS, {"model_type": "mistral", "layer_types": []}, "layer_types is"),
+        (TENSORS, {"model_type": "qwen3", "layer_types": ["linear"] * 2}, "layer_types must"),
+        (TENSORS, {"rope_scaling": "linear"}, "in config.json"),
         (TENSORS, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         (TENSORS, {"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         (TENSORS, {"rope_parameters": {"rope_type": "llama3"}}, "lacks 'factor'"),
@@ -72,7 +84,10 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, tensors, config, me
 def test_damaged_pickled_and_absent_files_are_named(tmp_path):
     weights = write_checkpoint(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(jshard.ShardingError, match=r"Cannot read .*model\.safetensors"):
+    with pytest.raises(jshard.ShardingError, match=r"safetensors: .* truncates model\.norm\.w"):
+        jshard.models.load(tmp_path)
+    weights.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(jshard.ShardingError, match="Git LFS"):
         jshard.models.load(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(jshard.ShardingError, match="never loaded"):
@@ -84,3 +99,30 @@ def test_damaged_pickled_and_absent_files_are_named(tmp_path):
 def test_a_tokenizers_saved_limit_does_not_cut_the_text(tmp_path):
     encode = load_encoder(str(write_checkpoint(tmp_path)))
     assert encode("ab c a b abc").tolist() == [3, 2, 0, 1, 3, 2]
+
+
+def test_a_tied_weight_may_be_stored_under_the_heads_name(tmp_path):
+    tensors = {name: x for name, x in TENSORS.items() if "embed_tokens" not in name}
+    model = jshard.models.load(write_checkpoint(tmp_path, tensors, tie_word_embeddings=True))
+    np.testing.assert_array_equal(model.embed.embedding[:100], TENSORS["lm_head.weight"])
+
+
+def test_only_a_shards_own_elements_are_copied(tmp_path):
+    write_checkpoint(tmp_path, {Q: np.arange(2**20, dtype=np.float32).reshape(1024, 1024)})
+    stored = find_tensors(tmp_path, find_family("llama"))[Q]
+    tensor, index = jshard.models.Tensor(Q, stored.shape, np.transpose), np.s_[:512, 2:3, :]
+    tracemalloc.start()
+    shard = read_slice(stored, tensor, (1024, 16, 64), np.float32, index)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(shard[:, 0], np.arange(128, 192) * 1024 + np.arange(512)[:, None])
+    assert peak < 1.5 * shard.nbytes
+
+
+def test_a_gated_model_says_what_to_do(monkeypatch):
+    def refuse(*_):
+        raise huggingface_hub.errors.GatedRepoError("401", response=mock.MagicMock())
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(jshard.ShardingError, match=r"accept its licence .* `hf auth login`"):
+        jshard.models.load("owner/gated")

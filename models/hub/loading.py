@@ -1,0 +1,122 @@
+"""Load a checkpoint a tensor at a time, each process reading only its own devices' slices."""
+
+import functools
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+import jshard
+from jshard import ShardingError
+from jshard.models import files
+from jshard.models.decoder import Config, Decoder, Origin
+from jshard.models.families import create, find_family, rules
+from jshard.models.family import Tensor
+from jshard.models.hub.config import read_config
+from jshard.models.hub.places import tensors_of
+from jshard.models.hub.stored import DTYPES, Stored, are_equal, check_tensors, find_tensors
+from jshard.models.lora import is_adapter
+from jshard.plan import check_shapes
+from jshard.planner import float_dtype
+from jshard.specs import one_layer
+from jshard.trees import Leaf, describe_leaves
+
+_HEAD = "lm_head.weight"
+
+
+def load(
+    source: files.Source,
+    *,
+    dtype: Any = "float32",
+    mesh: Mesh | None = None,
+    plan: jshard.Plan | None = None,
+    scan: bool = False,
+) -> Decoder:
+    """The model in a folder of safetensors, or with that name on the hub.
+
+    With `mesh`, it is laid out by its family's rules and ZeRO 3; with `plan`, as that says.
+    """
+    dtype = float_dtype("dtype", "float32" if dtype is None else dtype)
+    config = read_config(source)
+    skeleton = jax.eval_shape(lambda: create(config, scan=scan))
+    leaves = describe_leaves(skeleton)
+    if plan is None and mesh is not None:
+        plan = jshard.make_plan(skeleton, mesh, rules(config))
+    shardings = _shardings(plan, leaves) if plan else [None] * len(leaves)
+
+    wanted, found = tensors_of(leaves, config), find_tensors(source, find_family(config))
+    if config.tied and _HEAD in found:
+        _tie(source, config, found, wanted["embed/embedding"][0].name)
+    check_tensors(source, found, [tensor for tensors in wanted.values() for tensor in tensors])
+    arrays = []
+    # A caller may be tracing, as make_plan does. The weights must stay arrays, not constants.
+    with jax.ensure_compile_time_eval():
+        for leaf, sharding in zip(leaves, shardings, strict=True):
+            shape, stack = leaf.shape[leaf.stacked :], sharding
+            if leaf.stacked and sharding:
+                sharding = NamedSharding(sharding.mesh, one_layer(sharding.spec))
+            layers = [_place(found[x.name], x, shape, dtype, sharding) for x in wanted[leaf.path]]
+            arrays.append(_stacker(stack)(layers) if leaf.stacked else layers[0])
+    model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
+    is_folder = Path(source).expanduser().is_dir()
+    model.origin = Origin(
+        os.path.abspath(os.path.expanduser(source)) if is_folder else str(source),
+        {name: (x.name, jnp.dtype(DTYPES[x.dtype])) for name, x in found.items()},
+    )
+    return model
+
+
+def _shardings(plan: jshard.Plan, leaves: list[Leaf]) -> list[Any]:
+    """The plan may be for this model with LoRA added."""
+    placements = [p for p in plan.placements if not is_adapter(p.path)]
+    check_shapes([(x.path, x.shape) for x in leaves], [(p.path, p.shape) for p in placements])
+    return [plan.axes.sharding(p.stored) for p in placements]
+
+
+def _tie(source: files.Source, config: Config, found: dict[str, Stored], table: str) -> None:
+    """A tied weight may be stored under either of its names, or under both."""
+    head = found.pop(_HEAD)
+    if not are_equal(found.setdefault(table, head), head):
+        raise ShardingError(
+            f"In {source}, tie_word_embeddings is true, but {_HEAD} differs from {table}. Set it "
+            "to false in config.json to use both."
+        )
+
+
+def _place(
+    stored: Stored, tensor: Tensor, shape: tuple[int, ...], dtype: Any, sharding: Any
+) -> jax.Array:
+    read = functools.partial(read_slice, stored, tensor, shape, dtype)
+    if sharding is None:
+        return jax.device_put(read((slice(None),) * len(shape))).block_until_ready()
+    # Waited for, or the slices of many tensors could queue up on their way to the devices.
+    return jax.make_array_from_callback(shape, sharding, read).block_until_ready()
+
+
+def read_slice(
+    stored: Stored,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    dtype: Any,
+    index: Iterable[slice] | None,
+) -> np.ndarray:
+    """A copy of one shard of the parameter, whose padding is zeros."""
+    view = tensor.inward(stored.map())
+    if view.size == math.prod(shape):  # Heads are a dimension of their own.
+        view = view.reshape(shape)
+    bounds = [slice(*each.indices(n)) for each, n in zip(index or (), shape, strict=True)]
+    part = view[tuple(bounds)]
+    shard = np.zeros([each.stop - each.start for each in bounds], dtype)
+    shard[tuple(map(slice, part.shape))] = part
+    return shard
+
+
+@functools.cache
+def _stacker(sharding: NamedSharding | None) -> Any:
+    return jax.jit(jnp.stack, out_shardings=sharding)

@@ -1,0 +1,24 @@
+"""Which of a checkpoint's tensors each of a model's weights lies in."""
+
+import dataclasses
+
+from jshard import ShardingError
+from jshard.models.decoder import Config
+from jshard.models.families import find_family
+from jshard.models.family import Tensor
+from jshard.models.lora import any_layer
+from jshard.trees import Leaf
+
+
+def tensors_of(leaves: list[Leaf], config: Config) -> dict[str, list[Tensor]]:
+    """By path: a tensor for each layer of a stack, or else the one."""
+    table, found = find_family(config).tensors(config), {}
+    for leaf in leaves:
+        if (tensor := table.get(any_layer(leaf))) is None:
+            raise ShardingError(
+                f"A {config.model_type} checkpoint has no place for {leaf.path}. Add it to the "
+                "family's tensors, or take it out of the model."
+            )
+        layers = range(config.layers) if leaf.stacked else [leaf.path.split("/")[1]]
+        found[leaf.path] = [dataclasses.replace(tensor, name=tensor.name.format(i)) for i in layers]
+    return found

@@ -1,0 +1,144 @@
+"""LoRA: a frozen model, with a trained low-rank update beside some of its matrices."""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+from jshard import ShardingError
+from jshard.errors import nearest, require_count
+from jshard.models.decoder import Decoder
+from jshard.models.projections import Adapter, Dense
+from jshard.patterns import fold, matches
+from jshard.planner import float_dtype
+from jshard.specs import dims_of, spec_of
+from jshard.trees import Leaf, describe_leaves, is_variable
+
+LAYERS = "layers/**/kernel"
+
+
+class Frozen(nnx.Variable[Any]):
+    """A weight that is not an `nnx.Param`, and so is not trained."""
+
+
+def add_lora(
+    model: Decoder,
+    targets: str | Iterable[str] = LAYERS,
+    *,
+    rank: int = 16,
+    alpha: float | None = None,
+    dtype: Any = None,
+    seed: int = 0,
+) -> Decoder:
+    """A frozen copy of `model` that adds `alpha / rank * a @ b` to each matrix in `targets`.
+
+    `b` starts at zero, so it computes what `model` does. `alpha` defaults to twice the rank. The
+    frozen weights are cast to `dtype`, which should be the compute dtype: no step casts them.
+    """
+    if not isinstance(model, Decoder):
+        raise ShardingError(
+            f"add_lora takes one of jshard's models, not a {type(model).__name__}. In your own, "
+            "use nnx.LoRA and name its weights in make_plan's trainable=."
+        )
+    require_count("rank", rank)
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise ShardingError(f"alpha={alpha} must be a positive number.")
+    if _adapted(model):
+        raise ShardingError(
+            "This model has LoRA already. Export it, which merges that, and load it."
+        )
+    chosen, dtype = _select(model, targets), float_dtype("dtype", dtype)
+
+    def freeze(variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
+        if not isinstance(variable, nnx.Param):
+            return variable
+        value = variable.get_raw_value()
+        return Frozen(value if dtype is None else value.astype(dtype), **variable.get_metadata())
+
+    frozen = jax.tree.map(freeze, model, is_leaf=is_variable)
+    for leaf in chosen:
+        module = _owner(frozen, leaf.path)
+        inputs = len(module.in_features) if isinstance(module, Dense) else 1
+        a, b = _initial(leaf, inputs, rank, seed)
+        module.lora = Adapter(a, b, (alpha or 2 * rank) / rank, stacked=leaf.stacked)
+    return frozen
+
+
+def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[str, PartitionSpec]:
+    """`a` is split as its weight's inputs are, and `b` as its outputs."""
+    rules = {}
+    for leaf, adapter in _adapted(model):
+        specs = (s for key, s in table.items() if matches(key, leaf.path, stacked=leaf.stacked))
+        dims = dims_of(next(specs, PartitionSpec()), len(leaf.shape) - leaf.stacked)
+        inputs = adapter.a.ndim - leaf.stacked - 1
+        owner = any_layer(leaf).rpartition("/")[0]
+        rules[f"{owner}/lora/a"] = spec_of([*dims[:inputs], ()])
+        rules[f"{owner}/lora/b"] = spec_of([(), *dims[inputs:]])
+    return rules
+
+
+def adapter_of(model: Decoder, leaf: Leaf) -> Adapter | None:
+    is_matrix = leaf.path.endswith(("/kernel", "/embedding"))
+    return getattr(_owner(model, leaf.path), "lora", None) if is_matrix else None
+
+
+def is_adapter(path: str) -> bool:
+    return path.endswith(("/lora/a", "/lora/b"))
+
+
+def any_layer(leaf: Leaf) -> str:
+    """The leaf's path with `*` for its layer, stacked or not."""
+    return leaf.path.replace("layers/", "layers/*/", 1) if leaf.stacked else fold(leaf.path)
+
+
+def _adapted(model: Decoder) -> list[tuple[Leaf, Adapter]]:
+    return [(x, adapter) for x in describe_leaves(model) if (adapter := adapter_of(model, x))]
+
+
+def _owner(model: Decoder, path: str) -> Any:
+    def child(node: Any, name: str) -> Any:
+        return node[int(name)] if name.isdecimal() else getattr(node, name)
+
+    return functools.reduce(child, path.split("/")[:-1], model)
+
+
+def _select(model: Decoder, targets: str | Iterable[str]) -> list[Leaf]:
+    matrices = [
+        leaf
+        for leaf in describe_leaves(model)
+        if leaf.path.endswith(("/kernel", "/embedding"))
+        and isinstance(_owner(model, leaf.path), Dense | nnx.Embed)
+    ]
+    chosen = {}
+    for pattern in [targets] if isinstance(targets, str) else list(targets) or [""]:
+        found = {x.path: x for x in matrices if matches(pattern, x.path, stacked=x.stacked)}
+        if not found:
+            raise ShardingError(
+                f"The LoRA target {pattern!r} matches no matrix. The nearest paths are "
+                f"{nearest(pattern, map(any_layer, matrices))}."
+            )
+        chosen.update(found)
+    return list(chosen.values())
+
+
+def _initial(leaf: Leaf, inputs: int, rank: int, seed: int) -> tuple[jax.Array, jax.Array]:
+    """The same for a layer whether or not it is stacked."""
+    stack, shape = leaf.shape[: leaf.stacked], leaf.shape[leaf.stacked :]
+    key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(any_layer(leaf).encode()))
+    # A table may serve as the head too, whose input is its width.
+    bound = math.prod(shape[1:] if leaf.path.endswith("embedding") else shape[:inputs]) ** -0.5
+
+    def draw(layer: Any) -> jax.Array:
+        return bound * jax.random.uniform(
+            jax.random.fold_in(key, layer), (*shape[:inputs], rank), minval=-1
+        )
+
+    index = next((int(name) for name in leaf.path.split("/") if name.isdecimal()), 0)
+    a = jax.vmap(draw)(jnp.arange(stack[0])) if stack else draw(index)
+    return a, jnp.zeros((*stack, rank, *shape[inputs:]))

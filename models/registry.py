@@ -1,0 +1,81 @@
+"""The policies that are known, and how one is found."""
+
+import functools
+import importlib.metadata
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from jshard import ShardingError
+from jshard.models.decoder import Config
+from jshard.models.gpt2 import GPT2
+from jshard.models.llama import LLAMA
+from jshard.models.mistral import MISTRAL
+from jshard.models.policy import Policy
+from jshard.models.qwen import QWEN2, QWEN3
+
+ENTRY_POINTS = "jshard.policies"
+
+_policies: dict[type | str, Policy] = {}
+_presets: dict[str, Config] = {}
+PRESETS: Mapping[str, Config] = types.MappingProxyType(_presets)
+
+
+def register(policy: Policy) -> Policy:
+    """Have `policy` found by its `model_class` and `model_type`, ahead of any earlier one."""
+    if not isinstance(policy, Policy) or not (policy.model_class or policy.model_type):
+        raise ShardingError("register takes a Policy with a model_class or a model_type.")
+    if policy.family and not policy.model_type:
+        raise ShardingError("A family's policy needs the model_type of its config.json.")
+    # A sharded model whose class was replaced must lead back to the same policy.
+    replaced = [each.new for each in policy.replacements if each.old is policy.model_class]
+    _policies.update(
+        {key: policy for key in (policy.model_class, policy.model_type, *replaced) if key}
+    )
+    _presets.update(policy.family.presets if policy.family else {})
+    return policy
+
+
+def find_policy(subject: Any) -> Policy:
+    """The policy of a model, a config, a class or a `model_type`. A class's comes first."""
+    if isinstance(subject, Policy):
+        return subject
+    keys: list[Any] = [subject]
+    if not isinstance(subject, str):
+        config = config_of(subject)
+        fields = config if isinstance(config, Mapping) else {}
+        model_type = getattr(config, "model_type", fields.get("model_type"))
+        classes = (subject if isinstance(subject, type) else type(subject)).__mro__
+        keys = [*classes, *[model_type] * isinstance(model_type, str)]
+    if not any(key in _policies for key in keys):
+        _register_installed()
+    for key in keys:
+        if key in _policies:
+            return _policies[key]
+    name = " or ".join(
+        repr(getattr(key, "__qualname__", key))
+        for key in dict.fromkeys([keys[0], *(key for key in keys if isinstance(key, str))])
+    )
+    known = ", ".join(dict.fromkeys(policy.name for policy in _policies.values()))
+    raise ShardingError(
+        f"No policy is known for {name}. There are policies for {known}. Pass or register a "
+        "jshard.models.Policy of your own, give jshard.make_plan a dict of rules, or let "
+        "jshard.solve choose the layout."
+    )
+
+
+def config_of(model: Any) -> Any:
+    return getattr(model, "config", model)
+
+
+@functools.cache
+def _register_installed() -> None:
+    """Policies that installed packages offer, which is how the command comes to know them."""
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        policy = entry.load()
+        if policy.model_class not in _policies and policy.model_type not in _policies:
+            register(policy)
+
+
+for _policy in (LLAMA, GPT2, MISTRAL, QWEN2, QWEN3):
+    register(_policy)

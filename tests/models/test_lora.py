@@ -1,0 +1,70 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jshard
+import jshard.models
+from jshard.models import add_lora, export, load, loss, rules
+from jshard.trees import leaves_with_paths
+from tests.helpers import assert_close, sharded_run, share, token_batches
+from tests.models.test_training import VOCABULARY, expected, model
+
+BATCHES = token_batches(VOCABULARY)
+
+
+@functools.cache
+def adapted(preset, scan):
+    targets = ["**/q/kernel", "**/down/kernel", "embed/*"]
+    return jax.jit(lambda: add_lora(model(preset, scan), targets, rank=4))()
+
+
+def train(params, **sizes):
+    plan = jshard.make_plan(params, jshard.make_mesh(**sizes), rules(params))
+    return sharded_run(loss, params, optax.sgd(0.1, momentum=0.9), BATCHES[:1] * 3, plan)
+
+
+def test_only_the_adapters_train_and_export_merges_them(tmp_path):
+    losses, state = train(adapted("gpt2-tiny", True), data=4, model=2)
+    np.testing.assert_allclose(losses, train(adapted("gpt2-tiny", False))[0], atol=1e-5, rtol=0)
+    assert losses[0] == pytest.approx(expected("gpt2-tiny", True)[0][0], abs=1e-5)
+    base = {path: x for path, x in leaves_with_paths(state.params) if "/lora/" not in path}
+    assert_close(base, dict(leaves_with_paths(model("gpt2-tiny", True))), atol=0)
+    assert share(base["layers/mlp/up/kernel"]) == share(state.params.layers.attn.q.lora.b[...]) == 8
+    assert len(jax.tree.leaves(state.opt_state)) == 6
+
+    merged = load(export(state.params, tmp_path))
+    found, trained = (float(jax.jit(loss)(x, BATCHES[0])) for x in (merged, state.params))
+    assert found == pytest.approx(trained, abs=1e-5)
+    assert trained < losses[0] - 0.01
+
+
+def test_the_base_is_kept_in_the_compute_dtype():
+    def init():
+        return add_lora(jshard.models.create("llama3-70b", scan=True), dtype="bfloat16")
+
+    mesh = jax.sharding.AbstractMesh((8,), ("data",))
+    table = rules(jax.eval_shape(init))
+    plan = jshard.make_plan(init, mesh, table, compute_dtype="bfloat16", no_zero="**/*norm/scale")
+    adapters = 16 * 80 * (2 * 2 * 8192 + 2 * (8192 + 1024) + 3 * (8192 + 28_672))
+    assert plan.bytes_per_device["optimizer_state"] == adapters * 8 / 8
+    base = plan.bytes_per_device["weights"] - adapters * 4 / 8
+    assert base == pytest.approx(70_553_706_496 * 2 / 8, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: add_lora(x, "**/q_proj"), "matches no matrix"),
+        (lambda x: add_lora(x, "norm/scale"), "matches no matrix"),
+        (lambda x: add_lora(x, rank=0), "rank=0"),
+        (lambda x: add_lora(x, alpha=-1), "alpha=-1"),
+        (lambda x: add_lora(adapted("gpt2-tiny", True)), "has LoRA already"),
+        (lambda x: add_lora({}), "not a dict"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(jshard.ShardingError, match=message):
+        call(model("gpt2-tiny", True))
