@@ -34,14 +34,14 @@ def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
 
 
 def _pin(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
-    if spec is not None:
-        return scope.axes.pin(x, spec)
     if not scope.is_sketch or not x.shape:
-        return x
+        return x if spec is None else scope.axes.pin(x, spec)
     # An empty constraint shows the solver where its own would go, in the gradient as well.
-    unconstrained = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
+    free = NamedSharding(scope.axes.mesh, PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim))
     with jax.named_scope(f"@{name}"):
-        return jax.lax.with_sharding_constraint(x, NamedSharding(scope.axes.mesh, unconstrained))
+        return jax.lax.with_sharding_constraint(
+            x, free if spec is None else scope.axes.sharding(spec)
+        )
 
 
 def constrain_batch(batch: PyTree) -> PyTree:

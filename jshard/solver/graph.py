@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec
 
 from jshard.solver.factors import Factors, Shape, lettered, whole
 from jshard.solver.primitives import factors_of
-from jshard.specs import dims_of
 from jshard.zero.program import Loop, Op, Program, Value
 from jshard.zero.tracing import inner_programs
 
@@ -58,7 +57,7 @@ class Node:
     position: int
     pins: tuple[PartitionSpec, ...] | None = None  # of its inputs, then its outputs
     rule: Any = None  # the key that pinned it
-    label: str = ""  # the name by which the solver may pin it
+    label: str = ""  # its name, from jshard.constrain
     weight: int | None = None  # of a "weight" or "gradient" node
     has_rule: bool = True
     rows: int | None = None  # the factor that the batch's axes split
@@ -141,21 +140,14 @@ class Graph:
     def _operation(self, op: Op, inputs: list[Tensor], span: Span) -> list[Tensor]:
         if isinstance(op.run, Loop):
             return self._loop(op.run, inputs, span)
-        label = op.params.get("scope", "") if op.name == "sharding_constraint" else ""
-        if label.startswith("@") and inputs[0].producer and inputs[0].weight is None:
-            node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
-            node.label = label
-            return node.outputs
-        if op.name in _ALIASES or (op.name in _PINS and not _pin_of(op, inputs[0])):
+        if op.name in _PINS and inputs[0].producer and inputs[0].weight is None:
+            return self._pin(op, inputs[0], span)
+        if op.name in _ALIASES or op.name in _PINS:  # The plan alone lays out a weight.
             for x in inputs:
                 x.is_fenced |= op.name.endswith("barrier")
             return inputs
         if not any(x.producer for x in inputs):
             return [Tensor(x.shape, x.itemsize, span) for x in op.outputs]
-        if op.name in _PINS:
-            node = self._identity("pin", inputs, [inputs[0].shape], inputs[0].itemsize, span)
-            node.pins, node.rule = _pin_of(op, inputs[0]) * 2, op.params.get("rule")
-            return node.outputs
         # The layers of one jitted function share their equations' parameters.
         key = op.name, id(op.params), *(x.shape for x in op.inputs)
         if key not in self._rules:
@@ -167,6 +159,19 @@ class Graph:
             node.pins, node.has_rule = (*op.params["in_specs"], *op.params["out_specs"]), True
         elif factors and (factors.kind == "view" or op.name in _WEIGHT_VIEWS):
             node.outputs[0].weight = inputs[0].weight
+        return node.outputs
+
+    def _pin(self, op: Op, x: Tensor, span: Span) -> list[Tensor]:
+        """A constraint that names every dimension is kept, and a name may be given one."""
+        spec = getattr(op.params.get("sharding") or op.params.get("dst_sharding"), "spec", None)
+        is_whole = spec is not None and all(e is not PartitionSpec.UNCONSTRAINED for e in spec)
+        name = op.params.get("scope", "")
+        if not is_whole and not name.startswith("@"):
+            return [x]
+        node = self._identity("pin", [x], [x.shape], x.itemsize, span)
+        node.label, node.rule = name if name.startswith("@") else "", op.params.get("rule")
+        if spec is not None and is_whole:
+            node.pins = spec, spec
         return node.outputs
 
     def _loop(self, loop: Loop, inputs: list[Tensor], outer: Span) -> list[Tensor]:
@@ -207,14 +212,6 @@ class Graph:
 
 def _is_zero(constant: Any) -> bool:
     return np.shape(constant) == () and not isinstance(constant, jax.Array) and constant == 0
-
-
-def _pin_of(op: Op, x: Tensor) -> tuple[PartitionSpec, ...]:
-    """The spec that `op` asks for, if it is a whole one. The plan alone lays out a weight."""
-    spec = getattr(op.params.get("sharding") or op.params.get("dst_sharding"), "spec", None)
-    if spec is None or x.weight is not None or any(e is PartitionSpec.UNCONSTRAINED for e in spec):
-        return ()
-    return (spec,) if len(dims_of(spec)) <= len(x.shape) else ()
 
 
 def _flops(op: Op) -> float:

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
 
 from jshard.solver.costs import STREAMS, overlap_terms
 from jshard.solver.layouts import Layout
@@ -128,6 +127,8 @@ class Model:
         self, objective: np.ndarray, dense: list[tuple[np.ndarray, float]], seconds: float
     ) -> Answer:
         """`dense` holds further rows with their upper bounds."""
+        from scipy import optimize, sparse  # Most uses of jshard need not wait for this.
+
         terms, lower, upper = zip(*self._rows, strict=True)
         matrix = sparse.csr_array(
             (

@@ -42,7 +42,7 @@ def find_names(sketch: Sketch, options: Options) -> dict[str, list[Node]]:
     """A node of each class that a name pins, for the names that one spec can serve."""
     found: dict[str, dict[int, Node]] = collections.defaultdict(dict)
     for node, owner in sketch.folding.classes.items():
-        if node.label and not node.sums_rows:
+        if node.label and not node.pins and not node.sums_rows:
             found[node.label].setdefault(owner, node)
     for node in sketch.graph.nodes:  # Its keys and values may be laid out unlike its queries.
         if node.factors.kind == "attention" and node.inputs[0].producer:

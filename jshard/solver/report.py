@@ -108,35 +108,3 @@ def reasons(problem: Problem, choice: Choice) -> dict[int, str]:
             ]
             found[x.weight] = "; ".join(ways) or "used whole"
     return found
-
-
-def disagreements(problem: Problem, choice: Choice) -> Iterator[str]:
-    """Two overrides that meet in one array or one operation, and cost a collective between them."""
-    cluster, placements = problem.cluster, problem.plan.placements
-
-    def override(node: Node) -> str | None:
-        if node.name == "weight" and node.weight is not None:
-            source = placements[node.weight].source
-            return source if source.startswith("override") else None
-        return str(node.rule) if node.rule and node.rule.kind == "override" else None
-
-    for node in dict.fromkeys(link.tensor.producer for link in problem.links):
-        pinned = [
-            (cause, x, slot)
-            for slot, x in enumerate(node.inputs)
-            if x.producer
-            and (
-                cause := override(
-                    x.producer if x.weight is None else problem.sketch.graph.weights[x.weight]
-                )
-            )
-        ]
-        causes = list(dict.fromkeys(filter(None, [*(c for c, _, _ in pinned), override(node)])))
-        for _, x, slot in pinned if len(causes) > 1 else ():
-            source = problem.option(x.producer, choice).results[x.slot]
-            target = problem.option(node, choice).operands[slot]
-            if kinds := [move.kind for move in cluster.moves(x.shape, x.itemsize, source, target)]:
-                yield (
-                    f"The {' and the '.join(causes)} conflict: they meet in one operation, so an "
-                    f"array of shape {x.shape} goes from {source} to {target} by {kinds[0]}."
-                )

@@ -14,10 +14,11 @@ from jshard.plan import Plan
 from jshard.planner import make_plan
 from jshard.row_axes import ROWS_KEY
 from jshard.rules import Table
+from jshard.solver.conflicts import find_conflicts
 from jshard.solver.optimum import Optimum, find_optimum
 from jshard.solver.options import UNDECIDED
 from jshard.solver.problem import Problem
-from jshard.solver.report import disagreements, predict, reasons
+from jshard.solver.report import predict, reasons
 from jshard.solver.sketch import Sketch, make_sketch
 from jshard.solver.table import table_of
 from jshard.trees import PyTree
@@ -84,9 +85,11 @@ class Answer:
             for rule in plan.activations
             if rule.kind == "override" or rule.pattern not in request.overrides
         ]
-        conflicts = tuple(dict.fromkeys(disagreements(problem, choice)))
+        conflicts = (
+            tuple(dict.fromkeys(find_conflicts(problem, choice))) if request.overrides else ()
+        )
         if conflicts:
-            warnings.warn("\n".join(conflicts), ShardingWarning, stacklevel=3)
+            warnings.warn("\n".join(conflicts), ShardingWarning, stacklevel=4)
         return dataclasses.replace(
             plan,
             placements=tuple(placements),

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jshard
@@ -118,6 +119,30 @@ def test_overrides_that_meet_in_one_operation_are_named():
     with pytest.warns(jshard.ShardingWarning, match="override up:in and the override up conflict"):
         plan = solve_mlp(2046, overrides=overrides)
     assert any("conflict" in note for note in plan.notes)
+
+
+def test_a_name_and_a_weights_key_that_pin_one_array_differently_are_named():
+    def loss(params, x):
+        return mlp_loss(params, jshard.constrain(x, "input"))
+
+    overrides = {"@input": P("data", "model"), "up:in": P("data", None)}
+    arguments = loss, mlp_shapes(), shape(2046, 1024), mesh(data=2, model=4)
+    with pytest.warns(jshard.ShardingWarning, match="override @input and the override up:in"):
+        jshard.solve(*arguments, overrides=overrides)
+    assert not jshard.solve(*arguments, overrides=dict.fromkeys(overrides, P("data", None))).notes
+
+
+def test_tied_weights_share_one_layout():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.encode = self.decode = nnx.Param(jnp.zeros((1024, 8192)))
+
+    def loss(model, x):
+        return mlp_loss({"up": model.encode[...], "down": model.decode[...].T}, x)
+
+    plan = jshard.solve(loss, Tied, shape(2046, 1024), mesh(data=2, model=4))
+    assert split_dims(plan) == {"encode": 1, "decode": 1}
+    assert dict(plan.prediction.memory)["weights"] == plan.bytes_per_device["weights"]
 
 
 def test_partial_sums_are_added_before_they_are_reduced():

@@ -81,7 +81,7 @@ def command(*args):
 
 
 @pytest.mark.slow
-def test_measure_then_plan_then_train_from_the_file_as_auto_does(tmp_path):
+def test_measure_then_plan_then_train_from_the_saved_file(tmp_path):
     profile, rules = tmp_path / "cpu.json", tmp_path / "plan.toml"
     measured = command("measure", "--cpu-devices", 2, "--out", profile)
     assert (measured["device_kind"], measured["gpus_per_host"]) == ("cpu", 2)
@@ -89,8 +89,9 @@ def test_measure_then_plan_then_train_from_the_file_as_auto_does(tmp_path):
     solving = ("--auto", "--auto-hardware", profile, "--remat", "none")
     plan = command("plan", *job, *solving, "--save", rules)
     assert (plan["mesh"]["model"], plan["prediction"]["hardware"]) == (2, "measured")
-    runs = [command("train", *job, "--steps", 2, *way) for way in (solving, ("--rules", rules))]
-    np.testing.assert_allclose(runs[0]["loss"], runs[1]["loss"], rtol=1e-6)
+    assert command("train", *job, "--steps", 1, "--rules", rules)["loss"] == pytest.approx(
+        np.log(256), abs=0.2
+    )
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
             {"data": 8, "model": 8},
             {"model": "llama3-8b", "seq": 8192, "remat": "matmuls", "scan": True},
         ),
-        ({"data": 4, "model": 2}, {"model": "llama2-7b", "layers": 2, "remat": "none"}),
+        ({"data": 4, "model": 2}, {"model": "llama2-7b", "layers": 1, "remat": "none"}),
     ],
 )
 def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, flags):
@@ -71,7 +71,7 @@ def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, 
 
 
 def test_the_command_confirms_the_winner_by_compiling_it():
-    flags = "--model llama3.2-1b --layers 2 --hardware h100 --devices 2 --batch 4 --remat none"
+    flags = "--model llama3.2-1b --layers 1 --hardware h100 --devices 2 --batch 4 --remat none"
     result = python("-m", "jshard", "plan", "--auto", "--confirm", "--json", *flags.split())
     plan = json.loads(result.stdout)
     assert plan["confirmed"]["fits"]

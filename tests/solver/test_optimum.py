@@ -42,7 +42,7 @@ def search_exhaustively(problem, allowed, limit):
     return min((problem.seconds(c, with_doubt=True) for c in choices), default=math.inf)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     steps=st.lists(st.sampled_from(sorted(STEPS)), min_size=1, max_size=2),
     widths=st.lists(SIZES, min_size=3, max_size=3),

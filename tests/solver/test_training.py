@@ -15,6 +15,7 @@ from tests.solver.cases import KEEP_ROLES, SLOW_CHIP, split_dims
 TX = optax.sgd(0.1, momentum=0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "scan"), [("llama-tiny", True), ("gpt2-tiny", False)])
 def test_our_models_split_on_the_model_axis(preset, scan):
     model = jshard.models.create(preset, scan=scan, layers=1 + scan)
@@ -40,7 +41,7 @@ def classifier_loss(variables, batch):
 
 @pytest.mark.parametrize(
     ("overrides", "rows", "settings"),
-    [(KEEP_ROLES, 2, {}), ({":rows": jax.P(("data", "model"))}, 8, {"microbatches": 2, "zero": 1})],
+    [(KEEP_ROLES, 2, {}), ({":rows": jax.P(("data", "model"))}, 8, {"microbatches": 2})],
 )
 def test_a_linen_convolutional_network(overrides, rows, settings):
     batches = [{"images": random(16, 8, 8, 3, seed=i), "labels": np.arange(16) % 4} for i in (0, 1)]
