@@ -5,54 +5,24 @@ import json
 import re
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Literal
 
 import jax
-import psutil
-from jax.sharding import Mesh
 from typer import Option
 
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.batch import cast_floats
 from jshard.mesh import describe_sizes
-from jshard.models.decoder import Decoder
 from jshard.models.generation.generate import DEFAULT_MAX_TOKENS, read_prompts
 from jshard.models.generation.sampling import make_sampling
 from jshard.models.tokenizer import Codec, load_codec
 from jshard.scripts.compile_cache import CompileCache, use_compile_cache
-from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import AsJson, Dtype, JobFlags
-from jshard.scripts.job import Job, make_job
+from jshard.scripts.flags import AsJson, Dtype
 from jshard.scripts.progress import log
-from jshard.text import format_bytes
+from jshard.scripts.saved_model import ModelFlags, find_model
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-@dataclasses.dataclass(frozen=True)
-class ModelFlags:
-    """Those of JobFlags that generation has a use for."""
-
-    model: Annotated[
-        str, Option(help="A hub name, a folder, or a preset, with random weights.")
-    ] = "llama-tiny"
-    layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
-    mesh: Annotated[
-        str | None, Option(help="Sizes of replica, data and model. Default: model takes all.")
-    ] = None
-    rules: Annotated[Path | None, Option(help="A TOML file of overrides.")] = None
-    settings: Annotated[
-        list[str] | None, Option("--set", metavar="PATTERN=SPEC", help="An override.")
-    ] = None
-    dtype: Annotated[
-        Dtype | None, Option(help="The compute dtype. Default: bfloat16 on a GPU, else float32.")
-    ] = None
-    cpu_devices: Annotated[
-        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
-    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +43,8 @@ class TextFlags:
     stop: Annotated[list[str] | None, Option(help="The text of a token to stop at.")] = None
     stop_token: Annotated[list[int] | None, Option(min=0, help="A token to stop at.")] = None
     stop_at_end: Annotated[bool, Option(help="Stop at the model's end-of-text token.")] = True
-    tokenizer: Annotated[
-        str | None,
-        Option(help="bytes, a tokenizer.json, a folder or a hub name. Default: the model's own."),
+    dtype: Annotated[
+        Dtype | None, Option(help="The compute dtype. Default: bfloat16 on a GPU, else float32.")
     ] = None
     compile_cache: CompileCache = None
 
@@ -84,8 +53,10 @@ def generate_command(flags: ModelFlags, text: TextFlags, as_json: AsJson = False
     """Continue a text, on one device or on many."""
     if not text.prompts:
         raise ShardingError("There is no prompt. Give one with --prompt TEXT.")
-    job = make_job(JobFlags(**{**vars(flags), "mesh": flags.mesh or "", "zero": 0}), _mesh(flags))
-    source = text.tokenizer or ("bytes" if job.is_preset else flags.model)
+    saved = find_model(flags, axis="model", zero=0, dtype=text.dtype)
+    job, source = saved.job, saved.tokenizer or saved.source
+    if source is None:
+        raise ShardingError(f"{flags.model} was trained on tokens. Name their --tokenizer.")
     codec, plan = load_codec(source), job.plan
     # Mistakes are found before the weights are read.
     read_prompts(text.prompts, codec, job.config, text.max_tokens)
@@ -97,7 +68,7 @@ def generate_command(flags: ModelFlags, text: TextFlags, as_json: AsJson = False
     is_streamed, started = not as_json and len(text.prompts) == 1, time.perf_counter()
     try:
         texts = jshard.models.generate(
-            _read_model(job),
+            saved.read(plan.compute_dtype),
             text.prompts,
             plan,
             tokenizer=source,
@@ -123,12 +94,6 @@ def generate_command(flags: ModelFlags, text: TextFlags, as_json: AsJson = False
         _show("\n".join(f"--- prompt {i}\n{each}" for i, each in enumerate(texts)) + "\n")
 
 
-def _mesh(flags: ModelFlags) -> Mesh:
-    mesh = attached_mesh(JobFlags(mesh=flags.mesh or "model=-1", cpu_devices=flags.cpu_devices))
-    is_asked_for = flags.mesh or flags.cpu_devices
-    return mesh if is_asked_for or jax.default_backend() != "cpu" else jshard.make_mesh()
-
-
 def _stop_tokens(flags: TextFlags, codec: Codec) -> list[int]:
     tokens = [*(codec.ends if flags.stop_at_end else ()), *(flags.stop_token or ())]
     for text in flags.stop or ():
@@ -140,25 +105,6 @@ def _stop_tokens(flags: TextFlags, codec: Codec) -> list[int]:
             )
         tokens += found
     return tokens
-
-
-def _read_model(job: Job) -> Decoder:
-    """The job's weights in their shards, and only ever in the compute dtype."""
-    plan, dtype = job.plan, job.plan.compute_dtype
-    needed = sum(
-        p.stored_bytes(plan.axes) * dtype.itemsize // p.dtype.itemsize for p in plan.placements
-    )
-    if (
-        plan.axes.device.platform == "cpu"
-        and needed * plan.mesh.size > psutil.virtual_memory().total
-    ):
-        raise ShardingError(
-            f"The weights of {job.flags.model} take {format_bytes(needed * plan.mesh.size)}, more "
-            "than this machine's memory. Run it on GPUs, or cut it with --layers."
-        )
-    if job.is_preset:
-        return jax.jit(lambda: cast_floats(job.create(), dtype), out_shardings=plan.shardings)()
-    return jshard.models.load(job.flags.model, dtype=dtype, plan=plan)
 
 
 def _show(text: str) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from jshard import ShardingError
 from jshard.scripts.bench.command import bench_command
+from jshard.scripts.export import export_command
 from jshard.scripts.flags import with_flags
 from jshard.scripts.generate import generate_command
 from jshard.scripts.inspect import inspect_command
@@ -26,6 +27,7 @@ app.command("train")(with_flags(train_command))
 app.command("plan")(with_flags(plan_command))
 app.command("inspect")(with_flags(inspect_command))
 app.command("generate")(with_flags(generate_command))
+app.command("export")(with_flags(export_command))
 app.command("bench")(with_flags(bench_command))
 app.command("measure")(measure_command)
 

@@ -61,12 +61,12 @@ def inspect_by_hand(job: Job) -> jshard.Report:
     return jshard.inspect(jitted, state, job.batch_shapes, plan=plan)
 
 
-def _print_rows(name: str, flags: JobFlags, *, by_hand: bool) -> None:
+def _print_rows(name: str, flags: JobFlags, *wanted: str) -> None:
     job, without = job_on_h100s(flags), job_on_h100s(dataclasses.replace(flags, overlap=False))
     variants = {"on": (inspect_job, job), "off": (inspect_job, without)}
-    if by_hand:
-        variants["by hand"] = (inspect_by_hand, job)
-    for variant, (inspect, subject) in variants.items():
+    variants["by hand"] = (inspect_by_hand, job)
+    for variant in wanted:
+        inspect, subject = variants[variant]
         report: Any = inspect(subject)
         cells = [
             name,
@@ -83,10 +83,11 @@ def main() -> None:
     print("| layout | overlap | exposed | step | memory | gathered |\n|---|---|---|---|---|---|")
     for scan, zero in itertools.product((False, True), (1, 2, 3)):
         flags = JobFlags(model="llama2-7b", mesh="data=8", batch=16, seq=4096, zero=zero, scan=scan)
-        _print_rows(f"ZeRO {zero}, {'scanned' if scan else 'unrolled'}", flags, by_hand=True)
+        ours = ("on", "off") * (zero != 2)  # With one microbatch, stage 2 is stage 1's program.
+        _print_rows(f"ZeRO {zero}, {'scanned' if scan else 'unrolled'}", flags, *ours, "by hand")
     for flags in OTHER_LAYOUTS:
         name = f"{flags.model}, {flags.mesh}, {flags.batch}x{flags.seq}"
-        _print_rows(name, flags, by_hand=False)
+        _print_rows(name, flags, "on", "off")
 
 
 if __name__ == "__main__":

@@ -72,6 +72,13 @@ def export(
     return folder
 
 
+def require_empty(folder: Path) -> None:
+    """What an export that was killed has left does not count."""
+    with disk.explained(f"write to {folder}"):
+        if folder.exists() and any(path.name != _PARTIAL for path in folder.iterdir()):
+            raise ShardingError(f"{folder} is not empty. Export to a new folder.")
+
+
 def _tensors(model: Decoder, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
     leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
     arrays, wanted = dict(leaves_with_paths(model)), tensors_of(leaves, model.config)
@@ -144,12 +151,10 @@ class _Writer:
         self._bytes = 0
 
     def begin(self) -> None:
+        require_empty(self._folder)
         with disk.explained(f"write to {self._folder}"):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if any(path != self._partial for path in self._folder.iterdir()):
-                raise ShardingError(f"{self._folder} is not empty. Export to a new folder.")
             shutil.rmtree(self._partial, ignore_errors=True)
-            self._partial.mkdir()
+            self._partial.mkdir(parents=True)
 
     def add(self, tensors: dict[str, np.ndarray]) -> None:
         try:

@@ -1,10 +1,12 @@
 """The tensors in a checkpoint's safetensors files, mapped rather than read."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,8 @@ import safetensors
 
 from jshard import ShardingError
 from jshard.models import files
+from jshard.models.decoder import Config
+from jshard.models.families import find_family
 from jshard.models.family import Family, Tensor
 
 DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16, "F64": jnp.float64}
@@ -44,6 +48,13 @@ def find_tensors(source: files.Source, family: Family) -> dict[str, Stored]:
         if not name.endswith(family.ignored):
             found[name] = stored
     return found
+
+
+def narrowest_dtype(source: files.Source, config: Config) -> Any:
+    """That which holds every tensor exactly."""
+    found = find_tensors(source, find_family(config)).values()
+    dtypes = [DTYPES[x.dtype] for x in found if x.dtype in DTYPES] or [jnp.float32]
+    return functools.reduce(jnp.promote_types, dtypes)
 
 
 def _read_header(path: Path) -> list[Stored]:

@@ -18,7 +18,7 @@ BATCHES = token_batches(VOCABULARY)
 @functools.cache
 def adapted(preset, scan):
     targets = ["**/q/kernel", "**/down/kernel", "embed/*"]
-    return jax.jit(lambda: add_lora(model(preset, scan), targets, rank=4))()
+    return jax.jit(lambda base: add_lora(base, targets, rank=4))(model(preset, scan))
 
 
 def train(params, **sizes):
