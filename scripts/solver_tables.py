@@ -86,9 +86,9 @@ def replays() -> Rows:
             *(model, shape, f"{batch}x{seq}", remat + ", scanned" * scan),
             f"{table.step_ms:.0f} ms",
             f"{report.step_ms:.0f} ms ({report.step_ms / table.step_ms - 1:+.1%})",
-            f"{prediction.step_ms / report.step_ms - 1:+.1%}",
+            f"{prediction.step_ms / report.step_ms - 1:+.0%}",
             f"{report.peak_bytes / 2**30:.1f} GiB",
-            f"{prediction.peak_bytes / report.peak_bytes - 1:+.1%}",
+            f"{prediction.peak_bytes / report.peak_bytes - 1:+.0%}",
         ]
 
 

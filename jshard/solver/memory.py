@@ -129,7 +129,7 @@ def activation_holdings(graph: Graph, fusion: Fusion, cluster: Cluster) -> Itera
             if x.span.is_unrolled and not x.span.holds(reader.position):
                 copies = x.span.repeat
         if node.name == "carry":
-            ends[node.span.end] = node, None
+            ends[_carried_until(graph, node) if x.slot else node.span.end] = node, None
         # Once a kernel has read it in another layout, it is that copy which is kept for the next.
         was_read = False
         for end, (reader, slot) in sorted(ends.items(), key=lambda item: item[0]):
@@ -140,6 +140,15 @@ def activation_holdings(graph: Graph, fusion: Fusion, cluster: Cluster) -> Itera
                 yield _activation(x, node, None, copies, start, end, cluster)
             was_read |= is_direct
             start = end + 1
+
+
+def _carried_until(graph: Graph, carry: Node) -> int:
+    """A gradient summed in a loop is reduced behind the next matmul, or after that one's scan."""
+    later = (node for node in graph.nodes if carry.sums_rows and node.position >= carry.span.end)
+    matmul = next((node for node in later if node.factors.kind == "matmul"), None)
+    if matmul is None or matmul.span.is_unrolled:
+        return carry.span.end
+    return matmul.span.end if matmul.span.outer else matmul.position
 
 
 def _shares_memory(x: Tensor, carried: set[Tensor | None]) -> bool:
