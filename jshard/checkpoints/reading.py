@@ -48,7 +48,8 @@ def restore_newest(folder: Path, like: TrainState, steps: list[int]) -> Restored
     for step in reversed(steps):
         path = step_path(folder, step)
         try:
-            return _restore(path, like)
+            with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
+                return _restore(path, like)
         except Damaged as damage:
             message = f"The checkpoint {path} is damaged: {damage}."
         if step == steps[0]:

@@ -69,29 +69,8 @@ class Checkpoints:
         """
         if self._is_closed:
             raise ShardingError(f"{self.folder} was closed. Make a new Checkpoints to save there.")
-        slots, info = slots_of(state), _as_json(info)
-        self.wait()
-        step = int(state.step)
-        if step == self._current:
-            return
-        if self._steps and step <= self._steps[-1]:
-            raise ShardingError(
-                f"Cannot save step {step}: {self.folder} already has step {self._steps[-1]}. "
-                "Restore that first, or use another folder."
-            )
-        arrays = {slot.name: slot.to_stored() for slot in slots if not slot.is_empty}
-        entries = {
-            name: {"shape": arrays[name].shape, "dtype": arrays[name].dtype.name, "checksum": total}
-            for name, total in checksums(arrays).items()
-        }
-        manifest = Manifest(step, entries, _key_as_json(rng), info)
-        processes.on_first(self._tidy)
-        self._damaged = []
-        try:
-            self._writer.start(self._partial(step), arrays)
-        except (OSError, ValueError) as error:
-            raise self._failure(step, error) from error
-        self._pending = processes.in_background(lambda: self._commit(manifest))
+        with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
+            self._save(state, _as_json(info), _key_as_json(rng))
 
     def check(self) -> None:
         """Raise now if the save in the background has failed. It never waits."""
@@ -119,6 +98,31 @@ class Checkpoints:
             concurrent.futures.wait([self._pending])
             self._pending = None
         self.close()
+
+    def _save(self, state: TrainState, info: Any, rng: dict[str, Any] | None) -> None:
+        slots = slots_of(state)
+        self.wait()
+        step = int(state.step)
+        if step == self._current:
+            return
+        if self._steps and step <= self._steps[-1]:
+            raise ShardingError(
+                f"Cannot save step {step}: {self.folder} already has step {self._steps[-1]}. "
+                "Restore that first, or use another folder."
+            )
+        arrays = {slot.name: slot.to_stored() for slot in slots if not slot.is_empty}
+        entries = {
+            name: {"shape": arrays[name].shape, "dtype": arrays[name].dtype.name, "checksum": total}
+            for name, total in checksums(arrays).items()
+        }
+        manifest = Manifest(step, entries, rng, info)
+        processes.on_first(self._tidy)
+        self._damaged = []
+        try:
+            self._writer.start(self._partial(step), arrays)
+        except (OSError, ValueError) as error:
+            raise self._failure(step, error) from error
+        self._pending = processes.in_background(lambda: self._commit(manifest))
 
     def _claim(self) -> list[int]:
         with disk.explained(f"write to {self.folder}"):

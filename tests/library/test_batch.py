@@ -39,6 +39,7 @@ def test_a_batch_that_does_not_divide_is_refused(batch, message):
 
 WORKER = """
 import json, sys, jax, optax, jshard
+from jshard.batch import needed_rows, shard_needed_rows
 from tests.helpers import mlp, mlp_loss, regression_batches
 port, me = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 4)
@@ -56,6 +57,10 @@ for sizes in ({"data": 8}, {"model": 8}):
         rows = jshard.shard_batch(rows, plan, local=local)
         state, metrics = step(state, rows)
         found.append([rows["x"].shape[0], float(metrics["loss"])])
+    mine = needed_rows(32, plan)
+    assert mine == list(range(16 * me, 16 * me + 16) if "data" in sizes else range(32))
+    whole = shard_needed_rows(batch["x"][mine], 32, plan)
+    assert all((shard.data == batch["x"][shard.index]).all() for shard in whole.addressable_shards)
 print(json.dumps(found))
 """
 

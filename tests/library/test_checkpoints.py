@@ -159,6 +159,13 @@ def test_a_checkpoint_of_each_version_loads(version):
     assert (restored.info, restored.rng) == ({"position": 40}, jax.random.key(7))
 
 
+def test_inside_an_explicit_mesh(tmp_path, state):
+    with jax.set_mesh(jax.make_mesh((1, 4, 2), ("replica", "data", "model"))):
+        save(tmp_path, state, 1)
+        restored = load(tmp_path, state)
+    assert_close(restored.state, at_step(state, 1), atol=0)
+
+
 def test_the_weights_alone_and_an_earlier_step(two_saves, state):
     restored = load(two_saves, state.replace(opt_state=None), step=1)
     assert_close(restored.state, at_step(state, 1).replace(opt_state=None), atol=0)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
     """It is too long to finish, so that it cannot end before its fault does."""
-    endless = "--layers 1 --batch 8 --seq 16 --steps 1000000 --warmup-steps 2 --lr 0.001 --json"
+    endless = "--batch 8 --seq 16 --layers 1 --steps 1000000 --warmup-steps 2 --lr 0.001 --json"
     cache = tmp_path_factory.mktemp("compiled")
     return (*endless.split(), "--mesh", "data=-1,model=2", "--compile-cache", cache)
 
@@ -64,7 +64,7 @@ def test_a_kill_a_stop_and_damage_leave_the_run_bit_identical(command, unbroken,
 
     for path in out.glob(f"checkpoints/step-{newest:08d}/ocdbt.process_0/d/*"):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with Run(*command) as run:
+    with Run("--config", out / "config.toml") as run:
         run.until_steps_after_resuming(out, 4)
         run.process.send_signal(signal.SIGSTOP)
         run.until(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED)
@@ -91,7 +91,7 @@ def test_a_full_disk_keeps_the_last_whole_checkpoint(command, unbroken, tmp_path
         assert re.search(r"No space left on device\..* last whole checkpoint.* step 3", run.stderr)
         assert "Traceback" not in run.stderr
     assert sorted(x.name for x in out.glob("checkpoints/*")) == ["lock", "step-00000003"]
-    with Run(*command, "--out", out) as run:
+    with Run(*command[4:], "--out", out) as run:  # It keeps its own --batch and --seq.
         run.until_steps_after_resuming(out, 4)
         assert "what came after step 3 is lost" in run.stderr
     assert numbers(out) == unbroken(len(rows(out)))
