@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jshard import ShardingError, TrainState, disk, processes
 from jshard.scripts.progress import log
@@ -74,8 +73,10 @@ class RunFolder(contextlib.ExitStack):
 
     def save(self, state: TrainState, position: Position) -> float:
         """Start a checkpoint, and give the seconds for which that held training up."""
+        from jshard.checkpoints.checksums import are_finite
+
         started = time.perf_counter()
-        if not all(map(_is_finite, jax.tree.leaves(state.params))):
+        if not are_finite(jax.tree.leaves(state.params)):
             raise self.diverged(f"The weights are not finite after step {position.step}")
         if self.logs:
             self.logs.sync()
@@ -116,11 +117,6 @@ def diverged(fault: str, saved: list[int]) -> ShardingError:
 def _is_dropped_read(trace: Any) -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace))
     return any(module.startswith(("orbax.", "asyncio.")) for module in modules)
-
-
-@jax.jit
-def _is_finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()
 
 
 def _tell_of_resuming(step: int, reached: int) -> None:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jshard
 import jshard.models
 from jshard.checkpoints import Checkpoints, load
-from jshard.checkpoints.checksums import checksums
+from jshard.checkpoints.checksums import are_finite, checksums
 from jshard.checkpoints.manifest import VERSION, read_manifest
 from tests.helpers import (
     COMPILATIONS,
@@ -228,7 +228,14 @@ def test_with_no_whole_checkpoint_left_nothing_starts_again_silently(tmp_path, s
 def test_the_checksum_sees_what_a_plain_sum_would_miss():
     x = random(4, 4)
     variants = [x, x[::-1], x.T, x * np.float32([-1, -1, 1, 1]), np.zeros_like(x)]
-    assert len(set(checksums(dict(enumerate(variants))).values())) == len(variants)
+    assert len(set(checksums(dict(enumerate(map(jnp.asarray, variants)))).values())) == 5
+
+
+def test_one_shard_that_is_not_finite_is_found(state):
+    w = state.params["layers"][0]["w"]
+    spoiled = np.array(w)
+    spoiled[31, 31] = np.inf
+    assert (are_finite([w]), are_finite([w, jax.device_put(spoiled, w.sharding)])) == (True, False)
 
 
 @pytest.mark.parametrize(
