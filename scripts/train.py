@@ -69,7 +69,9 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
         schedule, run.steps, run.optimizer, weight_decay=run.weight_decay, clip=run.clip
     )
     require_agreement(job, run)
-    use_compile_cache(run.compile_cache, job.plan.axes.device)
+    # On CPUs only process 0 would find its programs cached, and Gloo has hung on such a mixture.
+    is_cpu_cluster = jax.process_count() > 1 and job.plan.axes.device.platform == "cpu"
+    use_compile_cache("off" if is_cpu_cluster else run.compile_cache, job.plan.axes.device)
     with contextlib.ExitStack() as stack:
         fit = stack.enter_context(memory.Fit(job, tx))
         folder = None
