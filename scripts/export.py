@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from typer import Argument, Option
 
 import jshard.models
-from jshard import ShardingError
+from jshard import ShardingError, processes
 from jshard.models.hub.exporting import require_empty
 from jshard.models.hub.stored import narrowest_dtype
 from jshard.scripts.flags import AsJson, Dtype
+from jshard.scripts.places import place_or_launch
 from jshard.scripts.progress import log
-from jshard.scripts.saved_model import ModelFlags, find_model
+from jshard.scripts.saved_model import ModelFlags, SavedModel, find_model
+from jshard.scripts.training.flags import HostFlags
+from jshard.scripts.training.hosts import joined
 from jshard.text import format_bytes, printable
 
 
@@ -30,6 +33,7 @@ class ExportFlags:
 def export_command(
     flags: ModelFlags,
     output: ExportFlags,
+    hosts: HostFlags,
     as_json: AsJson = False,
     run: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
 ) -> None:
@@ -37,21 +41,11 @@ def export_command(
     if output.out is None:
         raise ShardingError("There is nowhere to write. Name a new folder with --out.")
     require_empty(output.out.expanduser())
-    saved = find_model(
-        dataclasses.replace(flags, model=run or flags.model), axis="data", zero=output.zero
-    )
-    if saved.job.is_preset and not saved.checkpoints:
-        log(f"{saved.job.flags.model} is a preset, so its weights are random.")
-    dtype = jnp.float32
-    if saved.source and not saved.checkpoints:
-        dtype = narrowest_dtype(saved.source, saved.job.config)
-    folder = jshard.models.export(
-        saved.read(jnp.dtype(dtype)),
-        output.out,
-        dtype=output.dtype,
-        source=saved.source,
-        tokenizer=saved.tokenizer,
-    )
+    with joined(place_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+        flags = dataclasses.replace(flags, model=run or flags.model)
+        folder = _export(find_model(flags, axis="data", zero=output.zero), output.out, output.dtype)
+    if not processes.is_first():
+        return
     sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
     if not any(name.startswith(("tokenizer", "vocab")) for name in sizes):
         log("No tokenizer is known for this model. Name one with --tokenizer.")
@@ -59,3 +53,15 @@ def export_command(
         print(json.dumps({"out": str(folder), "files": sizes}))
     else:
         print(printable(f"Wrote {format_bytes(sum(sizes.values()))} to {folder}."))
+
+
+def _export(saved: SavedModel, out: Path, dtype: str | None) -> Path:
+    held = jnp.float32
+    if saved.source and not saved.checkpoints:
+        held = narrowest_dtype(saved.source, saved.job.config)
+    elif not saved.checkpoints:
+        log(f"{saved.job.flags.model} is a preset, so its weights are random.")
+    model = saved.read(jnp.dtype(held))
+    return jshard.models.export(
+        model, out, dtype=dtype, source=saved.source, tokenizer=saved.tokenizer
+    )

@@ -12,15 +12,18 @@ from typer import Option
 
 import jshard
 import jshard.models
-from jshard import ShardingError
+from jshard import ShardingError, processes
 from jshard.mesh import describe_sizes
 from jshard.models.generation.generate import DEFAULT_MAX_TOKENS, read_prompts
 from jshard.models.generation.sampling import make_sampling
 from jshard.models.tokenizer import Codec, load_codec
 from jshard.scripts.compile_cache import CompileCache, use_compile_cache
 from jshard.scripts.flags import AsJson, Dtype
+from jshard.scripts.places import place_or_launch
 from jshard.scripts.progress import log
 from jshard.scripts.saved_model import ModelFlags, find_model
+from jshard.scripts.training.flags import HostFlags
+from jshard.scripts.training.hosts import joined
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -49,27 +52,34 @@ class TextFlags:
     compile_cache: CompileCache = None
 
 
-def generate_command(flags: ModelFlags, text: TextFlags, as_json: AsJson = False) -> None:
+def generate_command(
+    flags: ModelFlags, text: TextFlags, hosts: HostFlags, as_json: AsJson = False
+) -> None:
     """Continue a text, on one device or on many."""
     if not text.prompts:
         raise ShardingError("There is no prompt. Give one with --prompt TEXT.")
+    with joined(place_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+        _generate(flags, text, text.prompts, as_json)
+
+
+def _generate(flags: ModelFlags, text: TextFlags, prompts: list[str], as_json: bool) -> None:
     saved = find_model(flags, axis="model", zero=0, dtype=text.dtype)
     job, source = saved.job, saved.tokenizer or saved.source
     if source is None:
         raise ShardingError(f"{flags.model} was trained on tokens. Name their --tokenizer.")
     codec, plan = load_codec(source), job.plan
     # Mistakes are found before the weights are read.
-    read_prompts(text.prompts, codec, job.config, text.max_tokens)
+    read_prompts(prompts, codec, job.config, text.max_tokens)
     make_sampling(text.temperature, text.top_k, text.top_p, text.seed)
     stop = _stop_tokens(text, codec)
     use_compile_cache(text.compile_cache, plan.axes.device)
     log(f"Running {flags.model} on {describe_sizes(dict(plan.mesh.shape))}, {plan.compute_dtype}.")
 
-    is_streamed, started = not as_json and len(text.prompts) == 1, time.perf_counter()
+    is_streamed, started = not as_json and len(prompts) == 1, time.perf_counter()
     try:
         texts = jshard.models.generate(
             saved.read(plan.compute_dtype),
-            text.prompts,
+            prompts,
             plan,
             tokenizer=source,
             stop=stop,
@@ -87,7 +97,7 @@ def generate_command(flags: ModelFlags, text: TextFlags, as_json: AsJson = False
         ) from error
     if as_json:
         facts = {"model": flags.model, "tp": text.tp, "seconds": time.perf_counter() - started}
-        print(json.dumps({"text": texts[0], "texts": texts, **facts}))
+        _show(json.dumps({"text": texts[0], "texts": texts, **facts}) + "\n")
     elif is_streamed:
         _show("\n")
     else:
@@ -111,4 +121,5 @@ def _show(text: str) -> None:
     """A model's text must not steer a terminal. A pipe gets it as it is."""
     if sys.stdout.isatty():
         text = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
-    print(text, end="", flush=True)
+    if processes.is_first():
+        print(text, end="", flush=True)

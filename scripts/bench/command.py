@@ -1,5 +1,6 @@
 """`jshard bench`."""
 
+import collections
 import dataclasses
 import datetime
 import importlib.metadata
@@ -28,7 +29,10 @@ from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
 from jshard.scripts.devices import DEFAULT_DEVICES, absent_hardware
 from jshard.scripts.flags import AsJson, ClusterFlags
-from jshard.scripts.progress import log
+from jshard.scripts.places import place_or_launch
+from jshard.scripts.progress import log, silence
+from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.flags import HostFlags
 from jshard.text import format_table
 
 FORMAT, VERSION = "jshard-bench", 1
@@ -56,26 +60,29 @@ class BenchFlags:
     ] = None
 
 
-def bench_command(flags: BenchFlags, cluster: ClusterFlags, as_json: AsJson = False) -> None:
+def bench_command(
+    flags: BenchFlags, cluster: ClusterFlags, hosts: HostFlags, as_json: AsJson = False
+) -> None:
     """Measure jshard beside its peers. With --hardware, compile for absent GPUs and predict."""
     jax.config.update("jax_platforms", "cpu")  # The GPUs are the contenders'.
     if flags.suite not in (None, *SUITES):
         raise ShardingError(f"--suite {flags.suite} is not one of {', '.join(SUITES)}.")
+    place = place_or_launch(hosts, simulated=bool(flags.cpu_devices))
     with tempfile.TemporaryDirectory() as scratch:
-        machine = _machine(flags, cluster, Path(scratch))
+        machine = _machine(flags, cluster, Path(scratch), place)
         suite = flags.suite or ("cpu" if machine["platform"] == "cpu" else "gpu")
         cases = _cases(suite, flags, machine)
+        results = _run(cases, flags, machine, Path(scratch), place)
+        if place and place.process_id:  # Its workers take part, and process 0 reports.
+            silence()
+            collections.deque(() if flags.list_cases else results, maxlen=0)
+            return
         if flags.list_cases:
             _list(cases, as_json)
             return
-        if suite == "gpu" and machine["platform"] == "cpu":
-            raise ShardingError(
-                "The gpu suite needs a GPU, and JAX finds none. Try --suite cpu, or predict it "
-                "with --hardware h100."
-            )
         saved = _new_file(flags.out, suite)
         rows: list[Row] = []
-        for row in _run(cases, flags, machine, Path(scratch)):
+        for row in results:
             rows = compared([*rows, row])
             saved.write_text(json.dumps(_record(suite, machine, flags, rows)))
 
@@ -87,30 +94,42 @@ def bench_command(flags: BenchFlags, cluster: ClusterFlags, as_json: AsJson = Fa
         raise typer.Exit(1)
 
 
-def _machine(flags: BenchFlags, cluster: ClusterFlags, folder: Path) -> dict[str, Any]:
+def _machine(
+    flags: BenchFlags, cluster: ClusterFlags, folder: Path, place: Place | None
+) -> dict[str, Any]:
     hardware = absent_hardware(cluster)
     if hardware is None:
         cpu_devices = flags.cpu_devices or (1 if flags.suite == "cpu" else None)
-        return {"basis": "measured", **runner.attached_devices(cpu_devices, folder)}
-    if flags.cpu_devices or flags.suite == "cpu":
-        raise ShardingError("--hardware and --devices are for GPUs. Leave them out to use the CPU.")
+        return {"basis": "measured", **runner.attached_devices(cpu_devices, folder, place)}
+    if flags.cpu_devices or flags.suite == "cpu" or place:
+        raise ShardingError(
+            "--hardware and --devices predict for GPUs, in one process. Leave them out to measure."
+        )
     return {
         "basis": "memory compiled, times predicted",
         "platform": "gpu",
         "device": hardware.device_kind,
         "devices": cluster.devices or DEFAULT_DEVICES,
+        "processes": 1,
         "peak_flops": hardware.peak_flops,
-        "absent": hardware.name,
+        "absent": cluster.hardware or hardware.name,
     }
 
 
 def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]:
     on_cpu = machine["platform"] == "cpu"
-    cases = list(SUITES[suite](machine["devices"], on_cpu))
+    if suite == "gpu" and on_cpu and not flags.list_cases:
+        raise ShardingError(
+            "The gpu suite needs a GPU, and JAX finds none. Try --suite cpu, or predict it with "
+            "--hardware h100."
+        )
+    cases, processes = list(SUITES[suite](machine["devices"], on_cpu)), machine["processes"]
     if "absent" in machine:
         cases = [case for case in cases if case.contender in PREDICTORS]
+    if processes > 1:
+        cases = [case for case in cases if case.devices == machine["devices"]]
     if not cases:
-        raise ShardingError(f"The {suite} suite has nothing to predict. Leave out --hardware.")
+        raise ShardingError(f"The {suite} suite is for one device, so takes one process.")
     parts = list(dict.fromkeys(case.part for case in cases))
     if unknown := [part for part in flags.parts or () if part not in parts]:
         raise ShardingError(f"--part {unknown[0]} is not one of this suite's {', '.join(parts)}.")
@@ -120,7 +139,7 @@ def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]
     def adapted(case: Case) -> Case:
         kept = {k: v for k, v in case.flags.items() if not (flags.model and k == "layers")}
         changes = {name: getattr(flags, name) for name in ("model", "layers", "batch", "seq")}
-        changes["cpu_devices"] = case.devices if on_cpu else None
+        changes["cpu_devices"] = case.devices // processes if on_cpu else None
         given = {name: value for name, value in changes.items() if value}
         return dataclasses.replace(case, flags={**kept, **given}, steps=flags.steps or case.steps)
 
@@ -149,7 +168,11 @@ def _new_file(out: Path, suite: str) -> Path:
 
 
 def _run(
-    cases: list[Case], flags: BenchFlags, machine: dict[str, Any], scratch: Path
+    cases: list[Case],
+    flags: BenchFlags,
+    machine: dict[str, Any],
+    scratch: Path,
+    place: Place | None,
 ) -> Iterator[Row]:
     for part, group in itertools.groupby(cases, lambda case: case.part):
         members, folder = list(group), scratch / part
@@ -159,7 +182,7 @@ def _run(
         for case in members:
             log(f"{part}: {case.name} ...")
             cluster = ClusterFlags(machine["absent"], case.devices) if "absent" in machine else None
-            row = runner.run_case(case, cluster, folder, flags.timeout)
+            row = runner.run_case(case, cluster, folder, flags.timeout, place)
             yield with_rates(row, machine["peak_flops"])
 
 

@@ -17,26 +17,37 @@ import jshard
 from jshard import ShardingError
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.flags import ClusterFlags
+from jshard.scripts.training.cluster import Place
 
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|MemoryError|can't allocate", re.I)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|error)\b.*", re.MULTILINE)
 
 
-def attached_devices(cpu_devices: int | None, folder: Path) -> dict[str, Any]:
+def attached_devices(cpu_devices: int | None, folder: Path, place: Place | None) -> dict[str, Any]:
     """What there is to run on. This process does not look, as it would then hold a GPU."""
-    answer = _ask({"cpu_devices": cpu_devices}, folder, timeout=600)
+    answer = _ask({"cpu_devices": cpu_devices}, folder, 600, place)
     if "status" in answer:
         raise ShardingError(f"JAX cannot start here: {answer['error']}")
     return answer
 
 
-def run_case(case: Case, cluster: ClusterFlags | None, folder: Path, timeout: float) -> Row:
+def run_case(
+    case: Case,
+    cluster: ClusterFlags | None,
+    folder: Path,
+    timeout: float,
+    place: Place | None = None,
+) -> Row:
     """Measure `case` on the tokens in `folder`, or with a `cluster`, predict it."""
     request = {"case": dataclasses.asdict(case), "cluster": cluster and dataclasses.asdict(cluster)}
-    return Row(case, **_ask(request, folder, timeout))
+    return Row(case, **_ask(request, folder, timeout, place))
 
 
-def _ask(request: dict[str, Any], folder: Path, timeout: float) -> dict[str, Any]:
+def _ask(
+    request: dict[str, Any], folder: Path, timeout: float, place: Place | None
+) -> dict[str, Any]:
+    """With a `place`, the worker joins those of the other processes' commands."""
+    request = {**request, "place": place and dataclasses.asdict(place)}
     (folder / "request.json").write_text(json.dumps(request))
     package_root = str(Path(jshard.__file__).parents[1])
     paths = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []

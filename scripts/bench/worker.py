@@ -12,6 +12,9 @@ from jshard.hardware import hardware_of
 from jshard.scripts.bench.case import Case
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
+from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.flags import HostFlags
+from jshard.scripts.training.hosts import joined
 
 # By name, so that a process imports only its own framework.
 CONTENDERS = {
@@ -39,6 +42,7 @@ def _attached(cpu_devices: int | None) -> dict[str, Any]:
         "platform": device.platform,
         "device": device.device_kind,
         "devices": mesh.size,
+        "processes": jax.process_count(),
         "peak_flops": profile and profile.peak_flops,
         "runtime": " ".join(device.client.platform_version.split()),
     }
@@ -56,5 +60,7 @@ def _answer(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     _folder = Path(sys.argv[1])
-    _result = _answer(json.loads((_folder / "request.json").read_bytes()), _folder)
+    _request = json.loads((_folder / "request.json").read_bytes())
+    with joined(_request["place"] and Place(**_request["place"]), HostFlags.peer_timeout):
+        _result = _answer(_request, _folder)
     (_folder / "answer.json").write_text(json.dumps(_result))

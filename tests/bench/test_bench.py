@@ -171,8 +171,8 @@ def test_the_cpu_suite(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_generation_suite_on_two_devices(tmp_path):
-    small = ("--cpu-devices", 2, "--layers", 1, "--steps", 1, "--out", tmp_path)
+def test_the_generation_suite_in_two_processes(tmp_path):
+    small = ("--processes", 2, "--cpu-devices", 1, "--layers", 1, "--steps", 1, "--out", tmp_path)
     result = bench("--suite", "generation", "--part", "forward", *small)
     assert re.search(r"forward +compiler +ok .*\nforward +manual +ok ", result.stdout), (
         result.stdout

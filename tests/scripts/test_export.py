@@ -18,7 +18,8 @@ def command(*args):
 @pytest.mark.slow
 def test_a_checkpoint_goes_through_the_command_unchanged(tmp_path):
     source, out = write_checkpoint(tmp_path), tmp_path / "out"
-    written = command("export", "--model", source, "--mesh", "data=4,model=2", "--out", out)
+    layout = ("--processes", 2, "--cpu-devices", 2, "--mesh", "data=2,model=2")
+    written = command("export", "--model", source, *layout, "--out", out)
     assert written["files"].keys() >= {"config.json", "model.safetensors", "tokenizer.json"}
     assert bits(out) == bits(source)
     again = python("-m", "jshard", "export", source, "--out", out)

@@ -19,17 +19,19 @@ def folder(tmp_path):
     return write_checkpoint(tmp_path, {**TENSORS, "lm_head.weight": head})
 
 
-def test_a_folder_streams_the_text_that_a_sharded_batch_gives(folder):
+@pytest.mark.slow
+def test_a_folder_streams_the_text_that_a_batch_gives_in_two_processes(folder):
     common = ("--model", folder, "--max-tokens", 9, "--prompt", "ab c")
     streamed = run(*common)
-    sharded = run(*common, "--prompt", "b", "--cpu-devices", 4, "--tp", "manual", "--json")
+    sharded = run(
+        *common, "--prompt", "b", "--processes", 2, "--cpu-devices", 2, "--tp", "manual", "--json"
+    )
     assert "model=4" in sharded.stderr
     result = json.loads(sharded.stdout)
     assert streamed.stdout == result["text"] + "\n"
     assert [len(text.split()) for text in result["texts"]] == [9, 9]
 
 
-@pytest.mark.slow
 def test_the_models_end_of_text_stops_it(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 1, 2, 3]}')
     assert json.loads(run("--model", folder, "--prompt", "c", "--json").stdout)["text"] == ""
