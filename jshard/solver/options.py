@@ -13,7 +13,9 @@ from jshard.solver.rows import summed_slots
 from jshard.specs import dims_of, one_layer, spec_of, split_over_data
 
 REPLICATE, CARRY = -1, -2
-UNDECIDED = ("no rule", "annotation")
+# The last rule of a plan that is yet to be solved. It keeps Flax's annotations out.
+LEFT_OPEN = "**/**"
+UNDECIDED = f"rule {LEFT_OPEN}"
 
 
 class Option(NamedTuple):
@@ -95,7 +97,7 @@ def weight_options(p: Placement, cluster: Cluster) -> list[Option]:
         gradient = used._replace(partial=cluster.batch)
         return Option(tuple(picks), (gradient,), (used,), cluster.size(used.split), stored)
 
-    if p.source not in UNDECIDED:
+    if p.source != UNDECIDED:
         fixed = (cluster.layout(spec, rank) for spec in (p.used, p.stored))
         return [option([REPLICATE] * len(free), *fixed)]
     options = []

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.blueprint import Blueprint
 from jshard.errors import ShardingWarning
@@ -16,7 +16,7 @@ from jshard.row_axes import ROWS_KEY
 from jshard.rules import Table
 from jshard.solver.conflicts import find_conflicts
 from jshard.solver.optimum import Optimum, find_optimum
-from jshard.solver.options import UNDECIDED
+from jshard.solver.options import LEFT_OPEN, UNDECIDED
 from jshard.solver.problem import Problem
 from jshard.solver.report import predict, reasons
 from jshard.solver.sketch import Sketch, make_sketch
@@ -43,7 +43,8 @@ class Request:
 
     def plan(self, solved: Table | None = None) -> Plan:
         """Without `solved`, the plan of the user's constraints alone."""
-        rules = {**self.rules, **{k: v for k, v in (solved or {}).items() if k not in self.rules}}
+        added = {LEFT_OPEN: PartitionSpec()} if solved is None else solved
+        rules = {**self.rules, **{k: v for k, v in added.items() if k not in self.rules}}
         with warnings.catch_warnings():
             if solved is None:
                 warnings.simplefilter("ignore", ShardingWarning)
@@ -71,7 +72,7 @@ class Answer:
         plan, why = request.plan(solved), reasons(problem, choice)
         placements = [
             dataclasses.replace(p, source=f"solver: {why[i]}" if i in why else "solver")
-            if given.source in UNDECIDED
+            if given.source == UNDECIDED
             else p
             for i, (p, given) in enumerate(
                 zip(plan.placements, problem.plan.placements, strict=True)

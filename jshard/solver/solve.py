@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -89,6 +89,8 @@ def make_request(
         memory = profile.memory_bytes * PLANNED_MEMORY
     if not _is_number(memory) or memory < 1:
         raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
+    if not isinstance(rules, Mapping | None):
+        raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
     return Request(
         loss_fn=loss_fn,
         blueprint=read_blueprint(params),
@@ -133,9 +135,8 @@ def row_choices(request: Request) -> Iterator[Request]:
     plan = request.plan()
     yield request
     axes, free = plan.axes, free_axes(plan.axes)
-    given = read_table(request.overrides, "override", axes) + read_table(
-        request.rules, "rule", axes
-    )
+    given = read_table(request.overrides, "override", axes)
+    given += read_table(request.rules, "rule", axes)
     if not free or any(r.pattern == ROWS_KEY or set(axes_in(r.spec)) & set(free) for r in given):
         return
     rows = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]

@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import jshard
@@ -132,6 +132,18 @@ def test_a_name_and_a_weights_key_that_pin_one_array_differently_are_named():
     assert not jshard.solve(*arguments, overrides=dict.fromkeys(overrides, P("data", None))).notes
 
 
+def test_flax_annotations_do_not_bind_it():
+    def loss(boxes, x):
+        return mlp_loss(linen.meta.unbox(boxes), x)
+
+    boxes = {name: linen.Partitioned(x, ("model", None)) for name, x in mlp_shapes().items()}
+    options = {"mesh": mesh(data=2, model=4), "batch": shape(2**17, 1024), "zero": 0}
+    plan = jshard.solve(loss, boxes, **options)
+    plain = jshard.solve(mlp_loss, mlp_shapes(), **options)
+    assert plan.placements == plain.placements
+    assert plan.prediction.collectives == plain.prediction.collectives
+
+
 def test_tied_weights_share_one_layout():
     class Tied(nnx.Module):
         def __init__(self):
@@ -193,6 +205,7 @@ def test_collectives_hide_behind_only_as_much_compute_as_there_is():
         ({"hardware": "v100"}, "not one of a100"),
         ({"microbatches": 4}, "2046 % 8"),
         ({"remat": "full"}, "no layers to apply to"),
+        ({"rules": [P()]}, "must be a dict"),
         ({"overrides": [P()]}, "must be a dict"),
         ({"overrides": {"upp:in": P()}}, "nearest paths are up"),
         ({"overrides": {"up:in": P("data")}}, "1 entries, but the array at up:in"),
