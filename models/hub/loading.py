@@ -1,5 +1,6 @@
 """Load a checkpoint a tensor at a time, each process reading only its own devices' slices."""
 
+import concurrent.futures
 import functools
 import math
 import os
@@ -28,6 +29,7 @@ from jshard.specs import one_layer
 from jshard.trees import Leaf, describe_leaves
 
 _HEAD = "lm_head.weight"
+_BLOCK_BYTES = 2**20
 
 
 def load(
@@ -113,8 +115,17 @@ def read_slice(
     bounds = [slice(*each.indices(n)) for each, n in zip(index or (), shape, strict=True)]
     part = view[tuple(bounds)]
     shard = np.zeros([each.stop - each.start for each in bounds], dtype)
-    shard[tuple(map(slice, part.shape))] = part
+    _copy(part, shard[tuple(map(slice, part.shape))])
     return shard
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """A few stored rows to a thread: NumPy transposes slowly, and more so beyond the cache."""
+    rows = int(np.argmax(source.strides))
+    count = max(1, min(source.shape[rows], source.nbytes // _BLOCK_BYTES))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        blocks = (np.array_split(x, count, axis=rows) for x in (target, source))
+        list(pool.map(functools.partial(np.copyto, casting="unsafe"), *blocks))
 
 
 @functools.cache
