@@ -18,7 +18,8 @@ from jshard.zero.weights import Weight
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
 CONTENTION = 0.02
 # Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half.
-_INTERLEAVED_SHARE = 0.3
+# It is about 0.25 in jax 0.10's schedules, and next to nothing in 0.12's.
+_INTERLEAVED_SHARE = 0.15
 
 
 class Stream(enum.IntEnum):

@@ -47,19 +47,9 @@ def test_an_unmodified_model_sends_and_holds_what_was_predicted(overrides):
     assert plan.prediction.peak_bytes == pytest.approx(report.peak_bytes, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "flags"),
-    [
-        (
-            {"data": 8, "model": 8},
-            {"model": "llama3-8b", "seq": 8192, "remat": "matmuls", "scan": True},
-        ),
-        ({"data": 4, "model": 2}, {"model": "llama2-7b", "layers": 1, "remat": "none"}),
-    ],
-)
-def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, flags):
-    given = ",".join(f"{name}={size}" for name, size in sizes.items())
-    flags = JobFlags(**flags, mesh=given, batch=16, zero=3, microbatches=1)
+def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted():
+    sizes, given = {"data": 8, "model": 8}, {"zero": 3, "microbatches": 1, "remat": "matmuls"}
+    flags = JobFlags("llama3-8b", mesh="data=8,model=8", batch=16, seq=8192, scan=True, **given)
     solved = make_job(dataclasses.replace(flags, auto=True), h100s(**sizes))
     table, report = inspect_job(make_job(flags, h100s(**sizes))), inspect_job(solved)
     prediction = solved.plan.prediction
@@ -71,8 +61,10 @@ def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted(sizes, 
 
 
 def test_the_command_confirms_the_winner_by_compiling_it():
-    flags = "--model llama3.2-1b --layers 1 --hardware h100 --devices 2 --batch 4 --remat none"
+    flags = "--model llama2-7b --layers 2 --mesh data=4,model=2 --hardware h100 --batch 16"
     result = python("-m", "jshard", "plan", "--auto", "--confirm", "--json", *flags.split())
     plan = json.loads(result.stdout)
     assert plan["confirmed"]["fits"]
     assert plan["peak_bytes"] == pytest.approx(plan["confirmed"]["peak_bytes"], rel=0.1)
+    assert plan["step_ms"] == pytest.approx(plan["confirmed"]["step_ms"], rel=0.1)
+    assert "model" in plan["row_axes"]
