@@ -2,6 +2,7 @@
 
 from pathlib import Path as _Path
 
+from jshard import manual
 from jshard.absent import absent_devices
 from jshard.activations import constrain
 from jshard.applied import apply
@@ -48,6 +49,7 @@ __all__ = [
     "make_mesh",
     "make_plan",
     "make_train_step",
+    "manual",
     "measure_hardware",
     "plan_from_json",
     "read_rules",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard.activations import check_overrides_matched
-from jshard.batch import microbatch, pin_rows
+from jshard.batch import microbatch_inputs
 from jshard.errors import ShardingError
 from jshard.fp8 import quantize_matmuls
 from jshard.losses import divisor
@@ -53,8 +53,7 @@ def compute_gradients(
         scale = jnp.float32(1)  # FP8 tells gradients from activations by what depends on this.
 
     def inputs(index: Any) -> _Inputs:
-        rows = pin_rows(microbatch(batch, index, plan.microbatches), plan.axes)
-        return _Inputs(rows, None if key is None else jax.random.fold_in(key, index), scale)
+        return _Inputs(*microbatch_inputs(batch, key, index, plan), scale)
 
     first = inputs(0)
     used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]

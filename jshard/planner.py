@@ -162,7 +162,7 @@ def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
         for leaf in leaves
         if len(leaf.shape) - leaf.stacked >= 2
         and jnp.issubdtype(leaf.dtype, jnp.floating)
-        and not leaf.path.endswith("bias")
+        and not leaf.path.endswith(("bias", "lora/a", "lora/b"))
     ]
     if not isinstance(fp8, bool):
         return _select("fp8=", fp8, matrices)
@@ -268,7 +268,7 @@ def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
             reason = "; ".join(p.notes)
         elif axes.is_tensor_parallel and p.source in ("no rule", "annotation"):
             reason = "no rule splits it"
-        elif not p.trainable and plan.zero > 0 and zero_axes(axes):
+        elif not p.trainable and plan.zero > 0 and zero_axes(axes) and _is_large_layer(p):
             reason = "it is not trained, and only ZeRO 3 splits untrained matrices"
         else:
             continue
@@ -281,3 +281,8 @@ def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
             ShardingWarning,
             stacklevel=3,
         )
+
+
+def _is_large_layer(placement: Placement) -> bool:
+    """A frozen stack of norms is no worse than the same norms unstacked."""
+    return placement.layer_size * placement.dtype.itemsize >= LARGE_BYTES

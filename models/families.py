@@ -43,9 +43,6 @@ def find_family(subject: Config | str) -> Family:
     return policy.family
 
 
-family_of = find_policy
-
-
 def _preset(preset: str | Config) -> Config:
     if isinstance(preset, Config):
         return preset

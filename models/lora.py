@@ -20,7 +20,7 @@ from jshard.planner import float_dtype
 from jshard.specs import dims_of, spec_of
 from jshard.trees import Leaf, describe_leaves, is_variable
 
-LAYERS = "layers/**/kernel"
+LAYERS, DEFAULT_RANK = "layers/**/kernel", 16
 
 
 class Frozen(nnx.Variable[Any]):
@@ -31,7 +31,7 @@ def add_lora(
     model: Decoder,
     targets: str | Iterable[str] = LAYERS,
     *,
-    rank: int = 16,
+    rank: int = DEFAULT_RANK,
     alpha: float | None = None,
     dtype: Any = None,
     seed: int = 0,

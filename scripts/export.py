@@ -59,8 +59,6 @@ def _export(saved: SavedModel, out: Path, dtype: str | None) -> Path:
     held = jnp.float32
     if saved.source and not saved.checkpoints:
         held = narrowest_dtype(saved.source, saved.job.config)
-    elif not saved.checkpoints:
-        log(f"{saved.job.flags.model} is a preset, so its weights are random.")
     model = saved.read(jnp.dtype(held))
     return jshard.models.export(
         model, out, dtype=dtype, source=saved.source, tokenizer=saved.tokenizer

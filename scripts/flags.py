@@ -13,6 +13,9 @@ from jshard.layers import REMAT_POLICIES
 from jshard.models import PRESETS
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+TpPath = Annotated[
+    Literal["compiler", "manual"], Option(help="Who writes tensor parallelism's collectives.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -76,6 +79,14 @@ class JobFlags:
         int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
     ] = None
     fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False
+    tp: TpPath = "compiler"
+    lora_rank: Annotated[
+        int | None, Option(min=1, max=4096, help="Freeze the model, and train LoRA of this rank.")
+    ] = None
+    lora: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="LoRA's matrices. Default: the layers'.")
+    ] = None
+    lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[
         str | None, Option(metavar="70GiB", help="--auto's limit on a device. Default: 85% of it.")

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import time
-from typing import Annotated, Literal
+from typing import Annotated
 
 import jax
 from typer import Option
@@ -18,7 +18,7 @@ from jshard.models.generation.generate import DEFAULT_MAX_TOKENS, read_prompts
 from jshard.models.generation.sampling import make_sampling
 from jshard.models.tokenizer import Codec, load_codec
 from jshard.scripts.compile_cache import CompileCache, use_compile_cache
-from jshard.scripts.flags import AsJson, Dtype
+from jshard.scripts.flags import AsJson, Dtype, TpPath
 from jshard.scripts.places import place_or_launch
 from jshard.scripts.progress import log
 from jshard.scripts.saved_model import ModelFlags, find_model
@@ -36,9 +36,7 @@ class TextFlags:
     max_tokens: Annotated[
         int | None, Option(min=1, help=f"The most new tokens. Default: {DEFAULT_MAX_TOKENS}.")
     ] = None
-    tp: Annotated[
-        Literal["compiler", "manual"], Option(help="Who writes tensor parallelism's collectives.")
-    ] = "compiler"
+    tp: TpPath = "compiler"
     temperature: Annotated[float | None, Option(help="Default: greedy, or 1 with a filter.")] = None
     top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None

@@ -3,17 +3,19 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
 import jshard
+from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.scripts.optimizers import make_optimizer
 from jshard.scripts.progress import log
+from jshard.scripts.tp_paths import format_comparison, inspect_inference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,12 @@ class InspectFlags:
     ] = None
     fail_on_findings: Annotated[
         bool, Option("--fail-on-findings", help="Exit with 1 if anything is wrong.")
+    ] = False
+    program: Annotated[
+        Literal["train", "forward", "prefill", "decode"], Option(help="What to compile.")
+    ] = "train"
+    compare_tp: Annotated[
+        bool, Option("--compare-tp", help="Set both paths of tensor parallelism side by side.")
     ] = False
 
 
@@ -36,12 +44,21 @@ def inspect_command(
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
     job = make_job(flags, mesh, hardware=hardware)
     log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
-    report = inspect_job(job)
+    paths = TP_PATHS if output.compare_tp else [flags.tp]
+    reports = {tp: _inspect(job, output.program, tp) for tp in paths}
+    report = reports[flags.tp]
 
-    speed = report.step_ms and job.batch * job.seq / report.step_ms * 1e3 / mesh.size
+    tokens = job.batch * (TOKENS_A_CALL if output.program == "decode" else job.seq)
+    speed = report.step_ms and tokens / report.step_ms * 1e3 / mesh.size
     if as_json:
         settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": job.plan.zero}
-        print(json.dumps({**settings, **report.to_dict(), "tokens_per_s_per_device": speed}))
+        found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed}
+        both = (
+            {"paths": {tp: x.to_dict() for tp, x in reports.items()}} if output.compare_tp else {}
+        )
+        print(json.dumps({**found, "program": output.program, "tp": flags.tp, **both}))
+    elif output.compare_tp:
+        print(format_comparison(reports))
     else:
         print(report)
         if speed:
@@ -50,8 +67,14 @@ def inspect_command(
         save(output.hlo, report.hlo)
     if output.trace:
         save(output.trace, json.dumps(report.to_trace()))
-    if output.fail_on_findings and report.findings:
+    if output.fail_on_findings and any(each.findings for each in reports.values()):
         raise typer.Exit(1)
+
+
+def _inspect(job: Job, program: str, tp: Any) -> jshard.Report:
+    if program != "train":
+        return inspect_inference(job, program, tp)
+    return inspect_job(dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp)))
 
 
 def inspect_job(job: Job) -> jshard.Report:

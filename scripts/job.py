@@ -21,6 +21,7 @@ from jshard.hardware import Hardware
 from jshard.mesh import Axes, mesh_sizes
 from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
+from jshard.models.lora import DEFAULT_RANK, LAYERS
 from jshard.rules_file import read_rules_file
 from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
@@ -54,25 +55,34 @@ class Job:
 
     @property
     def flops_per_token(self) -> int:
-        """6 N + 12 x layers x width x seq: N has no input embedding, and attention counts whole."""
+        """6 N + 12 x layers x width x seq: N has no input embedding, and attention counts whole.
+
+        A frozen weight gets no gradient, so counts 4 times.
+        """
         config = self.config
         lookups = ("embed/", "positions/", "lm_head/")
         body = sum(
-            math.prod(p.shape) for p in self.plan.placements if not p.path.startswith(lookups)
+            (4 + 2 * p.trainable) * math.prod(p.shape)
+            for p in self.plan.placements
+            if not p.path.startswith(lookups)
         )
-        return (
-            6 * (body + config.vocabulary * config.width)
-            + 12 * config.layers * config.width * self.seq
-        )
+        head = self.plan.placements[self.plan.positions["embed/embedding"]]
+        attention = 12 * config.layers * config.width * self.seq
+        return body + (4 + 2 * head.trainable) * config.vocabulary * config.width + attention
 
     def initial_state(self, tx: optax.GradientTransformation) -> jshard.TrainState:
         if self.is_preset:
             return jshard.init_state(self.create, tx, self.plan)
-        model = jshard.models.load(self.flags.model, plan=self.plan, scan=self.flags.scan)
-        return jshard.init_state(model, tx, self.plan)
+        flags, plan = self.flags, self.plan
+        lora = lora_options(flags, plan.compute_dtype)
+        dtype = plan.compute_dtype if lora else "float32"
+        model = jshard.models.load(flags.model, dtype=dtype, plan=plan, scan=flags.scan)
+        return jshard.init_state(_with_lora(model, lora), tx, plan)
 
     def jitted_step(self, tx: optax.GradientTransformation) -> Any:
-        step = jshard.make_train_step(jshard.models.loss, tx, self.plan)
+        loss = jshard.models.loss
+        loss = jshard.manual.by_hand(loss) if self.flags.tp == "manual" else loss
+        step = jshard.make_train_step(loss, tx, self.plan)
         return jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(self.plan))
 
 
@@ -94,12 +104,16 @@ def make_job(
         check_rows(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
-    create = functools.partial(jshard.models.create, config, seed=seed, scan=flags.scan)
+    dtype = flags.dtype or ("bfloat16" if on_gpu else "float32")
+    lora = lora_options(flags, dtype)
+    create = functools.partial(_create, config, lora, seed=seed, scan=flags.scan)
     settings: dict[str, Any] = {
         **{name: getattr(flags, name) for name in _PLAN_SETTINGS},
-        "compute_dtype": flags.dtype or ("bfloat16" if on_gpu else "float32"),
+        "compute_dtype": dtype,
         "no_zero": flags.no_zero or (),
     }
+    if flags.auto and flags.tp == "manual":
+        raise ShardingError("--tp manual has one layout, so --auto has none to choose. Drop one.")
     if flags.auto:
         request = request_for(flags, create, shapes, mesh, hardware, _overrides(flags), settings)
         plan, candidates = choose(flags, request, create)
@@ -107,10 +121,32 @@ def make_job(
     if flags.memory or flags.auto_hardware:
         raise ShardingError("--memory and --auto-hardware are for the solver. Add --auto.")
     is_whole = flags.rules and read_rules_file(flags.rules)[1] is not None
-    table = {} if is_whole else jshard.models.rules(config)
+    table = {} if is_whole else jshard.models.rules(jax.eval_shape(create) if lora else config)
     plan = jshard.make_plan(create, mesh, table, _overrides(flags), **settings)
     check_rows(shapes, plan.axes, plan.microbatches)
     return Job(flags, config, create, plan, batch, seq, hardware)
+
+
+def lora_options(flags: JobFlags, dtype: Any) -> dict[str, Any] | None:
+    """For `add_lora`, if any flag asks for it."""
+    if (flags.lora_rank, flags.lora_alpha) == (None, None) and not flags.lora:
+        return None
+    rank = flags.lora_rank or DEFAULT_RANK
+    alpha = 2 * rank if flags.lora_alpha is None else flags.lora_alpha
+    return {
+        "targets": list(flags.lora or [LAYERS]),
+        "rank": rank,
+        "alpha": alpha,
+        "dtype": str(dtype),
+    }
+
+
+def _create(config: Config, lora: dict[str, Any] | None, **options: Any) -> Decoder:
+    return _with_lora(jshard.models.create(config, **options), lora)
+
+
+def _with_lora(model: Decoder, lora: dict[str, Any] | None) -> Decoder:
+    return jshard.models.add_lora(model, **lora) if lora else model
 
 
 def with_saved_layout(flags: JobFlags) -> JobFlags:

@@ -1,11 +1,11 @@
 """The weights that `generate` and `export` take: a preset's, a checkpoint's or a run's."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import jax.numpy as jnp
 import optax
 import psutil
 from jax.sharding import Mesh
@@ -23,8 +23,6 @@ from jshard.scripts.progress import log
 from jshard.scripts.training import record
 from jshard.text import format_bytes
 
-# The flags of a run that say what its weights are.
-_OF_THE_WEIGHTS = ("model", "layers")
 _TOKEN_FILES = (".npy", ".bin")
 
 
@@ -81,6 +79,7 @@ class SavedModel:
             log(f"Read the weights of step {restored.step}.")
             return restored.state.params
         if job.is_preset:
+            log(f"{job.flags.model} is a preset, so its weights are random.")
             return jax.jit(lambda: cast_floats(job.create(), dtype), out_shardings=plan.shardings)()
         return jshard.models.load(job.flags.model, dtype=dtype, plan=plan)
 
@@ -111,8 +110,15 @@ def find_model(flags: ModelFlags, *, axis: str, **layout: Any) -> SavedModel:
     if saved is None:
         raise ShardingError(f"The run in {out} has no checkpoint yet.")
     table = {name.replace("-", "_"): value for name, value in saved["flags"].items()}
-    layout |= {name: table[name] for name in _OF_THE_WEIGHTS if name in table}
-    layout["model"] = flags.base or table["model"]
+    layout |= {"model": flags.base or table["model"], "layers": table.get("layers")}
+    asked = layout.get("dtype")
+    if lora := saved["identity"]["model"].get("LoRA"):  # Its base is stored in its compute dtype.
+        layout |= {
+            "lora": lora["targets"],
+            "lora_rank": lora["rank"],
+            "lora_alpha": lora["alpha"],
+            "dtype": lora["dtype"],
+        }
     try:
         job = make_job(JobFlags(**layout), mesh)
     except ShardingError as error:
@@ -120,7 +126,11 @@ def find_model(flags: ModelFlags, *, axis: str, **layout: Any) -> SavedModel:
         raise ShardingError(
             f"{error}{hint * (table['model'] not in jshard.models.PRESETS)}"
         ) from error
-    record.require_same_run(out, {"model": json.loads(json.dumps(dataclasses.asdict(job.config)))})
+    record.require_same_run(out, {"model": record.architecture(job.config)})
+    if asked:
+        job = dataclasses.replace(
+            job, plan=dataclasses.replace(job.plan, compute_dtype=jnp.dtype(asked))
+        )
     were_tokens = any(str(path).endswith(_TOKEN_FILES) for path in table.get("data", ()))
     default = "bytes" if job.is_preset and not were_tokens else None
     tokenizer = flags.tokenizer or table.get("tokenizer") or default

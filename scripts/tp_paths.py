@@ -1,6 +1,7 @@
 """For `jshard inspect`: generation's programs, and the two paths of tensor parallelism compared."""
 
 import collections
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -20,22 +21,25 @@ from jshard.text import format_bytes, format_table
 def inspect_inference(job: Job, step: str, tp: str) -> jshard.Report:
     """A "forward" pass, a "prefill", or one call of the "decode" loop with `job.seq` slots."""
     plan, programs = job.plan, programs_for(job.plan, tp)
+    if job.flags.scan:
+        raise jshard.ShardingError(f"--program {step} always runs unrolled. Leave out --scan.")
     model = weights_for_generation(jax.eval_shape(job.create), plan)
+    inspect = functools.partial(jshard.inspect, plan=plan, hardware=job.hardware)
     tokens = job.batch_shapes["tokens"]
     if step == "forward":
-        return jshard.inspect(programs.forward, model, tokens, plan=plan)
+        return inspect(programs.forward, model, tokens)
     everywhere = plan.axes.sharding(PartitionSpec())
     lengths = jax.ShapeDtypeStruct((job.batch,), jnp.int32, sharding=everywhere)
     if step == "prefill":
         arguments = model, tokens, lengths, Sampling(), job.seq
-        return jshard.inspect(programs.prefill, *arguments, plan=plan)
+        return inspect(programs.prefill, *arguments)
 
     first = jax.ShapeDtypeStruct((job.batch, 1), jnp.int32)
     caches, place = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
     with following(plan):
         caches = jax.tree.map(lambda x: x.update(sharding=cache_sharding(x.shape)), caches)
     place = jax.tree.map(lambda x: x.update(sharding=everywhere), place)
-    return jshard.inspect(programs.decode, model, caches, place, Sampling(), plan=plan)
+    return inspect(programs.decode, model, caches, place, Sampling())
 
 
 def format_comparison(reports: Mapping[str, jshard.Report]) -> str:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import os
 import signal
-import sys
 import time
 from typing import Annotated, Any
 
@@ -20,9 +18,9 @@ from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import AsJson, JobFlags
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
+from jshard.scripts.places import place_or_launch
 from jshard.scripts.progress import log
-from jshard.scripts.training import feed, launcher, memory, record
-from jshard.scripts.training.cluster import find_place
+from jshard.scripts.training import feed, memory, record
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table
 from jshard.scripts.training.flags import HostFlags, TrainFlags
 from jshard.scripts.training.folder import Position, RunFolder
@@ -46,10 +44,7 @@ def train_command(
     if more_data and (not run.data or run.validation_data):
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
-    place = find_place(hosts, os.environ)
-    if place is None and (count := hosts.processes or 1) > 1:
-        raise typer.Exit(launcher.launch(sys.argv[1:], count, simulated=bool(flags.cpu_devices)))
-    launcher.die_with_launcher()
+    place = place_or_launch(hosts, simulated=bool(flags.cpu_devices))
     with joined(place, hosts.peer_timeout):
         summary = train(_job(flags, run), run)
     if processes.is_first():

@@ -17,7 +17,7 @@ def attached_job(case: Case) -> Job:
 
 def absent_job(case: Case, cluster: ClusterFlags) -> Job:
     flags, hardware = JobFlags(**case.flags), find_hardware(cluster.hardware or "h100")
-    return make_job(flags, compilable_mesh(flags, cluster, hardware))
+    return make_job(flags, compilable_mesh(flags, cluster, hardware), hardware=hardware)
 
 
 def predicted(report: jshard.Report) -> dict[str, Any]:

@@ -70,7 +70,9 @@ def measure_start(case: Case, folder: Path) -> dict[str, Any]:
 def predict_jshard(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
     job, tx = absent_job(case, cluster), inputs.optimizer()
     state = jshard.abstract_state(job.create, tx, job.plan)
-    return predicted(jshard.inspect(job.jitted_step(tx), state, job.batch_shapes))
+    return predicted(
+        jshard.inspect(job.jitted_step(tx), state, job.batch_shapes, hardware=job.hardware)
+    )
 
 
 def predict_jax(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
@@ -82,4 +84,4 @@ def predict_jax(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
         lambda x: x.update(sharding=tokens.sharding), (params, jax.eval_shape(tx.init, params))
     )
     step = jax_train.make_step(job.config, tx, job.plan.compute_dtype, on_gpu=True)
-    return predicted(jshard.inspect(step, state, tokens))
+    return predicted(jshard.inspect(step, state, tokens, hardware=job.hardware))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jshard import ShardingError, disk
-from jshard.models.families import family_of
+from jshard.models.decoder import Config
 from jshard.models.files import weight_files
-from jshard.scripts.job import Job
+from jshard.scripts.job import Job, lora_options
 from jshard.scripts.training.config_file import saved_config_path
 from jshard.scripts.training.feed import Data
 from jshard.scripts.training.flags import TrainFlags
@@ -22,9 +22,13 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 Identity = dict[str, dict[str, Any]]
 
 
+def architecture(config: Config) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
 def model_identity(job: Job, run: TrainFlags) -> Identity:
-    config = json.loads(json.dumps(dataclasses.asdict(job.config)))
-    config["family"] = family_of(job.config).model_type
+    config = architecture(job.config)
+    config["LoRA"] = lora_options(job.flags, job.plan.compute_dtype)
     config["first weights"] = "random" if job.is_preset else _weights(job.flags.model)
     return {"model": config, "optimizer": {"--optimizer": run.optimizer}}
 

@@ -42,7 +42,7 @@ def test_llama2_7b_under_a_plain_jit():
 
 
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
-@pytest.mark.parametrize("zero", [1, 2, 3])
+@pytest.mark.parametrize("zero", [1, 3])
 def test_llama2_7b_on_eight_h100s(zero, scan):
     found = report(zero=zero, scan=scan)
     assert exposed_share(found) <= 0.01
@@ -56,6 +56,16 @@ def test_llama2_7b_on_eight_h100s(zero, scan):
     # The 65 norms travel together, once each way.
     small = [c for c in found.collectives if c.bytes < 2**20 and c.kind != "all-reduce"]
     assert sum(c.count for c in small) <= 2
+
+
+@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scanned"])
+def test_with_one_microbatch_stage_2_is_stage_1s_program(scan):
+    def lowered(zero):
+        subject, tx = job(layers=3, zero=zero, scan=scan), optax.adamw(1e-4)
+        state = jshard.abstract_state(subject.create, tx, subject.plan)
+        return subject.jitted_step(tx).lower(state, subject.batch_shapes).as_text()
+
+    assert lowered(1) == lowered(2) != lowered(3)
 
 
 def test_overlap_off_exposes_the_collectives_and_moves_the_same_bytes():

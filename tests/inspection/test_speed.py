@@ -54,3 +54,11 @@ def test_packed_documents_keep_flash_attention():
     state = jshard.abstract_state(subject.create, tx, subject.plan)
     found = jshard.inspect(subject.jitted_step(tx), state, batch)
     assert attention_calls(found.hlo) == {"": 1, "Backward": 1}
+
+
+def test_lora_on_llama3_70b_fits_eight_h100s():
+    found = report(model="llama3-70b", lora_rank=16, scan=True, remat="full")
+    assert found.fits
+    assert found.findings == ()
+    assert found.memory["weights"] < 17 * GIB  # an eighth of the base, in bfloat16
+    assert found.memory["optimizer_state"] + found.received_bytes("reduce-scatter") < 0.6 * GIB

@@ -1,12 +1,14 @@
 """The two paths of tensor parallelism, each as the other's check, in the GPU compiler's output."""
 
 import collections
+import re
 
 import pytest
 
 from jshard.models.generation.programs import TOKENS_A_CALL
 from jshard.scripts.tp_paths import inspect_inference
-from tests.inspection.gpus import job
+from tests.helpers import python
+from tests.inspection.gpus import job, report
 
 pytestmark = pytest.mark.cuda
 
@@ -39,10 +41,27 @@ def test_sequence_parallelism_splits_each_all_reduce_in_two():
 def test_decoding_moves_no_weight_and_copies_no_cache(batch):
     subject = job({"model": 8}, model="llama3-70b", layers=2, batch=batch, seq=2048, zero=0)
     manual, compiler = (inspect_inference(subject, "decode", tp) for tp in ("manual", "compiler"))
-    for report in (manual, compiler):
-        assert counts(report) == {"all-reduce": 5 * TOKENS_A_CALL, "all-gather": TOKENS_A_CALL}
-        assert report.received_bytes("all-gather") <= TOKENS_A_CALL * batch * 128_256 * 4
-        assert report.memory["outputs"] < 2**20
-        once = report.memory["weights"] - 128_256 * 8192 * 2 / 8 + report.memory["other_inputs"]
-        traffic = sum(report.compute_ms.values()) / 1e3 * 2.7e12 / TOKENS_A_CALL
+    for each in (manual, compiler):
+        assert counts(each) == {"all-reduce": 5 * TOKENS_A_CALL, "all-gather": TOKENS_A_CALL}
+        assert each.received_bytes("all-gather") <= TOKENS_A_CALL * batch * 128_256 * 4
+        assert each.memory["outputs"] < 2**20
+        once = each.memory["weights"] - 128_256 * 8192 * 2 / 8 + each.memory["other_inputs"]
+        traffic = sum(each.compute_ms.values()) / 1e3 * 2.7e12 / TOKENS_A_CALL
         assert traffic < (1.02 if batch == 1 else 1.2) * once
+
+
+def test_the_command_sets_both_paths_side_by_side():
+    result = python(
+        *("-m", "jshard", "inspect", "--model", "llama2-7b", "--layers", 1, "--hardware", "h100"),
+        *("--mesh", "model=2", "--devices", 2, "--program", "prefill", "--seq", 64, "--compare-tp"),
+    )
+    assert re.search(r"compiler +manual\nmemory .* MiB .* MiB\n", result.stdout), result.stderr
+    assert "reduce-scatters, received" in result.stdout
+
+
+def test_by_hand_zero_1_still_reduces_each_gradient_once_a_step():
+    flags = {"model": "gpt2", "layers": 1, "seq": 128, "zero": 1, "microbatches": 4}
+    found = report({"data": 2, "model": 4}, tp="manual", **flags)
+    over_data = [c for c in found.collectives if "data" in c.axes and c.kind != "all-gather"]
+    weights = 2 * (50_304 * 768 + 12 * 768 * 768) / 4 + 2 * 1024 * 768
+    assert sum(c.received_bytes for c in over_data) == pytest.approx(weights / 2, rel=0.01)

@@ -47,7 +47,7 @@ def test_the_base_is_kept_in_the_compute_dtype():
 
     mesh = jax.sharding.AbstractMesh((8,), ("data",))
     table = rules(jax.eval_shape(init))
-    plan = jshard.make_plan(init, mesh, table, compute_dtype="bfloat16", no_zero="**/*norm/scale")
+    plan = jshard.make_plan(init, mesh, table, compute_dtype="bfloat16")
     adapters = 16 * 80 * (2 * 2 * 8192 + 2 * (8192 + 1024) + 3 * (8192 + 28_672))
     assert plan.bytes_per_device["optimizer_state"] == adapters * 8 / 8
     base = plan.bytes_per_device["weights"] - adapters * 4 / 8

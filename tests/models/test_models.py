@@ -41,6 +41,7 @@ def test_a_preset_has_its_published_size_and_a_rule_for_every_weight(preset):
     assert not plan.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["4x2", "2x2x2"])
 @pytest.mark.parametrize("preset", SIZES)
 def test_no_preset_is_rematerialized_by_the_partitioner(preset, mesh, capfd):

@@ -50,7 +50,9 @@ def check(preset, mesh, scan=False, loss=jshard.models.loss, **options):
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(
+    "mesh", ["8x1", "2x2x2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("4x2", "1x8"))]
+)
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_each_stage_on_each_mesh(preset, mesh, zero, capfd):
     sizes = MESHES[mesh]

@@ -104,7 +104,7 @@ def test_the_readmes_example_runs():
 @pytest.mark.parametrize(
     "layout",
     [
-        "--model HuggingFaceTB/SmolLM2-135M --mesh data=8 --zero 3",
+        "--model HuggingFaceTB/SmolLM2-135M --mesh data=8 --zero 3 --scan",
         "--model distilbert/distilgpt2 --mesh data=4,model=2",
     ],
 )
