@@ -40,28 +40,31 @@ def find_policy(subject: Any) -> Policy:
     """The policy of a model, a config, a class or a `model_type`. A class's comes first."""
     if isinstance(subject, Policy):
         return subject
-    keys: list[Any] = [subject]
-    if not isinstance(subject, str):
-        config = config_of(subject)
-        fields = config if isinstance(config, Mapping) else {}
-        model_type = getattr(config, "model_type", fields.get("model_type"))
-        classes = (subject if isinstance(subject, type) else type(subject)).__mro__
-        keys = [*classes, *[model_type] * isinstance(model_type, str)]
+    classes, model_types = _keys_of(subject)
+    keys: list[Any] = [*classes, *model_types]
     if not any(key in _policies for key in keys):
         _register_installed()
     for key in keys:
         if key in _policies:
             return _policies[key]
-    name = " or ".join(
-        repr(getattr(key, "__qualname__", key))
-        for key in dict.fromkeys([keys[0], *(key for key in keys if isinstance(key, str))])
-    )
+    names = [*(own.__qualname__ for own in classes[:1]), *model_types]
     known = ", ".join(dict.fromkeys(policy.name for policy in _policies.values()))
     raise ShardingError(
-        f"No policy is known for {name}. There are policies for {known}. Pass or register a "
-        "jshard.models.Policy of your own, give jshard.make_plan a dict of rules, or let "
-        "jshard.solve choose the layout."
+        f"No policy is known for {' or '.join(map(repr, names))}. There are policies for {known}. "
+        "Pass or register a jshard.models.Policy of your own, give jshard.make_plan a dict of "
+        "rules, or let jshard.solve choose the layout."
     )
+
+
+def _keys_of(subject: Any) -> tuple[tuple[type, ...], list[str]]:
+    """Its classes, the nearest first, and its `model_type` if it has one."""
+    if isinstance(subject, str):
+        return (), [subject]
+    config = config_of(subject)
+    fields = config if isinstance(config, Mapping) else {}
+    model_type = getattr(config, "model_type", fields.get("model_type"))
+    own = subject if isinstance(subject, type) else type(subject)
+    return own.__mro__, [model_type] if isinstance(model_type, str) else []
 
 
 def config_of(model: Any) -> Any:

@@ -124,12 +124,13 @@ def token_batches(vocabulary, count=3, rows=16, seq=16):
     return [{"tokens": rng.integers(0, vocabulary, (rows, seq))} for _ in range(count)]
 
 
-def python(*args):
-    """Run Python on this checkout, as a user would."""
+def python(*args, optimized=False):
+    """Run Python on this checkout. Unless `optimized`, as for users, it compiles as the tests do."""
+    flags = {"XLA_FLAGS": ""} if optimized else {}
     return subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""},
+        env={**os.environ, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", **flags},
         capture_output=True,
         text=True,
         timeout=900,

@@ -21,6 +21,7 @@ from jshard.inspection.replay import Replay
 from jshard.inspection.report import Collective, Report, Span
 from jshard.plan import Plan
 from jshard.trees import PyTree
+from jshard.zero.weights import weights_of
 
 # JAX allocates no more of a GPU than this unless XLA_PYTHON_CLIENT_MEM_FRACTION says so.
 _DEFAULT_MEMORY_SHARE = 0.75
@@ -53,9 +54,11 @@ def inspect(
     replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"])
     memory = memory_by_kind(compiled, inputs)
 
+    # A stack of norms may be large in all, but the plan treats it as small on purpose.
+    small = tuple(f"/{w.path}" for w in weights_of(plan) if w.is_small) if plan else ()
     evidence = Evidence(
         replay,
-        inputs,
+        [x for x in inputs if not f"/{x.path}".endswith(small)],
         mesh,
         data_axis=plan.axes.data if plan else "data" if "data" in mesh else None,
         model_axis=plan.axes.model if plan else "model",

@@ -102,11 +102,11 @@ def test_the_cache_is_donated_and_split_by_heads():
     caches, place = programs.prefill(weights, *prompts, Sampling(), 128)
     old = caches[0].k.get_raw_value()
     assert old.addressable_shards[0].data.shape == (2, 1, 128, 16)  # Two KV heads, four devices.
-    before = COMPILATIONS["jit(_decode)"]
-    for _ in range(2):
-        caches, place, _ = programs.decode(weights, caches, place, Sampling())
+    # Or the second call would be compiled anew.
+    layouts = [x.sharding for x in jax.tree.leaves((caches, place))]
+    caches, place, _ = programs.decode(weights, caches, place, Sampling())
+    assert [x.sharding for x in jax.tree.leaves((caches, place))] == layouts
     assert old.is_deleted()
-    assert COMPILATIONS["jit(_decode)"] <= before + 1
 
 
 def test_a_stop_token_ends_its_own_row_and_tokens_are_streamed():

@@ -94,7 +94,7 @@ def test_a_mistake_exits_with_2_and_a_message(args, message):
 
 def test_the_readmes_example_runs():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    result = python("-c", example)
+    result = python("-c", example, optimized=True)
     assert "override lm_head/kernel" in result.stdout, result.stderr
     found = [float(x) for x in re.findall(r"^loss (\S+)", result.stdout, re.MULTILINE)]
     assert found[-1] < found[0]
