@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jshard.activations import constrain
+from jshard.activations import activation_spec, constrain
 from jshard.cross_entropy import cross_entropy
 from jshard.manual.group import Group
 from jshard.manual.switch import is_sequence_parallel, manual_group
 from jshard.scope import current_scope
+from jshard.specs import dims_of
 
 # Each chunk reads and writes the head's gradient, which a matmul of this many tokens hides.
 _CHUNK_TOKENS = 4096
@@ -31,6 +32,7 @@ class _Form:
     vocabulary: int
     is_table: bool
     group: Group | None
+    is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
 
     @property
     def subscripts(self) -> tuple[str, str, str]:
@@ -54,30 +56,52 @@ def head_loss(
     padding, and a target out there gives NaN.
     """
     (batch, length), logits = targets.shape, head.shape[not is_table]
-    count = _chunk_count(batch, length, logits)
-    size = -(-length // count)
+    count, size = _chunk_shape(batch, length, logits)
+    group = manual_group(logits)
+    is_scattered = not group and count * size == length and _splits_sequence(x.shape, size)
 
     def split(array: jax.Array) -> jax.Array:
-        padding = [(0, 0), (0, count * size - length), *[(0, 0)] * (array.ndim - 2)]
-        return jnp.pad(array, padding).reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
+        rest = array.shape[2:]
+        if is_scattered:  # Every `count`th position, so that each device keeps its own.
+            return jnp.moveaxis(array.reshape(batch, size, count, *rest), 2, 0)
+        padding = [(0, 0), (0, count * size - length), *[(0, 0)] * len(rest)]
+        return jnp.pad(array, padding).reshape(batch, count, size, *rest).swapaxes(0, 1)
 
-    if group := manual_group(logits):
+    if group:
         x = split(group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape)))
         dim = int(not is_table)
         x, head = jnp.moveaxis(x, -2, 1), jnp.moveaxis(group.parts("the head", head, dim), dim, 0)
     else:
-        x = split(constrain(x, "hidden"))
+        x = split(x if is_scattered else constrain(x, "hidden"))
     dtype = jnp.result_type(x, head)
     chunks = _Chunk(x.astype(dtype), split(targets), split(weights))
-    return _total(_Form(vocabulary, is_table, group), head.astype(dtype), chunks)
+    return _total(_Form(vocabulary, is_table, group, is_scattered), head.astype(dtype), chunks)
 
 
-def _chunk_count(batch: int, length: int, logits: int) -> int:
+def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
+    """How many chunks, of how many positions. Each can be split as the whole sequence can."""
     scope = current_scope()
-    tokens = math.ceil(batch / (scope.axes.batch_shards if scope else 1)) * length
+    shards, devices = (scope.axes.batch_shards, scope.axes.mesh.size) if scope else (1, 1)
+    tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, devices // shards)
     needed = math.ceil(max(_FEWEST_CHUNKS, tokens / _CHUNK_TOKENS, tokens * logits / _CHUNK_LOGITS))
-    even = (count for count in range(needed, 2 * needed) if length % count == 0)
-    return min(length, next(even, needed))
+    even = (count for count in range(needed, 2 * needed) if length % (count * unit) == 0)
+    size = math.ceil(length / unit / next(even, needed)) * unit
+    return math.ceil(length / size), size
+
+
+def _splits_sequence(shape: tuple[int, ...], size: int) -> bool:
+    scope = current_scope()
+    if scope is None or scope.is_sketch:
+        return False
+    spec = activation_spec(scope, "residual", shape)
+    parts = 1 if spec is None else scope.axes.size(dims_of(spec, 3)[1])
+    return parts > 1 and size % parts == 0
+
+
+def _gathered(form: _Form, chunk: _Chunk) -> _Chunk:
+    if not form.is_scattered:
+        return chunk
+    return chunk._replace(x=constrain(constrain(chunk.x, "residual"), "hidden"))
 
 
 def _losses(form: _Form, head: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
@@ -94,7 +118,7 @@ def _losses(form: _Form, head: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _total(form: _Form, head: jax.Array, chunks: _Chunk) -> jax.Array:
-    losses = jax.lax.map(lambda chunk: _losses(form, head, chunk)[0], chunks)
+    losses = jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[0], chunks)
     return (losses * chunks.weights).sum()
 
 
@@ -106,12 +130,14 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax
     of_x, of_head, of_logits = form.subscripts
 
     def turn(by_head: jax.Array | None, chunk: _Chunk) -> tuple[jax.Array | None, Any]:
+        chunk = _gathered(form, chunk)
         losses, by_logits = _losses(form, head, chunk)
         if by_head is not None:
             by_head += jnp.einsum(
                 f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
             )
-        return by_head, (losses, jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head))
+        by_x = jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head)
+        return by_head, (losses, constrain(by_x, "residual") if form.is_scattered else by_x)
 
     start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
     by_head, (losses, by_x) = jax.lax.scan(turn, start, chunks)

@@ -125,7 +125,7 @@ def token_batches(vocabulary, count=3, rows=16, seq=16):
 
 
 def python(*args, optimized=False):
-    """Run Python on this checkout. Unless `optimized`, as for users, it compiles as the tests do."""
+    """Run Python on this checkout. Unless `optimized`, it compiles as quickly as the tests."""
     flags = {"XLA_FLAGS": ""} if optimized else {}
     return subprocess.run(
         [sys.executable, *map(str, args)],
