@@ -91,7 +91,8 @@ def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
 
 def _splits_sequence(shape: tuple[int, ...], size: int) -> bool:
     scope = current_scope()
-    if scope is None or scope.is_sketch:
+    # A solved plan runs the head as the solver priced it, before it knew the stream's layout.
+    if scope is None or scope.is_sketch or any(r.kind == "solver" for r in scope.activations):
         return False
     spec = activation_spec(scope, "residual", shape)
     parts = 1 if spec is None else scope.axes.size(dims_of(spec, 3)[1])

@@ -74,7 +74,7 @@ class Programs:
             return (caches, place), place.tokens
 
         (caches, place), tokens = jax.lax.scan(turn, (caches, place), length=TOKENS_A_CALL)
-        return caches, *self._everywhere((place, tokens))
+        return caches, self._everywhere(place), self._everywhere(tokens)
 
     def _advance(
         self, model: Decoder, x: jax.Array, positions: jax.Array, made: Any, sampling: Sampling
