@@ -100,12 +100,13 @@ class RunFolder(contextlib.ExitStack):
                 file.write(text.encode(errors="replace"))
 
     def _quieten_orbax(self) -> None:
-        """It prints tracebacks of the failures that it then raises, and of reads that it drops."""
+        """It prints tracebacks of the failures that it then raises, and of reads that it drops.
+
+        This is never undone, since its threads may fail after the folder has been closed.
+        """
         for name in ("absl", "asyncio"):
-            logger = logging.getLogger(name)
-            self.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        report = sys.unraisablehook  # This one stays: the dropped reads may end much later.
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        report = sys.unraisablehook
         sys.unraisablehook = lambda x: None if _is_dropped_read(x.exc_traceback) else report(x)
 
 

@@ -51,6 +51,8 @@ class Loop:
         # Asked for one step at a time, each rate would wait behind the step that is running.
         rates = jax.jit(lambda block: schedule(block * _RATES_AT_ONCE + np.arange(_RATES_AT_ONCE)))
         self._rates = functools.lru_cache(1)(lambda block: np.asarray(rates(block)))
+        # Compiled between two steps, it would make the second look as if it took no time.
+        self._rates((position.step - position.skipped) // _RATES_AT_ONCE)
         self._progress = Progress(job, run.steps)
         self._last_save, self._owes_save = time.monotonic(), False
 
