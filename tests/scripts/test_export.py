@@ -27,7 +27,9 @@ def test_a_checkpoint_goes_through_the_command_unchanged(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("flags", [["--tp", "manual"], ["--lora-rank", 2, "--lr", 0.05]], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "flags", [["--tp", "manual"], ["--lora-rank", 2, "--lr", 0.05]], ids=["whole", "lora"]
+)
 def test_a_fine_tuned_run_loses_in_transformers_what_it_did_in_training(tmp_path, flags):
     import torch
 
