@@ -9,6 +9,7 @@ from typing import Any
 
 from jshard.errors import ShardingError, nearest
 from jshard.hardware import HARDWARE, Chip, Hardware
+from jshard.settings_file import read_settings_text
 
 FORMAT, VERSION = "jshard-hardware", 1
 MAX_BYTES = 2**16
@@ -23,10 +24,7 @@ def hardware_to_json(hardware: Hardware) -> str:
 def read_hardware(path: str | os.PathLike[str]) -> Hardware:
     """The fields that the file leaves out are those of its `base`, by default the H100."""
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ValueError(f"it is longer than {MAX_BYTES:,} characters")
+        text = read_settings_text(path, MAX_BYTES)
         saved = json.loads(text)
         if not isinstance(saved, dict):
             raise ValueError("it is not a JSON object")

@@ -3,7 +3,6 @@
 import json
 import os
 import tomllib
-from pathlib import Path
 from typing import Any
 
 from jax.sharding import PartitionSpec
@@ -12,6 +11,7 @@ from jshard.errors import ShardingError
 from jshard.mesh import describe_sizes
 from jshard.plan import Plan
 from jshard.plan_rules import rules_of
+from jshard.settings_file import read_settings_text
 from jshard.specs import format_spec, parse_spec, without
 
 VERSIONS = (1, 2)  # Version 2 adds the [layout] table.
@@ -39,10 +39,7 @@ def read_rules_file(
 ) -> tuple[dict[str, PartitionSpec], dict[str, Any] | None]:
     """The table, and the settings in [layout] if the file is a whole plan."""
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ShardingError(f"it is longer than {MAX_BYTES:,} characters")
+        text = read_settings_text(path, MAX_BYTES)
         saved = tomllib.loads(text)
         if (version := saved.get("version", 1)) not in VERSIONS:
             raise ShardingError(f"it has version {version!r}, and jshard reads 1 and 2")

@@ -18,6 +18,7 @@ _DIRECTIONS: dict[Optimizer, Callable[[], optax.GradientTransformation]] = {
     "lion": optax.scale_by_lion,
     "sgd": functools.partial(optax.trace, 0.9),
 }
+DECAYED = ("kernel", "embedding")
 # What each needs of AdamW's learning rate.
 RATE_FACTORS: dict[Optimizer, float] = {"adamw": 1, "adafactor": 1, "lion": 0.2, "sgd": 30}
 
@@ -63,13 +64,13 @@ def make_optimizer(
     schedule = learning_rate if callable(learning_rate) else make_schedule(learning_rate, steps)
     descent = optax.chain(
         _DIRECTIONS[kind](),
-        optax.add_decayed_weights(weight_decay, _decayed),
+        optax.add_decayed_weights(weight_decay, decayed),
         optax.scale_by_learning_rate(schedule),
     )
     return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), descent)
 
 
-def _decayed(params: PyTree) -> PyTree:
+def decayed(params: PyTree) -> PyTree:
     """By name, since a stack of norms or biases has a matrix's rank."""
-    flags = [path.endswith(("kernel", "embedding")) for path, _ in leaves_with_paths(params)]
+    flags = [path.endswith(DECAYED) for path, _ in leaves_with_paths(params)]
     return jax.tree.unflatten(jax.tree.structure(params), flags)

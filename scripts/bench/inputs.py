@@ -15,10 +15,10 @@ import optax
 
 import jshard
 from jshard import ShardingError
-from jshard.trees import PyTree, leaves_with_paths
+from jshard.scripts.optimizers import decayed
+from jshard.trees import PyTree
 
 LEARNING_RATE, WARM_UP_STEPS, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, 50, (0.9, 0.95), 0.1, 1.0
-DECAYED = ("kernel", "embedding")
 _WORD = re.compile(r" ?\w{1,16}|\s{1,16}|.")
 _POOL = 4_194_301  # A prime, so that no two rows of a matrix repeat each other.
 
@@ -27,13 +27,8 @@ def optimizer() -> optax.GradientTransformation:
     schedule = optax.linear_schedule(
         LEARNING_RATE / WARM_UP_STEPS, LEARNING_RATE, WARM_UP_STEPS - 1
     )
-    adamw = optax.adamw(schedule, *BETAS, weight_decay=WEIGHT_DECAY, mask=_decayed)
+    adamw = optax.adamw(schedule, *BETAS, weight_decay=WEIGHT_DECAY, mask=decayed)
     return optax.chain(optax.clip_by_global_norm(CLIP_NORM), adamw)
-
-
-def _decayed(params: PyTree) -> PyTree:
-    flags = [path.endswith(DECAYED) for path, _ in leaves_with_paths(params)]
-    return jax.tree.unflatten(jax.tree.structure(params), flags)
 
 
 def weights(plan: jshard.Plan) -> Iterator[tuple[str, np.ndarray]]:

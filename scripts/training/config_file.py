@@ -14,6 +14,7 @@ from jshard.disk import explained
 from jshard.errors import nearest
 from jshard.models import PRESETS
 from jshard.scripts.flags import is_given
+from jshard.settings_file import read_settings_text
 
 VERSION = 1
 MAX_CHARACTERS = 2**22
@@ -27,10 +28,7 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
     if path is None:
         return None
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if len(text) > MAX_CHARACTERS:
-            raise ShardingError(f"it is longer than {MAX_CHARACTERS:,} characters")
+        text = read_settings_text(path, MAX_CHARACTERS)
         context.default_map = _defaults(tomllib.loads(text), context)
     except (OSError, ValueError, RecursionError) as error:
         raise ShardingError(

@@ -18,6 +18,7 @@ from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.peers import torch_model
 from jshard.scripts.bench.timing import Step, process_bytes, time_training
 from jshard.scripts.job import Job
+from jshard.scripts.optimizers import DECAYED
 
 _GPU_ATTENTION = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
 
@@ -46,7 +47,7 @@ def make_step(job: Job, device: str, compile: Callable[..., Any] = torch.compile
     named = [(name, x.requires_grad_()) for group in (outer, *layers) for name, x in group.items()]
     groups = [
         {
-            "params": [x for name, x in named if name.endswith(inputs.DECAYED) == is_decayed],
+            "params": [x for name, x in named if name.endswith(DECAYED) == is_decayed],
             "weight_decay": inputs.WEIGHT_DECAY * is_decayed,
         }
         for is_decayed in (True, False)

@@ -1,0 +1,12 @@
+"""The text of a small file that a person edits."""
+
+import os
+
+
+def read_settings_text(path: str | os.PathLike[str], most: int) -> str:
+    """UTF-8, with or without a byte-order mark. A longer file is refused without being read."""
+    with open(path, encoding="utf-8-sig") as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise ValueError(f"it is longer than {most:,} characters")
+    return text
