@@ -16,6 +16,7 @@ from jshard.pins import has_pins, pin_operations
 from jshard.plan import Plan
 from jshard.trees import PyTree
 from jshard.zero.gathers import place_gathers
+from jshard.zero.lookups import delay_zeros
 from jshard.zero.reductions import place_reductions
 from jshard.zero.rows import follow_rows
 from jshard.zero.tracing import Traced, trace
@@ -138,6 +139,7 @@ class _Microbatch:
         gradients = dict(enumerate(self._trained))
         late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
         self._partial = place_reductions(program, gradients, rows, late, overlap=plan.overlap)
+        delay_zeros(program)
         # NNX's transforms hand frozen weights back as they came, which must not gather them.
         untrained = {
             x: i

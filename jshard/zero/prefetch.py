@@ -13,6 +13,7 @@ from collections.abc import Mapping
 
 import jax
 
+from jshard.zero.lookups import fence_lookup
 from jshard.zero.matmuls import activation_of, depends_on, end_of_kernel, work
 from jshard.zero.program import Op, Program, Value, barrier, single
 from jshard.zero.views import Views, origin
@@ -124,6 +125,9 @@ class Prefetcher:
     def finish(self) -> None:
         """Add the gathers and their barriers, and put each view back ahead of every use."""
         program = self._program
+        for position, op in enumerate(program.ops):
+            if self._weights_of(op):
+                self._gathers[position + 1][:0] = fence_lookup(op)
         added = {}
         for position, inputs in enumerate([*(op.inputs for op in program.ops), program.outputs]):
             views = [step for x in inputs for step in origin(x, self._views)[1]]

@@ -1,0 +1,30 @@
+"""Keep XLA from holding an embedding table, or its gradient, all through a step."""
+
+from jshard.zero.program import Op, Program, Value, barrier
+
+
+def fence_lookup(op: Op) -> list[Op]:
+    """What follows `op`, which reads a gathered weight.
+
+    XLA repeats a lookup in each kernel that needs its rows, those of the backward pass included.
+    """
+    return [barrier(op.outputs)] if op.name == "gather" and not op.is_unreduced else []
+
+
+def delay_zeros(program: Program) -> None:
+    """Have the zeros that a lookup's gradient is scattered into wait for what is scattered.
+
+    They depend on nothing, so XLA would fill them early, or share them with a loop's first total.
+    """
+    fills: dict[Value, Op] = {}
+    added: dict[int, list[Op]] = {}
+    for position, op in enumerate(program.ops):
+        if op.name == "broadcast_in_dim" and op.inputs[0] in program.constants:
+            fills[op.outputs[0]] = op
+        elif op.name == "scatter-add" and (fill := fills.get(op.inputs[0])):
+            zero, op.inputs[0], updates = Value(), Value(op.inputs[0].shape), op.inputs[2]
+            added[position] = [
+                barrier([fill.inputs[0], updates], [zero, updates]),
+                Op(fill.name, [zero], op.inputs[:1], fill.run),
+            ]
+    program.insert(added)
