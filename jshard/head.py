@@ -58,7 +58,7 @@ def head_loss(
     (batch, length), logits = targets.shape, head.shape[not is_table]
     count, size = _chunk_shape(batch, length, logits)
     group = manual_group(logits)
-    is_scattered = not group and count * size == length and _splits_sequence(x.shape, size)
+    is_scattered = not group and count * size == length and _can_scatter(x.shape, size)
 
     def split(array: jax.Array) -> jax.Array:
         rest = array.shape[2:]
@@ -89,14 +89,13 @@ def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
     return math.ceil(length / size), size
 
 
-def _splits_sequence(shape: tuple[int, ...], size: int) -> bool:
+def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
+    """Whether a chunk can have the stream's layout, which the solver may not have chosen yet."""
     scope = current_scope()
-    # A solved plan runs the head as the solver priced it, before it knew the stream's layout.
-    if scope is None or scope.is_sketch or any(r.kind == "solver" for r in scope.activations):
+    if scope is None or not scope.axes.is_tensor_parallel:
         return False
     spec = activation_spec(scope, "residual", shape)
-    parts = 1 if spec is None else scope.axes.size(dims_of(spec, 3)[1])
-    return parts > 1 and size % parts == 0
+    return spec is None or size % scope.axes.size(dims_of(spec, 3)[1]) == 0
 
 
 def _gathered(form: _Form, chunk: _Chunk) -> _Chunk:

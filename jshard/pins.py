@@ -1,9 +1,10 @@
 """Carry out the keys that reach an activation through a weight, like `"**/o/kernel:out"`."""
 
 import collections
-import functools
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 from jax.sharding import PartitionSpec
 
 from jshard.patterns import matches
@@ -12,6 +13,7 @@ from jshard.rules import Rule
 from jshard.sites import Site, find_sites
 from jshard.specs import dims_of, spec_of
 from jshard.zero.program import Op, Program, Value
+from jshard.zero.views import IDENTITIES
 
 
 def has_pins(plan: Plan) -> bool:
@@ -67,7 +69,12 @@ def _insert(
 ) -> None:
     added: dict[int, list[Op]] = collections.defaultdict(list)
     copies: dict[tuple[Value, PartitionSpec], Value] = {}  # One reshard serves all its readers.
+    named: dict[Value, Any] = {}  # the layouts that the model's own constraints give
     for position, op in enumerate(program.ops):
+        if op.name == "sharding_constraint":
+            named[op.outputs[0]] = op.params["sharding"]
+        elif op.name in IDENTITIES and op.inputs[0] in named:
+            named[op.outputs[0]] = named[op.inputs[0]]
         for site, rule, spec in chosen.get(op, ()):
             old = site.value
             new = Value(old.shape, old.itemsize)
@@ -76,7 +83,8 @@ def _insert(
                 added[position + 1].insert(0, _pin(new, old, rule, spec, plan))
                 continue
             if copies.setdefault((old, spec), new) is new:
-                added[position].append(_pin(old, new, rule, spec, plan))
+                is_change = old in named and named[old].spec != plan.axes.sharding(spec).spec
+                added[position].append(_pin(old, new, rule, spec, plan, apart=is_change))
             op.inputs[site.slot] = copies[old, spec]
     program.insert(added)
 
@@ -93,7 +101,22 @@ def _pin_gradient(program: Program, output: int, rule: Rule, plan: Plan, positio
         program.ops[-1].name = "pin_gradient"  # ZeRO drops a plain constraint on a gradient.
 
 
-def _pin(source: Value, target: Value, rule: Rule, spec: PartitionSpec, plan: Plan) -> Op:
-    pin = functools.partial(plan.axes.pin, spec=spec)
+def _pin(
+    source: Value,
+    target: Value,
+    rule: Rule,
+    spec: PartitionSpec,
+    plan: Plan,
+    *,
+    apart: bool = False,
+) -> Op:
+    """Given two constraints in a row, Shardy gives the array's later readers the second.
+
+    If a scan saves the array, its whole stack is then resharded at every turn. `apart` prevents it.
+    """
+
+    def pin(x: jax.Array) -> list[jax.Array]:
+        return [plan.axes.pin(jax.lax.optimization_barrier(x) if apart else x, spec)]
+
     params = {"sharding": plan.axes.sharding(spec), "rule": rule}
-    return Op("sharding_constraint", [source], [target], lambda x: [pin(x)], params)
+    return Op("sharding_constraint", [source], [target], pin, params)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from jax.sharding import PartitionSpec
 
@@ -34,6 +34,7 @@ class Evidence:
     data_axis: str | None
     model_axis: str | None
     is_planned_in_half: bool
+    planned_all_to_alls: Collection[tuple[tuple[str, ...] | None, int]]  # their axes and bytes
     compiler_log: str
 
     def large(self, kind: str) -> Iterator[tuple[Instruction, Transfer, Array]]:
@@ -101,8 +102,12 @@ def _sliced_all_reduces(e: Evidence) -> Iterator[str]:
 
 def _unplanned_all_to_alls(e: Evidence) -> Iterator[str]:
     for x, transfer in e.replay.transfers.items():
-        if transfer.kind == "all-to-all" and not x.op_name.endswith("all_to_all"):
-            yield e.at(x, format_bytes(sum(array.bytes for array in transfer.arrays)))
+        size = sum(array.bytes for array in transfer.arrays)
+        is_meant = (
+            x.op_name.endswith("all_to_all") or (transfer.axes, size) in e.planned_all_to_alls
+        )
+        if transfer.kind == "all-to-all" and not is_meant:
+            yield e.at(x, format_bytes(size))
 
 
 def _rematerializations(e: Evidence) -> Iterator[str]:

@@ -56,6 +56,7 @@ def inspect(
 
     # A stack of norms may be large in all, but the plan treats it as small on purpose.
     small = tuple(f"/{w.path}" for w in weights_of(plan) if w.is_small) if plan else ()
+    planned = plan.prediction.collectives if plan and plan.prediction else ()
     evidence = Evidence(
         replay,
         [x for x in inputs if not f"/{x.path}".endswith(small)],
@@ -63,6 +64,7 @@ def inspect(
         data_axis=plan.axes.data if plan else "data" if "data" in mesh else None,
         model_axis=plan.axes.model if plan else "model",
         is_planned_in_half=bool(plan and getattr(plan.compute_dtype, "itemsize", 4) == 2),
+        planned_all_to_alls={(c.axes, c.bytes) for c in planned if c.kind == "all-to-all"},
         compiler_log=log,
     )
     findings = find_faults(evidence, on_cpu=device.platform == "cpu")

@@ -20,6 +20,11 @@ CONTENTION = 0.02
 # Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half.
 # It is about 0.25 in jax 0.10's schedules, and next to nothing in 0.12's.
 _INTERLEAVED_SHARE = 0.15
+# With no halves, this share of the layers' gradient sums is crowded out from behind its matmul by
+# tensor parallelism's collectives. In replays it runs from none, for an MLP, to most, for Llama.
+_CROWDED_SHARE = 0.5
+# Plans that won narrowly by an all-to-all have replayed slower, so one must win by this much more.
+_ALL_TO_ALL_DOUBT = 3
 
 
 class Stream(enum.IntEnum):
@@ -88,6 +93,7 @@ class Prices:
     def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
         self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
         self._hidden_share = _INTERLEAVED_SHARE * (is_interleaved and plan.overlap)
+        self._crowded_share = _CROWDED_SHARE * (plan.axes.is_tensor_parallel and not is_interleaved)
         masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
         self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
 
@@ -143,28 +149,39 @@ class Prices:
             ):
                 hold = Hold.NOTHING if place.is_weight else place.hold
                 yield Charge(seconds * hold.value, Stream.DOUBT)
+            if move.kind == "all-to-all":
+                yield Charge(seconds * _ALL_TO_ALL_DOUBT, Stream.DOUBT)
             yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
             yield Charge(seconds * share, Stream.HIDDEN + place.is_backward, move)
             yield self._touch(2 * move.bytes * runs * move.is_strided)
 
-    def upkeep(self, i: int, weight: Weight, usage: Usage, option: Option) -> Iterator[Charge]:
-        """ZeRO's gathers and sums, the casts, and the optimizer's update."""
+    def upkeep(
+        self, i: int, weight: Weight, usage: Usage, cover: np.ndarray, option: Option
+    ) -> Iterator[Charge]:
+        """ZeRO's gathers and sums, the casts, and the optimizer's update.
+
+        ZeRO hides a collective behind the matmuls next to it, so a weight gets only its own share
+        of each pass's `cover`, however idle the links are elsewhere.
+        """
         plan, cluster, p = self._plan, self._cluster, self._plan.placements[i]
         assert option.stored
         used, stored = (cluster.elements(p.shape, x) for x in (option.results[0], option.stored))
         spread = tuple(name for name in option.stored.split if name in cluster.batch)
         many = plan.microbatches
+        room = list(cover * usage.share / many)  # in one microbatch
 
-        def send(move: Move, times: int, is_backward: bool, is_exposed: bool) -> Charge:
+        def send(move: Move, times: int, is_backward: bool, is_exposed: bool) -> Iterator[Charge]:
             # Small arrays all travel together, at the start or the end of the step.
             turns = 1 if weight.is_small else usage.turns
             move, count = move._replace(bytes=move.bytes / turns), times * turns
             seconds = cluster.seconds(move, with_latency=not weight.is_small) * count
             stream = Stream.HIDDEN if times == many else Stream.HIDDEN_ONCE
             is_exposed |= weight.is_small or not plan.overlap
-            return Charge(
-                seconds, Stream.SERIAL if is_exposed else stream + is_backward, move, count
-            )
+            crowded = self._crowded_share * (usage.is_layer and move.kind != "all-gather")
+            hidden = 0 if is_exposed else min(seconds * (1 - crowded), room[is_backward] * times)
+            room[is_backward] -= hidden / times
+            yield Charge(seconds - hidden, Stream.SERIAL, move, count)
+            yield Charge(hidden, stream + is_backward, move)
 
         is_freed = plan.zero == 3 and bool(spread) and not weight.is_small
         for n, visit in enumerate(usage.visits if is_freed else usage.visits[:1]):
@@ -173,7 +190,7 @@ class Prices:
                 yield self._touch(stored * (p.dtype.itemsize + weight.dtype.itemsize) * times)
             if spread:
                 gather = Move("all-gather", spread, used * weight.dtype.itemsize)
-                yield send(gather, times, not visit.is_forward, usage.leads and n == 0)
+                yield from send(gather, times, not visit.is_forward, usage.leads and n == 0)
         if not p.trainable:
             return
 
@@ -181,9 +198,11 @@ class Prices:
         times, itemsize = 1 if is_late else many, weight.reduce_dtype.itemsize
         is_exposed = usage.trails or (is_late and many > 1 and usage.turns > 1)
         if spread:
-            yield send(Move("reduce-scatter", spread, used * itemsize), times, True, is_exposed)
+            yield from send(
+                Move("reduce-scatter", spread, used * itemsize), times, True, is_exposed
+            )
         if rest := tuple(name for name in cluster.batch if name not in spread):
-            yield send(Move("all-reduce", rest, stored * itemsize), times, True, is_exposed)
+            yield from send(Move("all-reduce", rest, stored * itemsize), times, True, is_exposed)
         if many > 1:
             yield self._touch((used if is_late else stored) * (8 + itemsize) * many)
         yield self._touch(stored * 2 * (p.dtype.itemsize * (1 + self.state_ratio) + itemsize))

@@ -1,11 +1,17 @@
 """Which arrays reach memory, once XLA has fused the elementwise operations into kernels."""
 
 import collections
+import itertools
 import math
+
+import jax
 
 from jshard.solver.graph import Graph, Node, Tensor
 
 _FUSED = ("view", "fused", "reduce")
+# XLA keeps these for the backward pass, as in a GELU, where it computes any other again.
+_SLOW = ("erf", "erfc") if jax.__version_info__ < (0, 12) else ()
+_SLOW_IN_HALF = ("tanh",)
 
 
 def size_of(x: Tensor) -> int:
@@ -30,6 +36,7 @@ class Fusion:
                 readers = (reader for reader, _ in x.readers if reader.factors.kind != "view")
                 self._readers[self.roots[x]] += readers
 
+        self._kernels = self._find_kernels(graph, fenced)
         sources: dict[Tensor, set[Tensor]] = {}
         for node in graph.nodes:
             if node.factors.kind == "view":
@@ -39,7 +46,8 @@ class Fusion:
                 continue
             inputs = [self.roots[x] for x in node.inputs if x.producer]
             needed = {y for x in inputs for y in sources.get(x, (x,))}
-            stored = [x for x in node.outputs if x in fenced or self._is_stored(x, needed)]
+            ends_chain = any(x in sources for x in inputs)
+            stored = [x for x in node.outputs if self._is_stored(x, needed, ends_chain)]
             sources.update((x, needed) for x in node.outputs if x not in stored)
             self.reads.update((x, []) for x in stored)
             if stored:
@@ -49,15 +57,27 @@ class Fusion:
                 if x.producer:
                     self.reads.setdefault(self.roots[x], []).append((node, slot))
 
-    def _is_stored(self, x: Tensor, needed: set[Tensor]) -> bool:
-        readers = self._readers[x]
-        if x.producer.factors.kind == "reduce":
-            return True
-        # A scan's slices are written straight into their stack.
-        if any(r.factors.kind not in _FUSED for r in readers):
-            return True
+    def _find_kernels(self, graph: Graph, fenced: set[Tensor]) -> dict[Tensor, set[Tensor]]:
+        """For each fused array, up to two of the arrays that have to be stored and that need it."""
+        kernels: dict[Tensor, set[Tensor]] = {}
+        for node in reversed(graph.nodes):
+            for x in node.outputs if node.factors.kind in ("fused", "reduce") else ():
+                readers = self._readers[x]
+                # A scan's slices are written straight into their stack.
+                is_needed = any(reader.factors.kind not in _FUSED for reader in readers)
+                if is_needed or x in fenced or node.factors.kind == "reduce":
+                    kernels[x] = {x}
+                    continue
+                ends = {end for reader in readers for y in reader.outputs for end in kernels[y]}
+                kernels[x] = set(itertools.islice(ends, 2))
+        return kernels
+
+    def _is_stored(self, x: Tensor, needed: set[Tensor], ends_chain: bool) -> bool:
+        if len(self._kernels[x]) < 2 or len(set(self._readers[x])) < 2:
+            return x in self._kernels[x]
+        slow = _SLOW + _SLOW_IN_HALF * (x.itemsize < 4)
         large = [size for y in needed if (size := size_of(y)) * 16 >= size_of(x)]
-        return len(set(readers)) > 1 and sum(large) > size_of(x)
+        return sum(large) > size_of(x) or (ends_chain and x.producer.name in slow)
 
     def _add_kernel(self, node: Node, needed: set[Tensor], stored: list[Tensor]) -> None:
         arrays = (*node.inputs, *node.outputs)

@@ -1,5 +1,6 @@
 """A traced gradient as one graph, with its loops opened and its dead code gone."""
 
+import bisect
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -93,6 +94,12 @@ class Graph:
         backward = (node.position for op, node in self.of_op.items() if op.is_backward)
         self.backward_start = min(backward, default=self.whole.end)
         self._keep([*self.weights, *self.batch, *ends])
+        self.matmuls = [node for node in self.nodes if node.factors.kind == "matmul"]
+
+    def next_matmul(self, position: int) -> Node | None:
+        """The first at or after `position`."""
+        i = bisect.bisect_left(self.matmuls, position, key=lambda node: node.position)
+        return self.matmuls[i] if i < len(self.matmuls) else None
 
     def _keep(self, needed: list[Node]) -> None:
         live = set(needed)
@@ -148,6 +155,9 @@ class Graph:
             return inputs
         if not any(x.producer for x in inputs):
             return [Tensor(x.shape, x.itemsize, span) for x in op.outputs]
+        source = inputs[0].producer
+        if op.name == "gather" and source and source.name == "convert_element_type":
+            inputs[0] = source.inputs[0]  # XLA converts only what is picked.
         # The layers of one jitted function share their equations' parameters.
         key = op.name, id(op.params), *(x.shape for x in op.inputs)
         if key not in self._rules:

@@ -47,6 +47,8 @@ class Model:
         self._integers = len(self._times)
         for picks in self._picks:
             self._rows.append((dict.fromkeys(picks.values(), 1), 1, 1))
+        # For each link, the variables that are 1 where it sends an array from a layout to another.
+        self._sends: dict[Link, dict[tuple[Layout, Layout], int]] = {}
         for link in problem.links:
             self._add_link(link)
 
@@ -68,19 +70,21 @@ class Model:
                 self._add_tie(sources, targets)
             return
         wanted = collections.Counter(target for targets in readers for target in targets)
-        shared: dict[tuple[Layout, Layout], int] = {}
+        sends = self._sends[link] = {}
         for targets in readers:
             flows = {}
             for source in sources:
                 for target in (t for t in targets if problem.is_possible(link, source, t)):
                     times = problem.link_times(link, source, target)
-                    if wanted[target] == 1 or not times.any():
-                        flows[source, target] = self._variable(times)
+                    if not times.any():
+                        flows[source, target] = self._variable()
                         continue
-                    if (source, target) not in shared:
-                        shared[source, target] = self._variable(times)
-                    flows[source, target] = flow = self._variable()
-                    self._rows.append(({shared[source, target]: 1, flow: -1}, 0, np.inf))
+                    if (source, target) not in sends:
+                        sends[source, target] = self._variable(times)
+                    flows[source, target] = sends[source, target]
+                    if wanted[target] > 1:  # One collective serves all the readers.
+                        flows[source, target] = flow = self._variable()
+                        self._rows.append(({sends[source, target]: 1, flow: -1}, 0, np.inf))
             for side, ends in enumerate((sources, targets)):
                 rows = {layout: dict.fromkeys(picks, -1.0) for layout, picks in ends.items()}
                 for pair, flow in flows.items():
@@ -96,9 +100,14 @@ class Model:
     def _held_at(self, moment: int) -> np.ndarray:
         memory, row = self._problem.memory, np.zeros(len(self._times))
         counts = memory.counts(moment)
-        for group in np.flatnonzero(counts):
-            for option, variable in self._picks[memory.owners[group]].items():
-                row[variable] += counts[group] * np.ceil(memory.sizes[group][option])
+        for group in np.flatnonzero(counts).tolist():
+            if passage := memory.by_change.get(group):
+                for change, variable in self._sends[passage.link].items():
+                    row[variable] += counts[group] * passage.size(*change)
+                continue
+            owner, sizes = memory.by_option[group]
+            for option, variable in self._picks[owner].items():
+                row[variable] += counts[group] * sizes[option]
         return row
 
     def fastest(self, moments: Iterable[int], limit: float, seconds: float) -> Answer:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jshard.solver.costs import Hold, Place
@@ -22,7 +22,7 @@ class End(NamedTuple):
     layouts: tuple[Layout, ...]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Link:
     """Readers that want one layout share one copy. With no `place`, the ends must agree."""
 
@@ -30,7 +30,7 @@ class Link:
     source: End
     targets: tuple[End, ...]
     place: Place | None
-    count: int = 0
+    readers: Sequence[list[Node]] = ()  # of each array that it stands for
 
     def changes(self, choice: Choice) -> list[tuple[Layout, Layout]]:
         source = self.source.layouts[choice[self.source.owner]]
@@ -40,13 +40,15 @@ class Link:
 
 def find_names(sketch: Sketch, options: Options) -> dict[str, list[Node]]:
     """A node of each class that a name pins, for the names that one spec can serve."""
+    # Attention's keys and values may have too few heads to be laid out like its queries.
+    queries = (node.inputs[0] for node in sketch.graph.nodes if node.factors.kind == "attention")
+    shapes = {x.producer.label: x.shape for x in queries if x.producer}
     found: dict[str, dict[int, Node]] = collections.defaultdict(dict)
     for node, owner in sketch.folding.classes.items():
         if node.label and not node.pins and not node.sums_rows:
-            found[node.label].setdefault(owner, node)
-    for node in sketch.graph.nodes:  # Its keys and values may be laid out unlike its queries.
-        if node.factors.kind == "attention" and node.inputs[0].producer:
-            found.pop(node.inputs[0].producer.label, None)
+            shape = node.inputs[0].shape
+            if shapes.get(node.label, shape) == shape:
+                found[node.label].setdefault(owner, node)
     return {
         name: list(nodes.values())
         for name, nodes in found.items()
@@ -59,7 +61,7 @@ def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -
     read = {(graph.of_op[s.op], s.slot) for s in sketch.sites if not s.is_result}
 
     def hold(reader: Node, slot: int) -> Hold:
-        if reader.pins or reader.label in names or (reader.label and _feeds_attention(reader)):
+        if is_named(reader, names):
             return Hold.NAME
         # A result is not pinned to another layout than its own, or XLA might move the weight.
         return Hold.WEIGHT if (reader, slot) in read else Hold.NOTHING
@@ -88,16 +90,19 @@ def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -
             (tied if is_tie else loose).append(end)
         place = place._replace(hold=min(held for _, _, held in readers))
         for ends, at in ((tied, None), (loose, place)):
-            links += [Link(x, source, tuple(ends), at, 1 + len(alike))] * bool(ends)
+            owners = {end.owner for end in ends}
+            nodes = [[n for n, _ in y.readers if classes[n] in owners] for y in (x, *alike)]
+            links += [Link(x, source, tuple(ends), at, nodes)] * bool(ends)
     return links
+
+
+def is_named(node: Node, names: Collection[str]) -> bool:
+    """Whether a constraint in the model, or a name that the plan will pin, holds its layout."""
+    return bool(node.pins) or node.label in names
 
 
 def takes_gradient(node: Node) -> bool:
     return node.sums_rows or node.name == "gradient"
-
-
-def _feeds_attention(node: Node) -> bool:
-    return any(reader.factors.kind == "attention" for reader, _ in node.outputs[0].readers)
 
 
 def _ties(

@@ -10,12 +10,15 @@ from jshard.hardware import Hardware
 from jshard.plan import Plan
 from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, overlap_terms
 from jshard.solver.graph import Node
+from jshard.solver.holdings import activation_holdings, passages, weight_holdings
 from jshard.solver.layouts import Cluster, Layout
 from jshard.solver.links import Choice, Link, find_links, find_names, takes_gradient
-from jshard.solver.memory import Timeline, activation_holdings, weight_holdings
 from jshard.solver.options import Option, operation_options, weight_options
 from jshard.solver.sketch import Sketch
+from jshard.solver.timeline import Timeline
 from jshard.zero.weights import weights_of
+
+Price = Callable[[Option], Iterable[Charge]]
 
 
 @dataclasses.dataclass
@@ -24,7 +27,7 @@ class Work:
 
     node: Node
     owner: int
-    price: Callable[[Option], Iterable[Charge]]
+    price: Price
     count: int = 0
 
 
@@ -45,11 +48,11 @@ class Problem:
                     else weight_options(plan.placements[node.weight], self.cluster)
                 )
         self.names = find_names(sketch, self.options)
-        self.work, self.links = self._find_work(), find_links(sketch, self.options, self.names)
+        self.links = find_links(sketch, self.options, self.names)
         self.own_times = [np.zeros((len(options), STREAMS)) for options in self.options]
-        for work in self.work:
-            times = [by_stream(work.price(option)) for option in self.options[work.owner]]
-            self.own_times[work.owner] += work.count * np.array(times)
+        self.work = self._add_work(self._operations())
+        least = np.sum([times.min(axis=0) for times in self.own_times], axis=0)
+        self.work += self._add_work(self._upkeep(least[Stream.COVER : Stream.HIDDEN]))
         self.memory = self._find_memory()
 
     def option(self, node: Node, choice: Choice) -> Option:
@@ -71,7 +74,7 @@ class Problem:
         key = x.shape, x.itemsize, x.span.repeat, link.place, source, target
         if key not in self._times:
             self._times[key] = by_stream(self.link_charges(link, source, target))
-        return link.count * self._times[key]
+        return len(link.readers) * self._times[key]
 
     def seconds(self, choice: Choice, *, with_doubt: bool = False) -> float:
         """The predicted time of a step, or infinity if it cannot be run so.
@@ -105,34 +108,42 @@ class Problem:
             weights = [self.sketch.folding.after[node].weight]
         return any(i is not None and self.plan.placements[i].fp8 for i in weights)
 
-    def _find_work(self) -> list[Work]:
-        found: dict[Hashable, Work] = {}
+    def _operations(self) -> Iterator[tuple[Hashable, Node, Price]]:
         sketch = self.sketch
-        for node, owner in self.classes.items():
-            price: Callable[[Option], Iterator[Charge]]
-            key: Hashable
-            if (i := node.weight) is not None:
-                if node.name == "gradient" or self.plan.placements[i].tied_to:
-                    continue
-                usage = sketch.usage[i]
-                key = owner, tuple(v.is_forward for v in usage.visits), usage.leads, usage.trails
-                price = functools.partial(self._prices.upkeep, i, self._weights[i], usage)
-            else:
+        for node in self.classes:
+            if node.weight is None:
                 facts = (
                     sketch.fusion.traffic.get(node, 0),
                     node.position >= sketch.graph.backward_start,
                     node.name == "dot_general" and self._is_fp8(node),
                 )
-                key = owner, node.span.repeat, facts
                 price = functools.partial(self._prices.operation, node, *facts)
-            if key not in found:
-                found[key] = Work(node, owner, price)
-            found[key].count += 1
+                yield (node.span.repeat, facts), node, price
+
+    def _upkeep(self, cover: np.ndarray) -> Iterator[tuple[Hashable, Node, Price]]:
+        """`cover` is the least time that each pass's matmuls and attention can take."""
+        for i, (node, usage) in enumerate(
+            zip(self.sketch.graph.weights, self.sketch.usage, strict=True)
+        ):
+            if not self.plan.placements[i].tied_to:
+                passes = tuple(visit.is_forward for visit in usage.visits)
+                price = functools.partial(self._prices.upkeep, i, self._weights[i], usage, cover)
+                yield (passes, usage.share, usage.leads, usage.trails), node, price
+
+    def _add_work(self, priced: Iterable[tuple[Hashable, Node, Price]]) -> list[Work]:
+        """Nodes of one class and one key are priced once."""
+        found: dict[Hashable, Work] = {}
+        for key, node, price in priced:
+            owner = self.classes[node]
+            found.setdefault((owner, key), Work(node, owner, price)).count += 1
+        for work in found.values():
+            times = [by_stream(work.price(option)) for option in self.options[work.owner]]
+            self.own_times[work.owner] += work.count * np.array(times)
         return list(found.values())
 
     def _find_memory(self) -> Timeline:
         sketch, timeline = self.sketch, Timeline()
-        holdings = list(activation_holdings(sketch.graph, sketch.fusion, self.cluster))
+        holdings = list(activation_holdings(sketch, self.cluster))
         for i, (weight, usage) in enumerate(zip(self._weights, sketch.usage, strict=True)):
             holdings += weight_holdings(
                 sketch.graph, i, weight, usage, self.plan, self.cluster, self._prices.state_ratio
@@ -140,5 +151,9 @@ class Problem:
         for holding in holdings:
             owner = self.classes[holding.node]
             timeline.add(holding, owner, self.options[owner])
+        for link in self.links:
+            if link.place and not link.place.is_weight:
+                for passage in passages(sketch.graph, link, self.cluster):
+                    timeline.add_passage(passage)
         timeline.close()
         return timeline

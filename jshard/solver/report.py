@@ -61,7 +61,7 @@ def _charges(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iter
             wanting = (n for n, i in readers if problem.option(n, choice).operands[i] == target)
             # A partial sum is the doing of the operation that made it.
             cause = link.tensor.producer if source.partial else next(wanting)
-            yield cause, link.count, problem.link_charges(link, source, target)
+            yield cause, len(link.readers), problem.link_charges(link, source, target)
 
 
 def name_of(problem: Problem, node: Node) -> str:

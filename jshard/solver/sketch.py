@@ -35,6 +35,9 @@ class Sketch:
     fusion: Fusion
     usage: list[Usage]
     is_interleaved: bool
+    batch_copies: list[
+        float
+    ]  # what each array of the batch takes, over one microbatch's part of it
 
 
 def make_sketch(
@@ -55,11 +58,19 @@ def make_sketch(
 
     graph = Graph(program, len(used), len(jax.tree.leaves(rows)), plan.trained, unroll)
     settle(graph, plan.axes.batch_shards)
+    kins = kin_of_weights(plan.placements)
     return Sketch(
         graph,
         [site for site in sites_of(program, plan, plan.trained) if site.op in graph.of_op],
-        Folding(graph, kin_of_weights(plan.placements)),
+        Folding(graph, kins),
         Fusion(graph),
-        find_usage(graph, _LOOSE_LEAD if plan.axes.is_tensor_parallel else _LEAD),
+        find_usage(graph, kins, _LOOSE_LEAD if plan.axes.is_tensor_parallel else _LEAD),
         is_interleaved(graph),
+        [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, rows)), strict=True)],
     )
+
+
+def _copies(given: jax.ShapeDtypeStruct, used: jax.ShapeDtypeStruct) -> float:
+    """The array as it is given, then as it is cast, then one microbatch of that."""
+    count, is_cast = given.size / max(1, used.size), given.dtype != used.dtype
+    return count * (given.dtype.itemsize / used.dtype.itemsize + is_cast) + (count > 1)

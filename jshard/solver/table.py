@@ -9,6 +9,7 @@ from jshard.plan_rules import summarize
 from jshard.row_axes import free_axes
 from jshard.sites import Site
 from jshard.solver.graph import Node
+from jshard.solver.implied import implied_nodes
 from jshard.solver.layouts import Layout
 from jshard.solver.links import Choice
 from jshard.solver.problem import Problem
@@ -27,15 +28,19 @@ def table_of(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
     table = summarize(used, placements)
 
     found: dict[tuple[str, str], set[Layout | None]] = collections.defaultdict(set)
+    of_op, needed = problem.sketch.graph.of_op, set()
+    implied = implied_nodes(problem, choice, {of_op[site.op] for site in problem.sketch.sites})
     for site in problem.sketch.sites:
-        node = problem.sketch.graph.of_op[site.op]
+        node = of_op[site.op]
         is_maker = all(x.weight is None for x in node.inputs)
         key = placements[site.weight].path, site.role
         if not (is_maker and key in found):
             found[key].add(_pin(problem, choice, site, node))
+        if node not in implied:
+            needed.add(key)
     for role in _ROLES:
         # A key addresses every operation on its weight, so it is written only if they agree.
-        pins = {path: _only(found[path, role]) for path in used}
+        pins = {x: _only(found[x, role]) if (x, role) in needed else None for x in used}
         table |= {f"{k}:{role}": v for k, v in summarize(pins, placements).items() if v is not None}
     for name, nodes in problem.names.items():
         table[name] = spec_of(problem.option(nodes[0], choice).results[0].dims)
@@ -64,7 +69,8 @@ def _pin(problem: Problem, choice: Choice, site: Site, node: Node) -> Layout | N
             None if is_index or not node.inputs[site.slot].producer else option.operands[site.slot]
         )
     layout, readers = option.results[site.slot], node.outputs[site.slot].readers
-    if any(reader.name == "pin" for reader, _ in readers):
+    pinned = {problem.option(r, choice).operands[0] for r, _ in readers if r.name == "pin"}
+    if pinned and (layout.partial or layout in pinned):
         return None
     if layout.partial:
         wanted = {problem.option(reader, choice).operands[slot] for reader, slot in readers}

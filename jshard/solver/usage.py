@@ -3,8 +3,10 @@
 import bisect
 import collections
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from jshard.solver.folding import Kin
 from jshard.solver.graph import Graph, Node, Span
 
 # As in ZeRO's rewrite, a weight is not freed for a shorter rest than this.
@@ -22,14 +24,17 @@ class Visit(NamedTuple):
 class Usage(NamedTuple):
     visits: tuple[Visit, ...]
     turns: int  # how many slices a scan takes of it
+    is_layer: bool  # one of several alike, stacked or not
+    is_scanned: bool  # by a scan that does not merely stand for unrolled layers
+    share: float  # its part of the arithmetic that reads weights
     leads: bool  # no matmul comes before its first use
     gradient_at: int
     trails: bool  # no matmul comes after its gradient
 
 
-def find_usage(graph: Graph, lead: int) -> list[Usage]:
+def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
     """`lead` is how many matmuls ahead of its use a gather may start."""
-    matmuls = [node.position for node in graph.nodes if node.factors.kind == "matmul"]
+    matmuls = [node.position for node in graph.matmuls]
     uses: dict[int, list[Node]] = collections.defaultdict(list)
     turns: dict[int, int] = {}
     for node in graph.nodes:
@@ -49,7 +54,8 @@ def find_usage(graph: Graph, lead: int) -> list[Usage]:
             ahead, end = nodes[0].span.start, nodes[-1].span.end
         return Visit(ahead, end, start < graph.backward_start)
 
-    found = []
+    flops = {i: sum(n.factors.flops * n.span.repeat for n in nodes) for i, nodes in uses.items()}
+    found, all_flops, alike = [], max(1, sum(flops.values())), collections.Counter(kins)
     for i in range(len(graph.weights)):
         nodes = uses[i]
         rests = [(_rest(a, b, matmuls), k) for k, (a, b) in enumerate(itertools.pairwise(nodes), 1)]
@@ -60,6 +66,9 @@ def find_usage(graph: Graph, lead: int) -> list[Usage]:
             Usage(
                 visits=tuple(visit(each, i in turns) for each in stretches if each),
                 turns=turns.get(i, 1),
+                is_layer=i in turns or alike[kins[i]] > 1,
+                is_scanned=i in turns and any(not node.span.is_unrolled for node in nodes),
+                share=flops.get(i, 0) / all_flops,
                 leads=i not in turns and not (nodes and matmuls and matmuls[0] < nodes[0].position),
                 gradient_at=made,
                 trails=i not in turns and not (matmuls and matmuls[-1] > made),

@@ -1,14 +1,25 @@
 """Keep XLA from holding an embedding table, or its gradient, all through a step."""
 
+from jshard.specs import axes_in
 from jshard.zero.program import Op, Program, Value, barrier
+from jshard.zero.tracing import inner_programs
+from jshard.zero.weights import Weight
 
 
-def fence_lookup(op: Op) -> list[Op]:
-    """What follows `op`, which reads a gathered weight.
+def fence_lookup(op: Op, weight: Weight) -> list[Op]:
+    """What follows `op`, which reads the gathered `weight`.
 
     XLA repeats a lookup in each kernel that needs its rows, those of the backward pass included.
+    Where the table is split, the collective that joins the rows prevents that.
     """
-    return [barrier(op.outputs)] if op.name == "gather" and not op.is_unreduced else []
+    is_whole = weight.axes.size(axes_in(weight.used)) == 1
+    return [barrier(op.outputs)] if is_whole and _is_lookup(op) else []
+
+
+def _is_lookup(op: Op) -> bool:
+    if op.name.startswith("custom_"):
+        return any(_is_lookup(inner) for body in inner_programs(op) for inner in body.ops)
+    return op.name == "gather"
 
 
 def delay_zeros(program: Program) -> None:

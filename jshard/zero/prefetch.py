@@ -126,8 +126,8 @@ class Prefetcher:
         """Add the gathers and their barriers, and put each view back ahead of every use."""
         program = self._program
         for position, op in enumerate(program.ops):
-            if self._weights_of(op):
-                self._gathers[position + 1][:0] = fence_lookup(op)
+            for value in self._weights_of(op)[:1]:
+                self._gathers[position + 1][:0] = fence_lookup(op, self._sources[value].weight)
         added = {}
         for position, inputs in enumerate([*(op.inputs for op in program.ops), program.outputs]):
             views = [step for x in inputs for step in origin(x, self._views)[1]]

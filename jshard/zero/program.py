@@ -22,8 +22,8 @@ class Op:
     outputs: list[Value]
     run: Callable[..., Sequence[Any]]
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # A matmul or a lookup along a split dimension. A barrier on its result would force the sum
-    # across devices there and then, before XLA can merge it or make it a reduce-scatter.
+    # A matmul that contracts a split dimension. A barrier on its result would force the sum across
+    # devices there and then, before XLA can merge it with others or make it a reduce-scatter.
     is_unreduced: bool = False
     is_backward: bool = False  # made by transposing, and not recomputed by remat
 

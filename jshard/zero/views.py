@@ -39,9 +39,6 @@ def _follow(program: Program, is_split: dict[Value, list[bool]]) -> None:
             op.is_unreduced = any(
                 is_split[x][i] for x, dims in contracted if x in is_split for i in dims
             )
-        elif op.name == "gather" and op.inputs[0] in is_split:
-            picked = op.params["dimension_numbers"].start_index_map
-            op.is_unreduced = any(is_split[op.inputs[0]][i] for i in picked)
         elif op.name in ("barrier", "convert_element_type", *IDENTITIES) or isinstance(
             op.run, Loop
         ):

@@ -56,22 +56,31 @@ def test_the_block_on_32_by_8_is_megatron():
     assert "solver: row-parallel on model" in str(plan)
 
 
-def solve_llama(on, rows, **options):
+def solve_llama(on, rows, preset="llama3-8b", **options):
     def create():
-        return jshard.models.create("llama3-8b", scan=True)
+        return jshard.models.create(preset, scan=True)
 
     batch = {"tokens": shape(rows, 8192, dtype=jnp.int32)}
     return jshard.solve(jshard.models.loss, create, batch, on, compute_dtype="bfloat16", **options)
 
 
-def test_llama_gets_the_experts_table_with_its_embedding_split():
-    plan = solve_llama(mesh(data=8, model=8), 16)
-    table = jshard.models.rules("llama3-8b")
+@pytest.mark.parametrize(
+    ("preset", "on", "rows", "remat"),
+    [
+        ("llama3-8b", mesh(data=8, model=8), 16, None),
+        ("llama3-8b", mesh(data=4, model=2), 8, "full"),
+        ("llama3-70b", mesh(data=64, model=4), 128, "attention"),
+    ],
+)
+def test_llama_gets_the_experts_table_with_its_embedding_split(preset, on, rows, remat):
+    plan = solve_llama(on, rows, preset, remat=remat, overrides=KEEP_ROLES)
+    table = jshard.models.rules(preset)
     used = {p.path.replace("layers/", "layers/*/"): p.used[p.stacked :] for p in plan.placements}
     matrices = [path for path in used if path.endswith("kernel")]
     assert {path: used[path] for path in matrices} == {path: table[path][:] for path in matrices}
     assert "model" in used["embed/embedding"]
     assert all(pins(plan)[key] == dims_of(table[key]) for key in table if key.startswith("@"))
+    assert not [key for key in pins(plan) if key.startswith("layers/")]  # The names suffice.
     assert plan.prediction.without_rule == ()
 
 
@@ -193,6 +202,20 @@ def test_collectives_hide_behind_only_as_much_compute_as_there_is():
 
     assert shares(2**17) < 0.1 < 0.8 < shares(8) < 1.03
     assert shares(2**17, overlap=False) == pytest.approx(1)
+
+
+def test_a_weights_collectives_hide_only_behind_its_own_share_of_the_compute():
+    def exposed_ms(rows_of_last):
+        def loss(params, x):
+            for w in params[:4]:
+                x = jnp.tanh(x @ w)
+            return jnp.mean(x) + jnp.mean(jnp.tanh(x[:, :rows_of_last] @ params[4]) @ params[5])
+
+        weights, batch = [shape(4096, 4096)] * 6, shape(8, 2**14, 4096)
+        return jshard.solve(loss, weights, batch, mesh(data=8)).prediction.exposed_ms
+
+    gather_ms = 4096 * 4096 * 4 * 7 / 8 / H100.host_bandwidth * 1e3
+    assert exposed_ms(1) > exposed_ms(2**14) + 2 * gather_ms
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
-"""What a device holds at each moment of a step, as a linear function of the choices."""
+"""Each thing that takes memory in a step: from when, until when, and how much."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from jshard.plan import Plan
-from jshard.solver.fusion import Fusion, size_of
+from jshard.solver.fusion import size_of
 from jshard.solver.graph import Graph, Node, Span, Tensor
-from jshard.solver.layouts import Cluster
+from jshard.solver.layouts import Cluster, Layout
+from jshard.solver.links import Link
 from jshard.solver.options import Option
+from jshard.solver.sketch import Sketch
 from jshard.solver.usage import Usage
 from jshard.zero.weights import Weight
 
@@ -27,54 +29,13 @@ class Holding(NamedTuple):
     end: int
 
 
-class Timeline:
-    """`sizes[g][option]` bytes are held for each interval in the group `g` of class `owners[g]`."""
+class Passage(NamedTuple):
+    """Memory that an array takes besides, if it changes its layout along a link."""
 
-    def __init__(self) -> None:
-        self.kinds: list[str] = []
-        self.owners: list[int] = []
-        self.sizes: list[np.ndarray] = []
-        self._groups: dict[Hashable, int] = {}
-        self._intervals: list[tuple[int, int, int]] = []
-
-    def add(self, holding: Holding, owner: int, options: Sequence[Option]) -> None:
-        group = self._groups.setdefault((owner, holding.kind, holding.key), len(self.sizes))
-        if group == len(self.sizes):
-            self.kinds.append(holding.kind)
-            self.owners.append(owner)
-            self.sizes.append(np.array([holding.size(option) for option in options], float))
-        self._intervals.append((group, holding.start, holding.end))
-
-    def close(self) -> None:
-        self._group, self._start, self._end = np.array(self._intervals, int).reshape(-1, 3).T
-
-    def counts(self, moment: int) -> np.ndarray:
-        """How many of each group's intervals hold `moment`."""
-        is_live = (self._start <= moment) & (moment <= self._end)
-        return np.bincount(self._group[is_live], minlength=len(self.sizes))
-
-    def _chosen(self, choice: Sequence[int]) -> np.ndarray:
-        return np.array([s[choice[c]] for s, c in zip(self.sizes, self.owners, strict=True)])
-
-    def peak(self, choice: Sequence[int]) -> tuple[int, int]:
-        """The most bytes ever held, and when."""
-        return self._most(self._chosen(choice))
-
-    def _most(self, by_group: np.ndarray) -> tuple[int, int]:
-        sizes, length = np.ceil(by_group)[self._group], self._end.max() + 2
-        changes = np.bincount(self._start, sizes, length) - np.bincount(
-            self._end + 1, sizes, length
-        )
-        held = np.cumsum(changes)
-        return int(held.max()), int(held.argmax())
-
-    def floor(self) -> float:
-        """No choice has a lower peak than this."""
-        return self._most(np.array([sizes.min() for sizes in self.sizes]))[0]
-
-    def by_kind(self, choice: Sequence[int]) -> dict[str, int]:
-        held = np.ceil(self._chosen(choice)) * self.counts(self.peak(choice)[1])
-        return {kind: int(held[np.array(self.kinds) == kind].sum()) for kind in KINDS}
+    link: Link
+    size: Callable[[Layout, Layout], int]  # from the source's layout and a target's
+    start: int
+    end: int
 
 
 def weight_holdings(
@@ -103,6 +64,16 @@ def weight_holdings(
     elif usage.visits and (weight.is_gathered or weight.dtype != p.dtype):
         start, end = (0, last) if many else (usage.visits[0].start, usage.visits[-1].end)
         yield hold("compute_weights", False, itemsize, start, end)
+    if usage.is_scanned and weight.is_gathered and not weight.is_small:
+        # XLA gathers along the outermost dimension, and transposes the whole stack to make it so.
+        def transposed(option: Option) -> float:
+            assert option.stored
+            moves = cluster.moves(p.shape[1:], 1, *map(_layer, (option.stored, option.results[0])))
+            is_copied = any(move.is_strided for move in moves)
+            return is_copied * cluster.elements(p.shape, option.stored) * p.dtype.itemsize
+
+        end = last if many or plan.zero == 3 else usage.visits[0].end
+        yield Holding("compute_weights", node, "transposed", transposed, 0, end)
     if not p.trainable:
         return
     yield hold("optimizer_state", True, p.dtype.itemsize * ratio)
@@ -113,26 +84,35 @@ def weight_holdings(
         yield hold("gradients", not is_whole, weight.reduce_dtype.itemsize, usage.gradient_at)
 
 
-def activation_holdings(graph: Graph, fusion: Fusion, cluster: Cluster) -> Iterator[Holding]:
+def _layer(layout: Layout) -> Layout:
+    return Layout(layout.dims[1:])
+
+
+def activation_holdings(sketch: Sketch, cluster: Cluster) -> Iterator[Holding]:
+    graph, fusion = sketch.graph, sketch.fusion
+    for node, copies in zip(graph.batch, sketch.batch_copies, strict=True):
+        yield _activation(node.outputs[0], node, None, copies, 0, graph.whole.end, cluster)
     carried = {fusion.roots.get(node.inputs[1]) for node in graph.nodes if node.name == "carry"}
     for x, reads in fusion.reads.items():
         node = x.producer
         if x.weight is not None or not reads or _shares_memory(x, carried):
             continue
         start = node.span.start if node.name in ("stack", "carry") else node.position
-        if node.name == "batch":
-            start, reads = 0, [*reads, (graph.nodes[-1], None)]
+        if node.name == "carry" and x.slot:  # The loop leaves its total where it kept it.
+            start = node.span.end + 1
         ends: dict[int, tuple[Node, int | None]] = {}
         copies = 1
         for reader, slot in reads:
-            ends.setdefault(_read_until(x, reader), (reader, slot))
+            ends.setdefault(_read_until(graph, x, reader), (reader, slot))
             if x.span.is_unrolled and not x.span.holds(reader.position):
                 copies = x.span.repeat
-        if node.name == "carry":
-            ends[_carried_until(graph, node) if x.slot else node.span.end] = node, None
+        if node.name == "carry" and not x.slot:
+            ends[node.span.end] = node, None
         # Once a kernel has read it in another layout, it is that copy which is kept for the next.
         was_read = False
         for end, (reader, slot) in sorted(ends.items(), key=lambda item: item[0]):
+            if end < start:
+                continue
             is_direct = slot is not None and reader.factors.kind != "boundary"
             if is_direct and was_read:
                 yield _activation(x, reader, slot, copies, start, end, cluster)
@@ -142,17 +122,39 @@ def activation_holdings(graph: Graph, fusion: Fusion, cluster: Cluster) -> Itera
             start = end + 1
 
 
-def _carried_until(graph: Graph, carry: Node) -> int:
-    """A gradient summed in a loop is reduced behind the next matmul, or after that one's scan."""
-    later = (node for node in graph.nodes if carry.sums_rows and node.position >= carry.span.end)
-    matmul = next((node for node in later if node.factors.kind == "matmul"), None)
-    if matmul is None or matmul.span.is_unrolled:
-        return carry.span.end
-    return matmul.span.end if matmul.span.outer else matmul.position
+def passages(graph: Graph, link: Link, cluster: Cluster) -> Iterator[Passage]:
+    """A collective's result is there ahead of its readers, and XLA may transpose it for each."""
+    x = link.tensor
+
+    def size(copies: int, if_strided: bool, source: Layout, target: Layout) -> int:
+        moves = cluster.moves(x.shape, x.itemsize, source, target)
+        is_held = any(move.is_strided or not if_strided for move in moves)
+        return is_held * copies * math.ceil(size_of(x) / cluster.size(target.split))
+
+    result, transposed, stacked = (
+        functools.partial(size, *how) for how in ((1, False), (1, True), (x.span.repeat, True))
+    )
+    for readers in link.readers:
+        kernels = sorted({(graph.next_matmul(n.position) or n).position for n in readers})
+        yield Passage(link, result, readers[0].position, kernels[0])
+        yield from (Passage(link, transposed, position, position) for position in kernels)
+        named = (n for pin in readers if pin.name == "pin" for n, _ in pin.outputs[0].readers)
+        if not x.span.is_unrolled and any(n.name == "stack" for n in (*readers, *named)):
+            yield Passage(link, stacked, x.span.end, x.span.end)
+
+
+def _summed_by(graph: Graph, made: int) -> int:
+    """A gradient is reduced behind the next matmul, or after that one's scan."""
+    matmul = graph.next_matmul(made)
+    if matmul is None or (matmul.span.is_unrolled and not matmul.span.holds(made)):
+        return made
+    return matmul.position if matmul.span.holds(made) else matmul.span.end
 
 
 def _shares_memory(x: Tensor, carried: set[Tensor | None]) -> bool:
     node = x.producer
+    if node.name == "batch":
+        return True
     if node.name == "stack":
         return node.sums_rows  # A stack of gradients is counted with its weight.
     if node.name == "unstack":
@@ -160,10 +162,13 @@ def _shares_memory(x: Tensor, carried: set[Tensor | None]) -> bool:
     return x in carried and node.name != "carry" and not x.span.is_unrolled
 
 
-def _read_until(x: Tensor, reader: Node) -> int:
+def _read_until(graph: Graph, x: Tensor, reader: Node) -> int:
     """What a loop reads from outside lasts through all its turns."""
-    if reader.name in ("gradient", "output") and x.producer.name != "batch":
-        return x.producer.span.end + 1 if x.producer.name == "carry" else x.producer.position + 1
+    made = x.producer.span.end if x.producer.name == "carry" else x.producer.position
+    if reader.name == "gradient" or (reader.name == "stack" and reader.sums_rows):
+        return _summed_by(graph, made + 1)
+    if reader.name == "output":
+        return made + 1
     end, span = reader.position, reader.span
     if x.span.is_unrolled and not x.span.holds(end):
         return end
@@ -179,7 +184,7 @@ def _encloses(outer: Span, inner: Span) -> bool:
 
 
 def _activation(
-    x: Tensor, node: Node, slot: int | None, copies: int, start: int, end: int, cluster: Cluster
+    x: Tensor, node: Node, slot: int | None, copies: float, start: int, end: int, cluster: Cluster
 ) -> Holding:
     def size(option: Option) -> float:
         layout = option.results[x.slot] if slot is None else option.operands[slot]
