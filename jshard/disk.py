@@ -1,8 +1,9 @@
-"""Files that survive a kill: whole writes, and locks that die with their process."""
+"""Writing to disk: clear errors, whole files, and locks that die with their process."""
 
 import contextlib
 import fcntl
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,16 @@ def explained(action: str, fix: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise ShardingError(f"Cannot {action}: {error.strerror or error}. {fix}".strip()) from error
+
+
+def make_writable(folder: Path, mode: int = 0o777) -> None:
+    """Make `folder` if need be, and find out now if it cannot be written to."""
+    folder.mkdir(mode=mode, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def cache_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jshard")
 
 
 def sync(path: Path) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,11 +19,10 @@ from jshard.patterns import fold, matches
 from jshard.plan import Placement, Plan
 from jshard.row_axes import ROWS_KEY, with_row_axes, zero_axes
 from jshard.rules import Rule, Table, read_table
+from jshard.selection import Patterns, no_match, select
 from jshard.specs import axes_in, dims_of, spec_of, split_over_data, without
 from jshard.text import format_bytes
 from jshard.trees import Leaf, PyTree
-
-Patterns = str | Iterable[str]
 
 LARGE_BYTES = 2**20
 _FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -85,7 +84,7 @@ def make_plan(
 
     blueprint = read_blueprint(params)
     leaves = _mark(blueprint.leaves, stacked, trainable)
-    exempt = _select("no_zero=", no_zero, leaves)
+    exempt = select("The no_zero= pattern", no_zero, leaves)
     quantized = _select_fp8(fp8, leaves)
     _check_activation_overrides(activations, blueprint.activation_names)
     winners, notes = _match(weight_rules, leaves)
@@ -135,27 +134,6 @@ def float_dtype(name: str, dtype: Any) -> Any:
     raise ShardingError(f"{name}={dtype!r} is not one of {', '.join(_FLOAT_DTYPES)} or None.")
 
 
-def _no_match(what: str, pattern: str, leaves: Sequence[Leaf]) -> ShardingError:
-    hint = ""
-    if any(leaf.stacked for leaf in leaves):
-        hint = " Stacked layers share one layout, so only * stands for their index."
-    return ShardingError(
-        f"{what} {pattern!r} matches no parameter. The nearest paths are "
-        f"{nearest(pattern, (fold(leaf.path) for leaf in leaves))}. A pattern must match a whole "
-        f"path; ** stands for any number of segments.{hint}"
-    )
-
-
-def _select(argument: str, patterns: Patterns, leaves: Sequence[Leaf]) -> set[str]:
-    selected: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = [leaf for leaf in leaves if matches(pattern, leaf.path, stacked=leaf.stacked)]
-        if not found:
-            raise _no_match(f"The {argument} pattern", pattern, leaves)
-        selected.update(leaf.tied_to or leaf.path for leaf in found)
-    return selected
-
-
 def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
     matrices = [
         leaf
@@ -165,7 +143,7 @@ def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
         and not leaf.path.endswith(("bias", "lora/a", "lora/b"))
     ]
     if not isinstance(fp8, bool):
-        return _select("fp8=", fp8, matrices)
+        return select("The fp8= pattern", fp8, matrices)
     in_layers = {x.tied_to or x.path for x in matrices if x.stacked or fold(x.path) != x.path}
     if fp8 and not in_layers:
         raise ShardingError(
@@ -179,11 +157,11 @@ def _mark(leaves: list[Leaf], stacked: Patterns | None, trainable: Patterns | No
     """Apply what the caller said of the leaves over what Flax did."""
     if stacked is not None:
         candidates = [dataclasses.replace(leaf, stacked=True) for leaf in leaves if leaf.shape]
-        chosen = _select("stacked=", stacked, candidates)
+        chosen = select("The stacked= pattern", stacked, candidates)
         leaves = [dataclasses.replace(x, stacked=x.stacked or x.path in chosen) for x in leaves]
     if trainable is not None:
         floating = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-        chosen = _select("trainable=", trainable, floating)
+        chosen = select("The trainable= pattern", trainable, floating)
         leaves = [dataclasses.replace(x, trainable=x.path in chosen) for x in leaves]
     return leaves
 
@@ -196,7 +174,7 @@ def _match(rules: Sequence[Rule], leaves: Sequence[Leaf]) -> tuple[dict[str, Rul
         found = [x for x in leaves if matches(rule.weight_pattern, x.path, stacked=x.stacked)]
         won = [winners.setdefault(x.tied_to or x.path, rule) is rule for x in found]
         if not found and rule.kind == "override":
-            raise _no_match("The override", rule.pattern, leaves)
+            raise no_match("The override", rule.pattern, leaves)
         if not found:
             notes.append(f"The {rule} matches no parameter.")
         elif not any(won) and rule.kind == "override":

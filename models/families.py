@@ -10,7 +10,7 @@ from jshard import ShardingError
 from jshard.models.decoder import Config, Decoder
 from jshard.models.family import Family
 from jshard.models.lora import adapter_rules
-from jshard.models.policy import replace_modules, table_for
+from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import PRESETS, config_of, find_policy
 
 
@@ -32,7 +32,11 @@ def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes
 def rules(model: Any) -> dict[str, PartitionSpec]:
     """A fresh copy of the rule table for a preset, or for any model that has a policy."""
     model = _preset(model) if isinstance(model, str) else model
-    table = table_for(find_policy(model).rules, config_of(model))
+    return rules_by(find_policy(model), model, config_of(model))
+
+
+def rules_by(policy: Policy, model: Any, config: Any) -> dict[str, PartitionSpec]:
+    table = table_for(policy.rules, config)
     return {**adapter_rules(model, table), **table} if isinstance(model, Decoder) else table
 
 

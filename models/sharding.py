@@ -10,12 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jshard
 from jshard import ShardingError
-from jshard.errors import nearest
-from jshard.models.decoder import Decoder
-from jshard.models.lora import adapter_rules
+from jshard.models.families import rules_by
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import config_of, find_policy
-from jshard.patterns import fold, matches
+from jshard.selection import select
 from jshard.trees import Leaf, PyTree, describe_leaves, share_variables
 
 
@@ -37,9 +35,7 @@ def shard(model: PyTree, mesh: Mesh, policy: Any = None, **options: Any) -> Shar
     model = replace_modules(model, found.replacements)
     transforms = table_for(found.transforms, config)
     model = _transformed(model, {pattern: each.inward for pattern, each in transforms.items()})
-    rules = table_for(found.rules, config)
-    rules = {**adapter_rules(model, rules), **rules} if isinstance(model, Decoder) else rules
-    plan = jshard.make_plan(model, mesh, rules, **options)
+    plan = jshard.make_plan(model, mesh, rules_by(found, model, config), **options)
     plan.axes.require_devices()
     shardings = iter(jax.tree.leaves(plan.shardings))
     return Sharded(_each_leaf(model, lambda _, x: _copy_to(x, next(shardings))), plan)
@@ -83,13 +79,7 @@ def _transformed(model: PyTree, functions: Mapping[str, Callable[[Any], Any]]) -
     leaves = describe_leaves(model)
     chosen: dict[str, Callable[[Any], Any]] = {}
     for pattern, function in functions.items():
-        found = [leaf for leaf in leaves if matches(pattern, leaf.path, stacked=leaf.stacked)]
-        if not found:
-            raise ShardingError(
-                f"The transform {pattern!r} matches no parameter. The nearest paths are "
-                f"{nearest(pattern, (fold(leaf.path) for leaf in leaves))}."
-            )
-        chosen = {**{leaf.tied_to or leaf.path: function for leaf in found}, **chosen}
+        chosen = dict.fromkeys(select("The transform", pattern, leaves), function) | chosen
 
     def transform(leaf: Leaf, x: Any) -> Any:
         if leaf.path not in chosen:

@@ -1,6 +1,5 @@
 """JAX's persistent compilation cache, which spares a second start its compilations."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,13 +7,12 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from typer import Option
 
-from jshard import ShardingError
+from jshard import ShardingError, disk
 from jshard.scripts.progress import log
 
-DEFAULT_FOLDER = "~/.cache/jshard"
 CompileCache = Annotated[
     str | None,
-    Option(metavar="DIR|off", help=f"Keep compiled steps. Default on a GPU: {DEFAULT_FOLDER}."),
+    Option(metavar="DIR|off", help="Keep compiled steps. Default on a GPU: ~/.cache/jshard."),
 ]
 
 
@@ -29,10 +27,9 @@ def use_compile_cache(choice: str | None, device: Any) -> None:
         return
     if choice is None and (device.platform == "cpu" or _is_set()):
         return
-    folder = Path(choice or DEFAULT_FOLDER).expanduser()
+    folder = Path(choice).expanduser() if choice else disk.cache_folder()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it holds gets run.
-        tempfile.TemporaryFile(dir=folder).close()
+        disk.make_writable(folder, 0o700)  # What it holds gets run.
     except OSError as error:
         message = f"Cannot keep compiled steps in {folder}: {error.strerror}."
         if choice:

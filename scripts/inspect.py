@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 import jshard
+from jshard import disk
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
@@ -93,7 +94,5 @@ def check_writable(*paths: Path | None) -> None:
 
 
 def save(path: Path, text: str) -> None:
-    try:
+    with disk.explained(f"write {path}"):
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise jshard.ShardingError(f"Cannot write {path}: {error.strerror}.") from error

@@ -90,7 +90,8 @@ def make_job(
     flags: JobFlags, mesh: Mesh | AbstractMesh, *, seed: int = 0, hardware: Hardware | None = None
 ) -> Job:
     """With --auto, or a saved plan for --rules, the job's mesh may have another shape."""
-    asked, flags = flags, with_saved_layout(flags)
+    saved, layout = read_rules_file(flags.rules) if flags.rules else ({}, None)
+    asked, flags = flags, _with_layout(flags, layout)
     if flags.mesh != asked.mesh:
         mesh = reshaped(mesh, mesh_sizes(parse_mesh(flags.mesh), mesh.size))
     axes = Axes.of(mesh)
@@ -115,14 +116,16 @@ def make_job(
     if flags.auto and flags.tp == "manual":
         raise ShardingError("--tp manual has one layout, so --auto has none to choose. Drop one.")
     if flags.auto:
-        request = request_for(flags, create, shapes, mesh, hardware, _overrides(flags), settings)
+        request = request_for(
+            flags, create, shapes, mesh, hardware, _overrides(flags, saved), settings
+        )
         plan, candidates = choose(flags, request, create)
         return Job(flags, config, create, plan, batch, seq, hardware, candidates)
     if flags.memory or flags.auto_hardware:
         raise ShardingError("--memory and --auto-hardware are for the solver. Add --auto.")
-    is_whole = flags.rules and read_rules_file(flags.rules)[1] is not None
+    is_whole = layout is not None
     table = {} if is_whole else jshard.models.rules(jax.eval_shape(create) if lora else config)
-    plan = jshard.make_plan(create, mesh, table, _overrides(flags), **settings)
+    plan = jshard.make_plan(create, mesh, table, _overrides(flags, saved), **settings)
     check_rows(shapes, plan.axes, plan.microbatches)
     return Job(flags, config, create, plan, batch, seq, hardware)
 
@@ -151,8 +154,11 @@ def _with_lora(model: Decoder, lora: dict[str, Any] | None) -> Decoder:
 
 def with_saved_layout(flags: JobFlags) -> JobFlags:
     """`flags` with those that were not given taken from the [layout] of the --rules file."""
-    layout = (read_rules_file(flags.rules)[1] if flags.rules else None) or {}
-    unsaid = {name: value for name, value in layout.items() if not is_given(getattr(flags, name))}
+    return _with_layout(flags, read_rules_file(flags.rules)[1]) if flags.rules else flags
+
+
+def _with_layout(flags: JobFlags, layout: dict[str, Any] | None) -> JobFlags:
+    unsaid = {key: x for key, x in (layout or {}).items() if not is_given(getattr(flags, key))}
     return dataclasses.replace(flags, **unsaid)
 
 
@@ -171,7 +177,7 @@ def _config(flags: JobFlags) -> Config:
     return read_config(flags.model)
 
 
-def _overrides(flags: JobFlags) -> dict[str, PartitionSpec]:
+def _overrides(flags: JobFlags, saved: dict[str, PartitionSpec]) -> dict[str, PartitionSpec]:
     """--set comes ahead of --rules. Of two with the same pattern, the later --set wins."""
     overrides = {}
     for setting in flags.settings or ():
@@ -181,6 +187,4 @@ def _overrides(flags: JobFlags) -> dict[str, PartitionSpec]:
                 f"--set {setting} must be PATTERN=SPEC: 'lm_head/kernel=None,model'."
             )
         overrides[pattern.strip()] = parse_spec(spec)
-    for pattern, saved in (jshard.read_rules(flags.rules) if flags.rules else {}).items():
-        overrides.setdefault(pattern, saved)
-    return overrides
+    return overrides | {key: x for key, x in saved.items() if key not in overrides}

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jshard import ShardingError
+from jshard import disk
 from jshard.scripts.progress import log
 
 _WARM_UP_STEPS, _TRACED_STEPS = 5, 3
@@ -21,11 +21,9 @@ class Profile(contextlib.ExitStack):
         self._folder, self._done = folder, 0
         end = min(steps, _WARM_UP_STEPS + _TRACED_STEPS) if folder else 0
         self._traced = range(max(0, end - _TRACED_STEPS), end)
-        try:
-            if folder:
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ShardingError(f"Cannot write a trace to {folder}: {error.strerror}.") from error
+        if folder:
+            with disk.explained(f"write a trace to {folder}"):
+                disk.make_writable(folder)
 
     def run(self, step: Callable[..., Any], *args: Any) -> Any:
         number, self._done = self._done, self._done + 1

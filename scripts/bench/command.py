@@ -18,7 +18,7 @@ import numpy as np
 import typer
 from typer import Option
 
-from jshard import ShardingError
+from jshard import ShardingError, disk
 from jshard.models import PRESETS
 from jshard.scripts.bench import inputs, runner
 from jshard.scripts.bench.case import Case, Row
@@ -157,14 +157,10 @@ def _list(cases: list[Case], as_json: bool) -> None:
 
 def _new_file(out: Path, suite: str) -> Path:
     """The first free number, so that no earlier result is lost."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        paths = (out / f"{suite}-{number}.json" for number in itertools.count(1))
-        path = next(path for path in paths if not path.exists())
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise ShardingError(f"Cannot write to {out}: {error.strerror}.") from error
-    return path
+    with disk.explained(f"write to {out}"):
+        disk.make_writable(out)
+    paths = (out / f"{suite}-{number}.json" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _run(

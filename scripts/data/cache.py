@@ -10,7 +10,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -80,10 +79,9 @@ class Cache:
 
 
 def _default_folder() -> Path:
-    folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jshard")
+    folder = disk.cache_folder()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        disk.make_writable(folder, 0o700)
     except OSError as error:  # A container's home is often read-only.
         log(f"Cannot keep tokens in {folder} ({error.strerror}). To keep them, give --data-cache.")
         folder = Path(tempfile.mkdtemp())

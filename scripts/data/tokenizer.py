@@ -10,7 +10,7 @@ import numpy as np
 
 from jshard import ShardingError
 from jshard.models.files import find_file, read_json
-from jshard.models.tokenizer import find_tokenizer, read_tokenizer
+from jshard.models.tokenizer import end_tokens, find_tokenizer, read_tokenizer
 from jshard.scripts.text_data import encode_bytes
 
 _NEVER_IN_UTF8 = 0xFF
@@ -60,6 +60,4 @@ def _possible_ends(folder: Path | str, tokenizer: Any) -> Iterator[Any]:
         name = name.get("content") if isinstance(name, dict) else name
         yield tokenizer.token_to_id(name) if isinstance(name, str) else None
     yield from map(tokenizer.token_to_id, _USUAL_ENDS)
-    if path := find_file(folder, "config.json"):
-        token = read_json(path).get("eos_token_id")
-        yield from token if isinstance(token, list) else [token]
+    yield from end_tokens(folder)

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from jshard import ShardingError
+from jshard.scripts.compile_cache import CompileCache
 from jshard.scripts.data.files import Format
 from jshard.scripts.optimizers import Optimizer, Schedule
 
@@ -39,10 +40,7 @@ class TrainFlags:
     profile: Annotated[
         bool, Option("--profile", help="Write a trace of a few steps to profile/ in --out.")
     ] = False
-    compile_cache: Annotated[
-        str | None,
-        Option(metavar="DIR|off", help="Keep compiled steps. Default on a GPU: ~/.cache/jshard."),
-    ] = None
+    compile_cache: CompileCache = None
 
     save_every: Annotated[
         int | None,
