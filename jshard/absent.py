@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 from jshard.errors import ShardingError, require_count
-from jshard.hardware import Hardware, find_hardware
+from jshard.hardware import USABLE_MEMORY, Hardware, find_hardware
 
 MAX_DEVICES = 2**17
 # XLA compiles a call to any target that is registered, and checks its operands only when run.
 STAND_IN_TARGET = "cu_threefry2x32_ffi"
 STAND_IN_SCOPE = "attention_stand_in"
+# XLA recomputes arrays to keep within JAX's allocation. With none, it assumes this share of a GPU.
+_ASSUMED_MEMORY = 0.8
 
 
 def absent_devices(hardware: str | Hardware, count: int) -> list[Any]:
@@ -47,7 +49,7 @@ def _target_config(hardware: Hardware) -> str:
         "clock_rate_ghz": chip.clock_ghz,
         "l2_cache_size": chip.l2_bytes,
         "memory_bandwidth": chip.bandwidth,
-        "device_memory_size": hardware.memory_bytes,
+        "device_memory_size": round(hardware.memory_bytes * USABLE_MEMORY / _ASSUMED_MEMORY),
         "shared_memory_per_core": chip.shared_bytes_per_core,
         "shared_memory_per_block_optin": chip.shared_bytes_per_core - 1024,
         "shared_memory_per_block": 48 * 1024,

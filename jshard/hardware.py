@@ -8,6 +8,9 @@ import numpy as np
 
 from jshard.errors import ShardingError
 
+# `jshard train` lets JAX take so much of a GPU.
+USABLE_MEMORY = 0.92
+
 
 @dataclasses.dataclass(frozen=True)
 class Chip:

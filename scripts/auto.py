@@ -15,7 +15,7 @@ import jshard
 import jshard.models
 from jshard import ShardingError
 from jshard.blueprint import read_blueprint
-from jshard.hardware import Hardware, find_hardware, hardware_of
+from jshard.hardware import USABLE_MEMORY, Hardware, find_hardware, hardware_of
 from jshard.mesh import ROLES, Axes, describe_sizes
 from jshard.rules import Table
 from jshard.scripts.flags import JobFlags, is_given
@@ -23,7 +23,7 @@ from jshard.scripts.optimizers import make_optimizer
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
 from jshard.solver.search import Space, mesh_shapes, search
-from jshard.solver.solve import PLANNED_MEMORY, USABLE_MEMORY, make_request
+from jshard.solver.solve import PLANNED_MEMORY, make_request
 
 _UNITS = {
     "": 1,

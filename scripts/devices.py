@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 import jshard
 from jshard import ShardingError
-from jshard.hardware import Hardware, find_hardware
+from jshard.hardware import USABLE_MEMORY, Hardware, find_hardware
 from jshard.mesh import ROLES, by_host, describe_sizes, mesh_sizes
 from jshard.scripts.flags import ClusterFlags, JobFlags
 
@@ -46,7 +46,7 @@ def attached_mesh(flags: JobFlags) -> Mesh:
     _quieten_cuda_plugin()
     # JAX would take only 75% of a GPU's memory. The rest of this share is for NCCL and CUDA.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_MEMORY))
     return jshard.make_mesh(**sizes, devices=by_host(jax.devices()))
 
 

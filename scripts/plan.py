@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from jshard.hardware import USABLE_MEMORY
 from jshard.rules_file import format_rules
 from jshard.scripts.auto import parse_bytes
 from jshard.scripts.devices import absent_hardware, absent_mesh, attached_mesh, compilable_mesh
@@ -15,7 +16,6 @@ from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.inspect import check_writable, inspect_job, save
 from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.scripts.progress import log
-from jshard.solver.solve import USABLE_MEMORY
 from jshard.text import format_bytes, format_table
 
 _SHOWN_LAYOUTS = 8

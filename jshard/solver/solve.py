@@ -28,8 +28,8 @@ from jshard.solver.request import Answer, Request
 from jshard.specs import axes_in, spec_of
 from jshard.trees import PyTree
 
-# `jshard train` lets JAX take so much of a GPU. A plan also leaves room for its own error.
-USABLE_MEMORY, PLANNED_MEMORY = 0.92, 0.85
+# Less of a GPU than is usable, to leave room for the prediction's error.
+PLANNED_MEMORY = 0.85
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
 _WORTH_NEW_ROLES = 0.05
 

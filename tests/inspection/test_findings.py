@@ -1,5 +1,6 @@
 """Each finding, provoked by a step that has the fault and absent from one that does not."""
 
+import dataclasses
 import json
 
 import jax
@@ -160,3 +161,19 @@ def test_the_command(tmp_path):
     result = python(*command, "--zero", 0, "--fail-on-findings")
     assert result.returncode == 1
     assert all(text in result.stdout for text in ("replicated-state", "Fix:", "(predicted)", "█"))
+
+
+def test_a_step_within_the_trainers_allocation_is_compiled_as_if_memory_were_ample():
+    def loss(params, x):
+        for w in params:
+            x = jnp.square(jax.nn.relu(x @ w))
+        return x.sum()
+
+    def peak(memory):
+        hardware = dataclasses.replace(jshard.HARDWARE["h100"], memory_bytes=int(memory))
+        mesh = jshard.make_mesh(devices=jshard.absent_devices(hardware, 1))
+        step, weights = jax.jit(jax.grad(loss)), [array(mesh, (512, 512))] * 16
+        return jshard.inspect(step, weights, array(mesh, (2**16, 512))).peak_bytes
+
+    ample = peak(2**36)
+    assert peak(ample / 0.8) == ample > peak(ample / 0.99)
