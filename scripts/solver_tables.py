@@ -8,7 +8,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,8 @@ REPLAYS = [
     ("llama2-7b", "data=2,model=4", 4, 4096, "matmuls", True),
     ("llama3-8b", "data=8", 8, 8192, "matmuls", True),
     ("llama3-8b", "data=8,model=8", 16, 8192, "matmuls", True),
+    ("llama3-8b", "data=4,model=2", 8, 8192, "full", True),
+    ("llama3-70b", "data=64,model=4", 128, 8192, "attention", True),
     ("llama3-70b", "data=256", 256, 8192, "full", True),
     ("llama3-70b", "data=8,model=8", 16, 8192, "matmuls", True),
 ]
@@ -138,6 +140,15 @@ def published() -> Rows:
         ]
 
 
+def _trace_seconds(layers: int) -> str:
+    """What JAX itself takes to trace the model and its gradient, with no plan."""
+    cpu = time.process_time()
+    model = jax.eval_shape(lambda: jshard.models.create("llama3-8b", layers=layers))
+    gradient = jax.grad(lambda *args: jshard.models.loss(*args).value)
+    jax.make_jaxpr(gradient)(model, {"tokens": jax.ShapeDtypeStruct((16, 8192), "int32")})
+    return f"{time.process_time() - cpu:.1f} s"
+
+
 def _time(sizes: dict[str, int], batch: int, layers: int) -> list[str]:
     arguments = (
         jshard.models.loss,
@@ -163,7 +174,17 @@ def _time(sizes: dict[str, int], batch: int, layers: int) -> list[str]:
 
 
 def times() -> Rows:
-    yield ["mesh", "batch", "layers", "wall", "CPU", "one search", "choices", "memory"]
+    yield [
+        "mesh",
+        "batch",
+        "layers",
+        "wall",
+        "CPU",
+        "one search",
+        "choices",
+        "memory",
+        "JAX's trace",
+    ]
     square = {"data": 8, "model": 8}
     for case in [
         *((square, 16, layers) for layers in (8, 32, 80)),
@@ -171,11 +192,13 @@ def times() -> Rows:
         ({"replica": 4, **square}, 64, 32),
         ({"data": 8, "context": 2, "model": 4}, 16, 32),
     ]:
-        # A new process each time, so that nothing is cached.
-        with concurrent.futures.ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn")
-        ) as pool:
-            yield pool.submit(_time, *case).result()
+        yield [*_afresh(_time, *case), _afresh(_trace_seconds, case[2])]
+
+
+def _afresh(function: Callable[..., Any], *args: Any) -> Any:
+    """In a new process, so that nothing is cached."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 TABLES = {table.__name__: table for table in (replays, published, times)}
