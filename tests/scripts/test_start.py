@@ -1,7 +1,9 @@
 import gzip
+import types
 
 import pytest
 
+from jshard.scripts.compile_cache import use_compile_cache
 from tests.helpers import python
 
 RUN = ("-m", "jshard", "train", "--cpu-devices", 1, "--layers", 1, "--seq", 8, "--steps", 2)
@@ -18,3 +20,10 @@ def test_a_second_start_compiles_nothing_and_a_profile_holds_its_steps(tmp_path,
     assert warm.stdout.splitlines()[0] == cold.stdout.splitlines()[0]
     [trace] = (tmp_path / "run" / "profile").rglob("perfetto_trace.json.gz")
     assert b"step_num" in gzip.decompress(trace.read_bytes())
+
+
+def test_a_cache_home_that_cannot_be_written_to_only_costs_the_cache(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    use_compile_cache(None, types.SimpleNamespace(platform="gpu"))
+    assert f"Cannot keep compiled steps in {tmp_path}/file/jshard" in capsys.readouterr().err
