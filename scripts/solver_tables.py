@@ -33,6 +33,7 @@ REPLAYS = [
     ("llama3-8b", "data=8", 8, 8192, "matmuls", True),
     ("llama3-8b", "data=8,model=8", 16, 8192, "matmuls", True),
     ("llama3-8b", "data=4,model=2", 8, 8192, "full", True),
+    ("llama3-8b", "data=8,model=8", 32, 8192, "matmuls", True),
     ("llama3-70b", "data=64,model=4", 128, 8192, "attention", True),
     ("llama3-70b", "data=256", 256, 8192, "full", True),
     ("llama3-70b", "data=8,model=8", 16, 8192, "matmuls", True),

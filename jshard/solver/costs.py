@@ -17,9 +17,9 @@ from jshard.zero.weights import Weight
 
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
 CONTENTION = 0.02
-# Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half.
-# It is about 0.25 in jax 0.10's schedules, and next to nothing in 0.12's.
-_INTERLEAVED_SHARE = 0.15
+# Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half. It
+# falls as ZeRO's collectives fill the matmuls. A line through 22 replays of Llamas, on jax 0.10.
+_ZERO_LOADS, _INTERLEAVED_SHARES = (0, 0.55), (0.55, 0.1)
 # With no halves, this share of the layers' gradient sums is crowded out from behind its matmul by
 # tensor parallelism's collectives. In replays it runs from none, for an MLP, to most, for Llama.
 _CROWDED_SHARE = 0.5
@@ -92,10 +92,16 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
 class Prices:
     def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
         self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
-        self._hidden_share = _INTERLEAVED_SHARE * (is_interleaved and plan.overlap)
+        self._has_halves = is_interleaved and plan.overlap
         self._crowded_share = _CROWDED_SHARE * (plan.axes.is_tensor_parallel and not is_interleaved)
         masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
         self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
+
+    def hidden_share(self, least: np.ndarray) -> float:
+        """Of the activations' collectives, given the least times of all else."""
+        cover = max(least[Stream.COVER : Stream.HIDDEN].sum(), 1e-12)
+        load = least[Stream.HIDDEN : Stream.DOUBT].sum() / cover
+        return float(np.interp(load, _ZERO_LOADS, _INTERLEAVED_SHARES)) * self._has_halves
 
     def _touch(self, count: float) -> Charge:
         return Charge(count / self._hardware.memory_bandwidth)
@@ -133,14 +139,16 @@ class Prices:
             seconds = max(arithmetic, sum(sizes) / hardware.memory_bandwidth)
             yield Charge(seconds * runs, Stream.COVER + is_backward)
 
-    def reshard(self, x: Tensor, place: Place, source: Layout, target: Layout) -> Iterator[Charge]:
+    def reshard(
+        self, x: Tensor, place: Place, source: Layout, target: Layout, hidden_share: float
+    ) -> Iterator[Charge]:
         runs = x.span.repeat * self._plan.microbatches
         moves = list(self._cluster.moves(x.shape, x.itemsize, source, target))
         if moves and not place.is_stored:  # A collective ends the kernel that was computing it.
             yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
         for move in moves:
             seconds = self._cluster.seconds(move) * runs
-            share = 0 if move.kind == "all-to-all" or place.is_weight else self._hidden_share
+            share = 0 if move.kind == "all-to-all" or place.is_weight else hidden_share
             is_sum = move.kind == "reduce-scatter" and not place.is_weight
             if (
                 move.kind != "all-reduce"

@@ -1,6 +1,5 @@
 """Each thing that takes memory in a step: from when, until when, and how much."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from jshard.plan import Plan
 from jshard.solver.fusion import size_of
 from jshard.solver.graph import Graph, Node, Span, Tensor
-from jshard.solver.layouts import Cluster, Layout
+from jshard.solver.layouts import Cluster, Layout, Move
 from jshard.solver.links import Link
 from jshard.solver.options import Option
 from jshard.solver.sketch import Sketch
@@ -108,6 +107,11 @@ def activation_holdings(sketch: Sketch, cluster: Cluster) -> Iterator[Holding]:
                 copies = x.span.repeat
         if node.name == "carry" and not x.slot:
             ends[node.span.end] = node, None
+        holder: tuple[Node, int | None] = node, None
+        if node.factors.kind == "matmul" and all(n.name == "pin" for n, _ in x.readers):
+            holder = x.readers[0]  # A partial sum is kept only once it is summed.
+            yield _activation(x, node, None, 1, start, holder[0].position, cluster)
+            start = holder[0].position + 1
         # Once a kernel has read it in another layout, it is that copy which is kept for the next.
         was_read = False
         for end, (reader, slot) in sorted(ends.items(), key=lambda item: item[0]):
@@ -117,7 +121,7 @@ def activation_holdings(sketch: Sketch, cluster: Cluster) -> Iterator[Holding]:
             if is_direct and was_read:
                 yield _activation(x, reader, slot, copies, start, end, cluster)
             else:
-                yield _activation(x, node, None, copies, start, end, cluster)
+                yield _activation(x, *holder, copies, start, end, cluster)
             was_read |= is_direct
             start = end + 1
 
@@ -126,14 +130,15 @@ def passages(graph: Graph, link: Link, cluster: Cluster) -> Iterator[Passage]:
     """A collective's result is there ahead of its readers, and XLA may transpose it for each."""
     x = link.tensor
 
-    def size(copies: int, if_strided: bool, source: Layout, target: Layout) -> int:
-        moves = cluster.moves(x.shape, x.itemsize, source, target)
-        is_held = any(move.is_strided or not if_strided for move in moves)
-        return is_held * copies * math.ceil(size_of(x) / cluster.size(target.split))
+    def sized(copies: int, applies: Callable[[Move], bool]) -> Callable[[Layout, Layout], int]:
+        def size(source: Layout, target: Layout) -> int:
+            is_held = any(map(applies, cluster.moves(x.shape, x.itemsize, source, target)))
+            return is_held * copies * math.ceil(size_of(x) / cluster.size(target.split))
 
-    result, transposed, stacked = (
-        functools.partial(size, *how) for how in ((1, False), (1, True), (x.span.repeat, True))
-    )
+        return size
+
+    result, transposed = sized(1, lambda _: True), sized(1, lambda move: move.is_strided)
+    stacked = sized(x.span.repeat, lambda move: move.is_strided and move.kind == "all-gather")
     for readers in link.readers:
         kernels = sorted({(graph.next_matmul(n.position) or n).position for n in readers})
         yield Passage(link, result, readers[0].position, kernels[0])

@@ -51,8 +51,8 @@ class Problem:
         self.links = find_links(sketch, self.options, self.names)
         self.own_times = [np.zeros((len(options), STREAMS)) for options in self.options]
         self.work = self._add_work(self._operations())
-        least = np.sum([times.min(axis=0) for times in self.own_times], axis=0)
-        self.work += self._add_work(self._upkeep(least[Stream.COVER : Stream.HIDDEN]))
+        self.work += self._add_work(self._upkeep(self._least_times()[Stream.COVER : Stream.HIDDEN]))
+        self._hidden_share = self._prices.hidden_share(self._least_times())
         self.memory = self._find_memory()
 
     def option(self, node: Node, choice: Choice) -> Option:
@@ -67,7 +67,9 @@ class Problem:
 
     def link_charges(self, link: Link, source: Layout, target: Layout) -> Iterator[Charge]:
         if link.place:
-            yield from self._prices.reshard(link.tensor, link.place, source, target)
+            yield from self._prices.reshard(
+                link.tensor, link.place, source, target, self._hidden_share
+            )
 
     def link_times(self, link: Link, source: Layout, target: Layout) -> np.ndarray:
         x = link.tensor
@@ -108,6 +110,9 @@ class Problem:
             weights = [self.sketch.folding.after[node].weight]
         return any(i is not None and self.plan.placements[i].fp8 for i in weights)
 
+    def _least_times(self) -> np.ndarray:
+        return np.sum([times.min(axis=0) for times in self.own_times], axis=0)
+
     def _operations(self) -> Iterator[tuple[Hashable, Node, Price]]:
         sketch = self.sketch
         for node in self.classes:
@@ -122,13 +127,12 @@ class Problem:
 
     def _upkeep(self, cover: np.ndarray) -> Iterator[tuple[Hashable, Node, Price]]:
         """`cover` is the least time that each pass's matmuls and attention can take."""
-        for i, (node, usage) in enumerate(
-            zip(self.sketch.graph.weights, self.sketch.usage, strict=True)
-        ):
+        for i, usage in enumerate(self.sketch.usage):
             if not self.plan.placements[i].tied_to:
                 passes = tuple(visit.is_forward for visit in usage.visits)
                 price = functools.partial(self._prices.upkeep, i, self._weights[i], usage, cover)
-                yield (passes, usage.share, usage.leads, usage.trails), node, price
+                key = passes, usage.share, usage.leads, usage.trails
+                yield key, self.sketch.graph.weights[i], price
 
     def _add_work(self, priced: Iterable[tuple[Hashable, Node, Price]]) -> list[Work]:
         """Nodes of one class and one key are priced once."""

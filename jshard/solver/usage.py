@@ -48,8 +48,11 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
         start, end = nodes[0].position, nodes[-1].position
         if not is_sliced:
             start, end = _extent(nodes[0])[0], _extent(nodes[-1])[1]
-        earlier = matmuls[: bisect.bisect_left(matmuls, start)][-lead:]
-        ahead = earlier[0] if earlier else 0
+        before = bisect.bisect_left(matmuls, start)
+        earlier = graph.matmuls[max(0, before - lead) : before]
+        # XLA starts no collective ahead of a loop to finish it after.
+        loops = [n.span for n in earlier if not n.span.holds(start) and not n.span.is_unrolled]
+        ahead = max([earlier[0].position if earlier else 0, *(span.end for span in loops)])
         if is_sliced and ahead < nodes[0].span.start:  # The turn before fetches it.
             ahead, end = nodes[0].span.start, nodes[-1].span.end
         return Visit(ahead, end, start < graph.backward_start)
@@ -58,7 +61,10 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
     found, all_flops, alike = [], max(1, sum(flops.values())), collections.Counter(kins)
     for i in range(len(graph.weights)):
         nodes = uses[i]
-        rests = [(_rest(a, b, matmuls), k) for k, (a, b) in enumerate(itertools.pairwise(nodes), 1)]
+        rests = [
+            (_rest(a, b, graph, matmuls), k)
+            for k, (a, b) in enumerate(itertools.pairwise(nodes), 1)
+        ]
         longest, cut = max(rests, default=(0, 0))
         stretches = [nodes[:cut], nodes[cut:]] if longest > _IDLE_MATMULS else [nodes]
         made = _made_at(graph.gradients[i]) if i in graph.gradients else graph.whole.end
@@ -77,12 +83,14 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
     return found
 
 
-def _rest(a: Node, b: Node, matmuls: list[int]) -> int:
+def _rest(a: Node, b: Node, graph: Graph, matmuls: list[int]) -> int:
     if _outermost(a.span) is not _outermost(b.span):
         return len(matmuls) + _IDLE_MATMULS
     if a.span.outer:
         return 0
-    return bisect.bisect_left(matmuls, b.position) - bisect.bisect_right(matmuls, a.position)
+    first, last = bisect.bisect_right(matmuls, a.position), bisect.bisect_left(matmuls, b.position)
+    nearest = graph.matmuls[first : min(last, first + _IDLE_MATMULS)]
+    return last - first + _IDLE_MATMULS * any(node.span.outer for node in nearest)
 
 
 def _outermost(span: Span) -> Span:

@@ -69,6 +69,7 @@ def solve_llama(on, rows, preset="llama3-8b", **options):
     [
         ("llama3-8b", mesh(data=8, model=8), 16, None),
         ("llama3-8b", mesh(data=4, model=2), 8, "full"),
+        ("llama3-8b", mesh(data=32, model=2), 64, "matmuls"),
         ("llama3-70b", mesh(data=64, model=4), 128, "attention"),
     ],
 )
@@ -82,6 +83,23 @@ def test_llama_gets_the_experts_table_with_its_embedding_split(preset, on, rows,
     assert all(pins(plan)[key] == dims_of(table[key]) for key in table if key.startswith("@"))
     assert not [key for key in pins(plan) if key.startswith("layers/")]  # The names suffice.
     assert plan.prediction.without_rule == ()
+
+
+def test_a_saved_partial_sum_counts_as_the_shard_that_it_is_summed_to():
+    def held(layers):
+        def create():
+            return jshard.models.create("llama3-8b", layers=layers)
+
+        arguments = create, {"tokens": shape(2, 8192, dtype=jnp.int32)}, mesh(data=2, model=2)
+        options = {"rules": jshard.models.rules("llama3-8b"), "compute_dtype": "bfloat16"}
+        plan = jshard.solve(jshard.models.loss, *arguments, remat="matmuls", **options)
+        memory = dict(plan.prediction.memory)
+        return memory["activations"], memory["compute_weights"]
+
+    (few, gathered), (more, _) = held(2), held(3)
+    widths = 3 * 4096 + 2 * 1024 + 2 * 14336  # the stream, q and o; k and v; gate and up
+    assert more - few == pytest.approx(8192 * widths * 2 / 2, rel=0.01)
+    assert gathered == pytest.approx(4096 * 128256 * 2 / 2, rel=0.01)  # the head alone
 
 
 def test_with_more_devices_than_kv_heads_attention_is_still_split_by_heads():
