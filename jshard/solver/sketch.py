@@ -35,9 +35,7 @@ class Sketch:
     fusion: Fusion
     usage: list[Usage]
     is_interleaved: bool
-    batch_copies: list[
-        float
-    ]  # what each array of the batch takes, over one microbatch's part of it
+    batch_copies: list[float]  # each array's bytes, over those of one microbatch's part
 
 
 def make_sketch(
