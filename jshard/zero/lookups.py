@@ -1,5 +1,7 @@
 """Keep XLA from holding an embedding table, or its gradient, all through a step."""
 
+import collections
+
 from jshard.specs import axes_in
 from jshard.zero.program import Op, Program, Value, barrier
 from jshard.zero.tracing import inner_programs
@@ -28,14 +30,17 @@ def delay_zeros(program: Program) -> None:
     They depend on nothing, so XLA would fill them early, or share them with a loop's first total.
     """
     fills: dict[Value, Op] = {}
-    added: dict[int, list[Op]] = {}
+    casts: dict[Value, tuple[int, Value]] = {}
+    added: dict[int, list[Op]] = collections.defaultdict(list)
     for position, op in enumerate(program.ops):
         if op.name == "broadcast_in_dim" and op.inputs[0] in program.constants:
             fills[op.outputs[0]] = op
+        elif op.name == "convert_element_type":
+            casts[op.outputs[0]] = position, op.inputs[0]
         elif op.name == "scatter-add" and (fill := fills.get(op.inputs[0])):
-            zero, op.inputs[0], updates = Value(), Value(op.inputs[0].shape), op.inputs[2]
-            added[position] = [
-                barrier([fill.inputs[0], updates], [zero, updates]),
-                Op(fill.name, [zero], op.inputs[:1], fill.run),
-            ]
+            # What a barrier holds is stored, so it goes ahead of a cast to float32.
+            at, held = casts.get(op.inputs[2], (position, op.inputs[2]))
+            zero, op.inputs[0] = Value(), Value(op.inputs[0].shape)
+            added[at].append(barrier([fill.inputs[0], held], [zero, held]))
+            added[position].append(Op(fill.name, [zero], op.inputs[:1], fill.run))
     program.insert(added)
