@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from jshard import ops
-from jshard.scope import current_scope
-from jshard.specs import spec_of
+from jshard.nn.self_attention import causal_attention, head_axes, split_heads
+from jshard.sharding.scope import current_scope
+from jshard.sharding.specs import spec_of
 
 
 class LayerCache(nnx.Module):
@@ -41,11 +41,11 @@ class LayerCache(nnx.Module):
         window: int | None = None,
     ) -> jax.Array:
         """Attention for a whole prompt if the cache is empty, or else for one token a row."""
-        q, k, v = ops.split_heads(q, k, v)
+        q, k, v = split_heads(q, k, v)
         if self.k.size == 0:
             for variable, x in ((self.k, k), (self.v, v)):
                 variable.set_raw_value(_as_heads(x.swapaxes(1, 2)))
-            return ops.causal_attention(q, k, v, window=window)
+            return causal_attention(q, k, v, window=window)
         for variable, x in ((self.k, k), (self.v, v)):
             written = jax.vmap(_write)(variable[...], x[:, 0], positions[:, 0])
             variable.set_raw_value(_as_heads(written))
@@ -57,7 +57,7 @@ class LayerCache(nnx.Module):
 def cache_sharding(shape: tuple[int, ...]) -> NamedSharding:
     scope, (batch, heads, _, head_dim) = current_scope(), shape
     assert scope, "Generation always runs under a plan."
-    return scope.axes.sharding(spec_of(ops.head_axes(scope, (batch, 1, heads, head_dim))))
+    return scope.axes.sharding(spec_of(head_axes(scope, (batch, 1, heads, head_dim))))
 
 
 def _as_heads(x: jax.Array) -> jax.Array:

@@ -10,10 +10,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
-from jshard import ops
-from jshard.cross_entropy import cross_entropy
-from jshard.errors import require_count
-from jshard.head import head_loss
 from jshard.models.cache import LayerCache
 from jshard.models.projections import (
     Dense,
@@ -24,6 +20,10 @@ from jshard.models.projections import (
     weight_of,
     widen,
 )
+from jshard.nn.head import head_loss
+from jshard.nn.logits import cross_entropy
+from jshard.nn.self_attention import causal_attention
+from jshard.utils.errors import require_count
 
 Attend = Callable[..., jax.Array]  # attend(q, k, v, window=None)
 
@@ -132,7 +132,7 @@ class Decoder(nnx.Module):
 
         def whole(layer: Any, rows: Any) -> Any:
             x, documents = rows
-            attend = functools.partial(ops.causal_attention, documents=documents)
+            attend = functools.partial(causal_attention, documents=documents)
             return block(layer, x, attend), documents
 
         rows, is_apart = (x, reading.documents), len(jax.tree.leaves(x)) == 1

@@ -12,13 +12,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
-from jshard.errors import nearest, require_count
 from jshard.models.decoder import Decoder
 from jshard.models.projections import Adapter, Dense
-from jshard.patterns import fold, matches
-from jshard.planner import float_dtype
-from jshard.specs import dims_of, spec_of
-from jshard.trees import Leaf, describe_leaves, is_variable
+from jshard.sharding.planner import float_dtype
+from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.errors import nearest, require_count
+from jshard.utils.patterns import fold, matches
+from jshard.utils.trees import Leaf, describe_leaves, is_variable
 
 LAYERS, DEFAULT_RANK = "layers/**/kernel", 16
 

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
-from jshard import manual, ops
-from jshard.activations import constrain_gradient
-from jshard.manual.switch import is_sequence_parallel, manual_group
+from jshard import manual
+from jshard.nn.activations import constrain_gradient
+from jshard.nn.embedding import embed
+from jshard.nn.manual_mode import is_sequence_parallel, manual_group
+from jshard.nn.self_attention import repeat_to_divide
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
@@ -86,7 +88,7 @@ def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
         return [layer(x) for layer in layers]
 
     # With fewer KV heads than devices, each device computes those that its queries read.
-    enough = functools.partial(ops.repeat_to_divide, shards=group.size)
+    enough = functools.partial(repeat_to_divide, shards=group.size)
     kernels = [enough(layer.kernel[...], 1) for layer in layers]
     biases = [None if layer.bias is None else enough(layer.bias[...], 0) for layer in layers]
     ys = manual.column_parallel(x, kernels, sequence_parallel=is_sequence_parallel(group, x.shape))
@@ -113,7 +115,7 @@ def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
     if group := manual_group(len(table)):
         is_split = is_sequence_parallel(group, (*tokens.shape, table.shape[1]))
         return manual.vocab_parallel_embed(table, tokens, sequence_parallel=is_split)
-    return jshard.constrain(jshard.constrain(ops.embed(table, tokens), "hidden"), "residual")
+    return jshard.constrain(jshard.constrain(embed(table, tokens), "hidden"), "residual")
 
 
 def project_to_logits(x: jax.Array, head: jax.Array) -> jax.Array:

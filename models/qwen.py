@@ -3,10 +3,10 @@
 from typing import Any
 
 from jshard import ShardingError
-from jshard.errors import require_count
 from jshard.models.decoder import MAX_LAYERS
 from jshard.models.family import Settings
 from jshard.models.llama import LlamaConfig, llama_like
+from jshard.utils.errors import require_count
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {

@@ -13,8 +13,8 @@ from jshard import ShardingError
 from jshard.models.families import rules_by
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import config_of, find_policy
-from jshard.selection import select
-from jshard.trees import Leaf, PyTree, describe_leaves, share_variables
+from jshard.utils.selection import select
+from jshard.utils.trees import Leaf, PyTree, describe_leaves, share_variables
 
 
 class Sharded(NamedTuple):

@@ -14,12 +14,12 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.blueprint import read_blueprint
-from jshard.hardware import USABLE_MEMORY, Hardware, find_hardware, hardware_of
-from jshard.mesh import ROLES, Axes, describe_sizes
-from jshard.rules import Table
+from jshard.hardware.profiles import USABLE_MEMORY, Hardware, find_hardware, hardware_of
 from jshard.scripts.flags import JobFlags, is_given
 from jshard.scripts.optimizers import make_optimizer
+from jshard.sharding.abstract_params import abstract_params
+from jshard.sharding.mesh import ROLES, Axes, describe_sizes
+from jshard.sharding.rules import Table
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
 from jshard.solver.search import Space, mesh_shapes, search
@@ -124,15 +124,15 @@ def choose(
     quick = request
     patterns = [*request.overrides, *(flags.no_zero or ())]
     if not flags.scan and not any(re.search(r"/\d", pattern) for pattern in patterns):
-        scanned = read_blueprint(functools.partial(create, scan=True))
-        quick = dataclasses.replace(request, blueprint=scanned, unroll=True)
+        scanned = abstract_params(functools.partial(create, scan=True))
+        quick = dataclasses.replace(request, abstract=scanned, unroll=True)
     ranked = search(quick, space, flags.time_limit)
 
     solved = []
     for found in [a for a in ranked if a.optimum.fits][:_TRIES] or ranked[:1]:
         shaped = reshaped(mesh, dict(found.request.mesh.shape))
         exact = dataclasses.replace(
-            found.request, blueprint=request.blueprint, mesh=shaped, unroll=False
+            found.request, abstract=request.abstract, mesh=shaped, unroll=False
         )
         solved.append(exact.answer(lambda: time.monotonic() + flags.time_limit))
         if solved[-1].optimum.fits:

@@ -7,8 +7,9 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from typer import Option
 
-from jshard import ShardingError, disk
-from jshard.scripts.progress import log
+from jshard import ShardingError
+from jshard.utils import disk
+from jshard.utils.log import log
 
 CompileCache = Annotated[
     str | None,

@@ -9,9 +9,10 @@ from jax.sharding import AbstractMesh, Mesh
 
 import jshard
 from jshard import ShardingError
-from jshard.hardware import USABLE_MEMORY, Hardware, find_hardware
-from jshard.mesh import ROLES, by_host, describe_sizes, mesh_sizes
+from jshard.hardware.profiles import USABLE_MEMORY, Hardware, find_hardware
+from jshard.hardware.topology import by_host
 from jshard.scripts.flags import ClusterFlags, JobFlags
+from jshard.sharding.mesh import ROLES, describe_sizes, mesh_sizes
 
 DEFAULT_DEVICES = 8
 
@@ -63,13 +64,13 @@ def _shorten_plugin_error(record: logging.LogRecord) -> bool:
     return jax.config.values["jax_platforms"] != "cpu"  # Then no GPU was wanted.
 
 
-def absent_hardware(cluster: ClusterFlags) -> Hardware | None:
+def target_hardware(cluster: ClusterFlags) -> Hardware | None:
     if cluster.hardware is None and cluster.devices is None:
         return None
     return find_hardware(cluster.hardware or "h100")
 
 
-def absent_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
+def target_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
     """The shape of the cluster's mesh. Nothing but the CPU is touched."""
     if flags.cpu_devices:
         raise ShardingError("Give --cpu-devices, or --hardware and --devices, but not both.")
@@ -87,6 +88,6 @@ def absent_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
 
 
 def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) -> Mesh:
-    shape = absent_mesh(flags, cluster)
+    shape = target_mesh(flags, cluster)
     _quieten_cuda_plugin()
     return jshard.make_mesh(**shape.shape, devices=jshard.absent_devices(hardware, shape.size))

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from typer import Argument, Option
 
 import jshard.models
-from jshard import ShardingError, processes
+from jshard import ShardingError
 from jshard.models.hub.exporting import require_empty
 from jshard.models.hub.stored import narrowest_dtype
 from jshard.scripts.flags import AsJson, Dtype
-from jshard.scripts.places import place_or_launch
-from jshard.scripts.progress import log
+from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.saved_model import ModelFlags, SavedModel, find_model
 from jshard.scripts.training.flags import HostFlags
 from jshard.scripts.training.hosts import joined
-from jshard.text import format_bytes, printable
+from jshard.utils import processes
+from jshard.utils.log import log
+from jshard.utils.text import format_bytes, printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ def export_command(
     if output.out is None:
         raise ShardingError("There is nowhere to write. Name a new folder with --out.")
     require_empty(output.out.expanduser())
-    with joined(place_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+    with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
         flags = dataclasses.replace(flags, model=run or flags.model)
         folder = _export(find_model(flags, axis="data", zero=output.zero), output.out, output.dtype)
     if not processes.is_first():

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from jshard.hardware import HARDWARE
-from jshard.layers import REMAT_POLICIES
+from jshard.hardware.profiles import HARDWARE
 from jshard.models import PRESETS
+from jshard.sharding.remat import REMAT_POLICIES
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 TpPath = Annotated[

@@ -12,18 +12,19 @@ from typer import Option
 
 import jshard
 import jshard.models
-from jshard import ShardingError, processes
-from jshard.mesh import describe_sizes
+from jshard import ShardingError
+from jshard.data.codec import Codec, load_codec
 from jshard.models.generation.generate import DEFAULT_MAX_TOKENS, read_prompts
 from jshard.models.generation.sampling import make_sampling
-from jshard.models.tokenizer import Codec, load_codec
 from jshard.scripts.compile_cache import CompileCache, use_compile_cache
 from jshard.scripts.flags import AsJson, Dtype, TpPath
-from jshard.scripts.places import place_or_launch
-from jshard.scripts.progress import log
+from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.saved_model import ModelFlags, find_model
 from jshard.scripts.training.flags import HostFlags
 from jshard.scripts.training.hosts import joined
+from jshard.sharding.mesh import describe_sizes
+from jshard.utils import processes
+from jshard.utils.log import log
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -56,7 +57,7 @@ def generate_command(
     """Continue a text, on one device or on many."""
     if not text.prompts:
         raise ShardingError("There is no prompt. Give one with --prompt TEXT.")
-    with joined(place_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+    with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
         _generate(flags, text, text.prompts, as_json)
 
 

@@ -9,14 +9,14 @@ import typer
 from typer import Option
 
 import jshard
-from jshard import disk
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
-from jshard.scripts.devices import absent_hardware, attached_mesh, compilable_mesh
+from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.scripts.optimizers import make_optimizer
-from jshard.scripts.progress import log
 from jshard.scripts.tp_paths import format_comparison, inspect_inference
+from jshard.utils import disk
+from jshard.utils.log import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ def inspect_command(
 ) -> None:
     """Compile the train step without running it: will it fit, what travels and what waits."""
     check_writable(output.hlo, output.trace)
-    flags, hardware = with_saved_layout(flags), absent_hardware(cluster)
+    flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
     job = make_job(flags, mesh, hardware=hardware)
     log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")

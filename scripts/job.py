@@ -15,18 +15,18 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.batch import check_rows
-from jshard.errors import nearest
-from jshard.hardware import Hardware
-from jshard.mesh import Axes, mesh_sizes
+from jshard.hardware.profiles import Hardware
 from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
 from jshard.models.lora import DEFAULT_RANK, LAYERS
-from jshard.rules_file import read_rules_file
 from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags, is_given
-from jshard.specs import parse_spec
+from jshard.sharding.mesh import Axes, mesh_sizes
+from jshard.sharding.rules_file import read_rules_file
+from jshard.sharding.specs import parse_spec
+from jshard.training.batch import check_batch
+from jshard.utils.errors import nearest
 
 # With no --seq and --batch: the longest sequence, and how many tokens each data shard gets.
 _GPU_DEFAULTS, _CPU_DEFAULTS = (4096, 8192), (128, 128)
@@ -102,7 +102,7 @@ def make_job(
     batch = flags.batch or max(1, tokens // seq) * axes.batch_shards * flags.microbatches
     shapes = {"tokens": jax.ShapeDtypeStruct((batch, seq), jnp.int32)}
     if is_given(flags.mesh) or not flags.auto:
-        check_rows(shapes, axes, flags.microbatches)
+        check_batch(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
     dtype = flags.dtype or ("bfloat16" if on_gpu else "float32")
@@ -126,7 +126,7 @@ def make_job(
     is_whole = layout is not None
     table = {} if is_whole else jshard.models.rules(jax.eval_shape(create) if lora else config)
     plan = jshard.make_plan(create, mesh, table, _overrides(flags, saved), **settings)
-    check_rows(shapes, plan.axes, plan.microbatches)
+    check_batch(shapes, plan.axes, plan.microbatches)
     return Job(flags, config, create, plan, batch, seq, hardware)
 
 

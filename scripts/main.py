@@ -14,7 +14,7 @@ from jshard.scripts.inspect import inspect_command
 from jshard.scripts.measure import measure_command
 from jshard.scripts.plan import plan_command
 from jshard.scripts.train import train_command
-from jshard.text import printable
+from jshard.utils.text import printable
 
 app = typer.Typer(
     help="Shard Llama and GPT models over a mesh of GPUs.",

@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import optax
 
-from jshard.trees import PyTree, leaves_with_paths
+from jshard.utils.trees import PyTree, leaves_with_paths
 
 Optimizer = Literal["adamw", "adafactor", "lion", "sgd"]
 Schedule = Literal["cosine", "linear", "wsd", "constant"]

@@ -10,12 +10,12 @@ import optax
 
 import jshard
 import jshard.models
-from jshard.scope import following
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.inspect import inspect_job
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.optimizers import make_optimizer
+from jshard.sharding.scope import following
 
 _TENSOR_PARALLEL: dict[str, Any] = {"mesh": "data=8,model=8", "batch": 16, "seq": 8192}
 OTHER_LAYOUTS = [

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from jshard.hardware import USABLE_MEMORY
-from jshard.rules_file import format_rules
+from jshard.hardware.profiles import USABLE_MEMORY
 from jshard.scripts.auto import parse_bytes
-from jshard.scripts.devices import absent_hardware, absent_mesh, attached_mesh, compilable_mesh
+from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware, target_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.inspect import check_writable, inspect_job, save
 from jshard.scripts.job import Job, make_job, with_saved_layout
-from jshard.scripts.progress import log
-from jshard.text import format_bytes, format_table
+from jshard.sharding.rules_file import format_rules
+from jshard.utils.log import log
+from jshard.utils.text import format_bytes, format_table
 
 _SHOWN_LAYOUTS = 8
 
@@ -37,11 +37,11 @@ def plan_command(
 ) -> None:
     """Show where each parameter would be stored and used, from shapes alone."""
     check_writable(output.save)
-    flags, hardware = with_saved_layout(flags), absent_hardware(cluster)
+    flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     if hardware and output.confirm:
         mesh: Any = compilable_mesh(flags, cluster, hardware)
     else:
-        mesh = absent_mesh(flags, cluster) if hardware else attached_mesh(flags)
+        mesh = target_mesh(flags, cluster) if hardware else attached_mesh(flags)
     job = make_job(flags, mesh, hardware=hardware)
     if output.save:
         save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))

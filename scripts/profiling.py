@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jshard import disk
-from jshard.scripts.progress import log
+from jshard.utils import disk
+from jshard.utils.log import log
 
 _WARM_UP_STEPS, _TRACED_STEPS = 5, 3
 

@@ -3,31 +3,16 @@
 import contextlib
 import datetime
 import math
-import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jshard.hardware import hardware_of
+from jshard.hardware.profiles import hardware_of
 from jshard.scripts.job import Job
-from jshard.text import printable
+from jshard.utils.log import log
 
 _LINES_IN_A_RUN = 20
 _LONGEST_SILENCE_SECONDS = 10
-_silenced = threading.Event()
-
-
-def log(message: str) -> None:
-    # A closed pipe or a full disk behind stderr must not cost the run its last checkpoint.
-    if not _silenced.is_set():
-        with contextlib.suppress(OSError):
-            print(printable(message), file=sys.stderr, flush=True)
-
-
-def silence() -> None:
-    """For every process but the first."""
-    _silenced.set()
 
 
 class Progress:

@@ -14,14 +14,14 @@ from typer import Option
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.batch import cast_floats
 from jshard.models.decoder import Decoder
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import Job, make_job
-from jshard.scripts.progress import log
 from jshard.scripts.training import record
-from jshard.text import format_bytes
+from jshard.training.batch import cast_floats
+from jshard.utils.log import log
+from jshard.utils.text import format_bytes
 
 _TOKEN_FILES = (".npy", ".bin")
 

@@ -1,29 +1,18 @@
-"""A text that fits in memory, as tokens and batches. `jshard.scripts.data` is for any size."""
+"""A text that fits in memory, as tokens and batches. `jshard.data` is for any size."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import TextIO
 
 import numpy as np
 
 from jshard import ShardingError
-from jshard.disk import explained
-from jshard.models.tokenizer import Encoder
-from jshard.scripts.data.batches import Sequences, training_batches
-from jshard.scripts.data.files import open_text, read_pieces
+from jshard.data.batches import Sequences, training_batches
+from jshard.data.codec import Encoder
+from jshard.data.default_text import DEFAULT_NAME, default_text
+from jshard.data.files import open_text, read_pieces
+from jshard.utils.disk import explained
 
 MAX_FILE_BYTES = 2**32
-DEFAULT_NAME = "Python's help topics"
-
-
-def encode_bytes(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode(), np.uint8)
-
-
-def default_text() -> TextIO:
-    return io.StringIO("\n".join(topics.values()))
 
 
 def read_tokens(path: Path | None, encode: Encoder) -> np.ndarray:

@@ -13,9 +13,9 @@ from jshard.inspection.collectives import KINDS
 from jshard.models.cache import cache_sharding
 from jshard.models.generation.programs import programs_for, weights_for_generation
 from jshard.models.generation.sampling import Sampling
-from jshard.scope import following
 from jshard.scripts.job import Job
-from jshard.text import format_bytes, format_table
+from jshard.sharding.scope import following
+from jshard.utils.text import format_bytes, format_table
 
 
 def inspect_inference(job: Job, step: str, tp: str) -> jshard.Report:
@@ -35,11 +35,11 @@ def inspect_inference(job: Job, step: str, tp: str) -> jshard.Report:
         return inspect(programs.prefill, *arguments)
 
     first = jax.ShapeDtypeStruct((job.batch, 1), jnp.int32)
-    caches, place = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
+    caches, cursor = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
     with following(plan):
         caches = jax.tree.map(lambda x: x.update(sharding=cache_sharding(x.shape)), caches)
-    place = jax.tree.map(lambda x: x.update(sharding=everywhere), place)
-    return inspect(programs.decode, model, caches, place, Sampling())
+    cursor = jax.tree.map(lambda x: x.update(sharding=everywhere), cursor)
+    return inspect(programs.decode, model, caches, cursor, Sampling())
 
 
 def format_comparison(reports: Mapping[str, jshard.Report]) -> str:

@@ -11,15 +11,13 @@ import jax
 import optax
 import typer
 
-from jshard import ShardingError, processes
-from jshard.mesh import describe_sizes
+from jshard import ShardingError
 from jshard.scripts.compile_cache import use_compile_cache
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import AsJson, JobFlags
 from jshard.scripts.job import Job, make_job
+from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
-from jshard.scripts.places import place_or_launch
-from jshard.scripts.progress import log
 from jshard.scripts.training import feed, memory, record
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table
 from jshard.scripts.training.flags import HostFlags, TrainFlags
@@ -27,6 +25,9 @@ from jshard.scripts.training.folder import Position, RunFolder
 from jshard.scripts.training.hosts import joined, require_agreement
 from jshard.scripts.training.loop import Loop
 from jshard.scripts.training.plot import plot_loss
+from jshard.sharding.mesh import describe_sizes
+from jshard.utils import processes
+from jshard.utils.log import log
 
 # What a shell leaves after --data when it expands a glob.
 MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="MORE-DATA")]
@@ -44,8 +45,8 @@ def train_command(
     if more_data and (not run.data or run.validation_data):
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
-    place = place_or_launch(hosts, simulated=bool(flags.cpu_devices))
-    with joined(place, hosts.peer_timeout):
+    rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
+    with joined(rank, hosts.peer_timeout):
         summary = train(_job(flags, run), run)
     if processes.is_first():
         print(json.dumps(summary) if as_json else _in_words(summary, run))

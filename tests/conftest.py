@@ -1,10 +1,10 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
 
-# Tiny models spend their time compiling. There is no persistent cache, as several tests read
-# what the compiler prints.
+# Tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
 )
@@ -12,6 +12,10 @@ if jax.__version_info__ < (0, 11):  # The older emitters, gone since, compile in
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update(
+    "jax_compilation_cache_dir", str((Path(__file__).parents[1] / ".cache").resolve())
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import jshard
-from jshard.trees import leaves_with_paths
+from jshard.utils.trees import leaves_with_paths
 
 ROOT = Path(__file__).parents[1]
 COMPILATIONS = collections.Counter()

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jshard.errors import ShardingError
-from jshard.specs import dims_of, spec_of
-from jshard.state import TrainState
-from jshard.trees import leaves_with_paths
+from jshard.sharding.specs import dims_of, spec_of
+from jshard.training.state import TrainState
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import leaves_with_paths
 
 Shape = tuple[int, ...]
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard import processes
+from jshard.utils import processes
 
 Terms = Callable[[jax.Array], jax.Array]
 

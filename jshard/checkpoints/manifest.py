@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from jshard.disk import explained, replacing
-from jshard.errors import ShardingError
+from jshard.utils.disk import explained, replacing
+from jshard.utils.errors import ShardingError
 
 VERSION = 1
 _FILE = "jshard.json"

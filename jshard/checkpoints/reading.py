@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jshard import processes
 from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_manifest, step_path
 from jshard.checkpoints.sources import find_sources
-from jshard.errors import ShardingError, ShardingWarning
-from jshard.state import TrainState
+from jshard.training.state import TrainState
+from jshard.utils import processes
+from jshard.utils.errors import ShardingError, ShardingWarning
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.checkpoints.arrays import Slot
-from jshard.errors import ShardingError
-from jshard.specs import one_layer
+from jshard.sharding.specs import one_layer
+from jshard.utils.errors import ShardingError
 
 Stored = Mapping[str, Mapping[str, Any]]
 # Adafactor keeps this shape in place of what it does not need, for a stack as for one layer.

@@ -9,14 +9,14 @@ from typing import IO, Any, Self
 
 import jax
 
-from jshard import disk, processes
 from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.manifest import Manifest, list_steps, step_path, write_manifest
 from jshard.checkpoints.reading import Restored, restore_newest
-from jshard.errors import ShardingError, require_count
-from jshard.state import TrainState
+from jshard.training.state import TrainState
+from jshard.utils import disk, processes
+from jshard.utils.errors import ShardingError, require_count
 
 # A process that was killed a moment ago may not have let go yet.
 _LOCK_SECONDS = 3

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jshard.hardware import Hardware
+from jshard.hardware.profiles import Hardware
 from jshard.inspection.groups import device_groups
 from jshard.inspection.hlo import Array, Instruction
 

@@ -12,10 +12,10 @@ from jshard.inspection.hlo import Array, Instruction
 from jshard.inspection.memory import Input
 from jshard.inspection.origins import origin
 from jshard.inspection.replay import Replay
-from jshard.patterns import fold
-from jshard.planner import LARGE_BYTES
-from jshard.specs import axes_in
-from jshard.text import format_bytes
+from jshard.sharding.planner import LARGE_BYTES
+from jshard.sharding.specs import axes_in
+from jshard.utils.patterns import fold
+from jshard.utils.text import format_bytes
 
 
 @dataclasses.dataclass(frozen=True)

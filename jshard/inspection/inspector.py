@@ -9,9 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jshard.absent import STAND_IN_SCOPE
-from jshard.errors import ShardingError
-from jshard.hardware import HARDWARE, Hardware, find_hardware, hardware_of
+from jshard.hardware.compile_only import STAND_IN_SCOPE
+from jshard.hardware.profiles import HARDWARE, Hardware, find_hardware, hardware_of
 from jshard.inspection.compiling import compile_with_log
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory
 from jshard.inspection.hlo import Instruction, Module
@@ -19,9 +18,10 @@ from jshard.inspection.memory import Input, memory_by_kind, read_inputs
 from jshard.inspection.origins import origin
 from jshard.inspection.replay import Replay
 from jshard.inspection.report import Collective, Report, Span
-from jshard.plan import Plan
-from jshard.trees import PyTree
-from jshard.zero.weights import weights_of
+from jshard.passes.weights import weights_of
+from jshard.sharding.plan import Plan
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
 
 # JAX allocates no more of a GPU than this unless XLA_PYTHON_CLIENT_MEM_FRACTION says so.
 _DEFAULT_MEMORY_SHARE = 0.75

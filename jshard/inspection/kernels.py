@@ -4,8 +4,8 @@ import dataclasses
 import math
 import re
 
-from jshard.absent import STAND_IN_SCOPE, STAND_IN_TARGET
-from jshard.hardware import Hardware
+from jshard.hardware.compile_only import STAND_IN_SCOPE, STAND_IN_TARGET
+from jshard.hardware.profiles import Hardware
 from jshard.inspection.hlo import Array, Instruction, Module
 
 # These launch nothing.

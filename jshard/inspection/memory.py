@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jshard.trees import PyTree, leaves_with_paths
+from jshard.utils.trees import PyTree, leaves_with_paths
 
 
 @dataclasses.dataclass(frozen=True)

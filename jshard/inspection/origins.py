@@ -7,7 +7,7 @@ import flax
 import jax
 
 from jshard.inspection.hlo import Instruction, Module
-from jshard.patterns import fold
+from jshard.utils.patterns import fold
 
 _LIBRARY = Path(__file__).parents[1]
 _FRAMEWORKS = [Path(package.__path__[0]) for package in (jax, flax)]

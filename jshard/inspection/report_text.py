@@ -8,8 +8,8 @@ import numpy as np
 
 from jshard.inspection.collectives import KINDS
 from jshard.inspection.report import Report, Span
-from jshard.mesh import describe_sizes
-from jshard.text import format_bytes, format_table, printable
+from jshard.sharding.mesh import describe_sizes
+from jshard.utils.text import format_bytes, format_table, printable
 
 _COLUMNS = 80
 _BARS = " ▁▂▃▄▅▆▇█"

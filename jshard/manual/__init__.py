@@ -6,7 +6,7 @@ from jshard.manual.operations import (
     vocab_parallel_cross_entropy,
     vocab_parallel_embed,
 )
-from jshard.manual.switch import by_hand
+from jshard.nn.manual_mode import by_hand
 
 __all__ = [
     "by_hand",

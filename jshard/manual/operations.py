@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from jshard.cross_entropy import cross_entropy
-from jshard.errors import ShardingError
-from jshard.layers import MATMUL_NAME
-from jshard.manual.group import Group
-from jshard.mesh import Axes
-from jshard.ops import embed
-from jshard.scope import current_scope
+from jshard.nn.embedding import embed
+from jshard.nn.logits import cross_entropy
+from jshard.nn.model_group import Group
+from jshard.sharding.mesh import Axes
+from jshard.sharding.remat import MATMUL_NAME
+from jshard.sharding.scope import current_scope
+from jshard.utils.errors import ShardingError
 
 
 def column_parallel(
@@ -62,7 +62,7 @@ def row_parallel(
     if group is None:
         return jnp.tensordot(x, kernel, kernel.ndim - 1)
     kernel, x = group.parts("a kernel", kernel, 0), group.parts("the input", x, lead)
-    addends = _local_matmul(group, group.pin(x, lead), kernel, lead, kernel_device=0)
+    addends = _local_matmul(group, group.constrain(x, lead), kernel, lead, kernel_device=0)
     return checkpoint_name(group.add_up(addends, sequence_parallel=sequence_parallel), MATMUL_NAME)
 
 
@@ -82,7 +82,9 @@ def vocab_parallel_embed(
     if group is None:
         return jnp.where(is_unknown, jnp.nan, embed(table, tokens))
     parts = group.parts("the table", table, 0)
-    places = group.pin(tokens[..., None] - parts.shape[1] * jnp.arange(group.size), tokens.ndim)
+    places = group.constrain(
+        tokens[..., None] - parts.shape[1] * jnp.arange(group.size), tokens.ndim
+    )
     found = jax.vmap(embed, (0, -1), -2)(parts, places)
     is_held = ((places >= 0) & (places < parts.shape[1]))[..., None]
     addends = jnp.where(is_unknown[..., None], jnp.nan, jnp.where(is_held, found, 0))
@@ -137,4 +139,4 @@ def _local_matmul(
     dtype = jnp.result_type(x, kernel)
     numbers = (list(inputs), kernel_inputs), ([lead], [kernel_device])
     y = jax.lax.dot_general(x.astype(dtype), kernel.astype(dtype), numbers)
-    return group.pin(jnp.moveaxis(y, 0, lead), lead)
+    return group.constrain(jnp.moveaxis(y, 0, lead), lead)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from jshard.patterns import matches
 from jshard.solver.graph import Node, Tensor
 from jshard.solver.links import Choice
 from jshard.solver.problem import Problem
+from jshard.utils.patterns import matches
 
 
 def find_conflicts(problem: Problem, choice: Choice) -> Iterator[str]:

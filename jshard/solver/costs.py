@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jshard.plan import Plan
+from jshard.passes.weights import Weight
+from jshard.sharding.plan import Plan
 from jshard.solver.fusion import size_of
 from jshard.solver.graph import Node, Tensor
 from jshard.solver.layouts import Cluster, Layout, Move
 from jshard.solver.options import Option
 from jshard.solver.usage import Usage
-from jshard.zero.weights import Weight
 
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
 CONTENTION = 0.02

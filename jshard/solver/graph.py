@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jshard.solver.factors import Factors, Shape, lettered, whole
-from jshard.solver.primitives import factors_of
-from jshard.zero.program import Loop, Op, Program, Value
-from jshard.zero.tracing import inner_programs
+from jshard.ir.factors import Factors, Shape, lettered, whole
+from jshard.ir.primitives import factors_of
+from jshard.ir.program import Loop, Op, Program, Value
+from jshard.ir.tracing import inner_programs
 
 _ALIASES = frozenset(
     "alias barrier copy device_put layout_constraint name optimization_barrier reduce_precision "  # noqa: SIM905

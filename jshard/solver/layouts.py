@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from jshard.hardware import Hardware
-from jshard.mesh import Axes
-from jshard.specs import Dims, dims_of, format_spec, spec_of
+from jshard.hardware.profiles import Hardware
+from jshard.sharding.mesh import Axes
+from jshard.sharding.specs import Dims, dims_of, format_spec, spec_of
 
 Names = tuple[str, ...]
 

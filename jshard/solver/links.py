@@ -9,7 +9,7 @@ from jshard.solver.costs import Hold, Place
 from jshard.solver.graph import Node, Tensor
 from jshard.solver.layouts import Layout
 from jshard.solver.options import Option
-from jshard.solver.sketch import Sketch
+from jshard.solver.traced_graph import TracedGraph
 
 Choice = Sequence[int]  # an option for each class
 Options = Sequence[Sequence[Option]]
@@ -38,7 +38,7 @@ class Link:
         return [(source, target) for target in targets if target != source]
 
 
-def find_names(sketch: Sketch, options: Options) -> dict[str, list[Node]]:
+def find_names(sketch: TracedGraph, options: Options) -> dict[str, list[Node]]:
     """A node of each class that a name pins, for the names that one spec can serve."""
     # Attention's keys and values may have too few heads to be laid out like its queries.
     queries = (node.inputs[0] for node in sketch.graph.nodes if node.factors.kind == "attention")
@@ -56,7 +56,7 @@ def find_names(sketch: Sketch, options: Options) -> dict[str, list[Node]]:
     }
 
 
-def find_links(sketch: Sketch, options: Options, names: dict[str, list[Node]]) -> list[Link]:
+def find_links(sketch: TracedGraph, options: Options, names: dict[str, list[Node]]) -> list[Link]:
     graph, classes, fusion = sketch.graph, sketch.folding.classes, sketch.fusion
     read = {(graph.of_op[s.op], s.slot) for s in sketch.sites if not s.is_result}
 

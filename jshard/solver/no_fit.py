@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jshard.errors import ShardingError
-from jshard.row_axes import zero_axes
+from jshard.sharding.row_axes import zero_axes
 from jshard.solver.request import Answer, Request
-from jshard.text import format_bytes
+from jshard.utils.errors import ShardingError
+from jshard.utils.text import format_bytes
 
 
 def no_fit(least: Answer, asked: Request, deadline: Callable[[], float]) -> ShardingError:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jshard.row_axes import free_axes
+from jshard.sharding.row_axes import free_axes
 from jshard.solver.ilp import Allowed, Model, count_variables
 from jshard.solver.links import Choice
 from jshard.solver.problem import Problem

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jshard.plan import Placement
-from jshard.row_axes import free_axes
-from jshard.solver.factors import Letters, Shape
+from jshard.ir.factors import Letters, Shape
+from jshard.sharding.plan import Placement
+from jshard.sharding.row_axes import free_axes
+from jshard.sharding.specs import dims_of, one_layer, spec_of, split_over_data
+from jshard.solver.batch_dims import summed_slots
 from jshard.solver.graph import Node
 from jshard.solver.layouts import Cluster, Layout, Names
-from jshard.solver.rows import summed_slots
-from jshard.specs import dims_of, one_layer, spec_of, split_over_data
 
 REPLICATE, CARRY = -1, -2
 # The last rule of a plan that is yet to be solved. It keeps Flax's annotations out.

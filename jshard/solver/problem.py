@@ -6,17 +6,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
-from jshard.hardware import Hardware
-from jshard.plan import Plan
+from jshard.hardware.profiles import Hardware
+from jshard.passes.weights import weights_of
+from jshard.sharding.plan import Plan
 from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, overlap_terms
 from jshard.solver.graph import Node
-from jshard.solver.holdings import activation_holdings, passages, weight_holdings
 from jshard.solver.layouts import Cluster, Layout
 from jshard.solver.links import Choice, Link, find_links, find_names, takes_gradient
+from jshard.solver.live_ranges import activation_holdings, passages, weight_holdings
 from jshard.solver.options import Option, operation_options, weight_options
-from jshard.solver.sketch import Sketch
 from jshard.solver.timeline import Timeline
-from jshard.zero.weights import weights_of
+from jshard.solver.traced_graph import TracedGraph
 
 Price = Callable[[Option], Iterable[Charge]]
 
@@ -32,7 +32,7 @@ class Work:
 
 
 class Problem:
-    def __init__(self, sketch: Sketch, plan: Plan, hardware: Hardware) -> None:
+    def __init__(self, sketch: TracedGraph, plan: Plan, hardware: Hardware) -> None:
         self.sketch, self.plan = sketch, plan
         self.cluster = Cluster(plan.axes, hardware)
         self.classes = sketch.folding.classes

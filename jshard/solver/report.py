@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Iterator
 
-from jshard.prediction import CollectiveCost, OperationCost, Prediction
+from jshard.sharding.prediction import CollectiveCost, OperationCost, Prediction
 from jshard.solver.costs import Charge
 from jshard.solver.graph import Node
 from jshard.solver.links import Choice

@@ -7,27 +7,27 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jshard.blueprint import Blueprint
-from jshard.errors import ShardingWarning
-from jshard.hardware import Hardware
-from jshard.plan import Plan
-from jshard.planner import make_plan
-from jshard.row_axes import ROWS_KEY
-from jshard.rules import Table
+from jshard.hardware.profiles import Hardware
+from jshard.sharding.abstract_params import AbstractParams
+from jshard.sharding.plan import Plan
+from jshard.sharding.planner import make_plan
+from jshard.sharding.row_axes import BATCH_KEY
+from jshard.sharding.rules import Table
 from jshard.solver.conflicts import find_conflicts
 from jshard.solver.optimum import Optimum, find_optimum
 from jshard.solver.options import LEFT_OPEN, UNDECIDED
 from jshard.solver.problem import Problem
 from jshard.solver.report import predict, reasons
-from jshard.solver.sketch import Sketch, make_sketch
 from jshard.solver.table import table_of
-from jshard.trees import PyTree
+from jshard.solver.traced_graph import TracedGraph, trace_graph
+from jshard.utils.errors import ShardingWarning
+from jshard.utils.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     loss_fn: Callable[..., Any]
-    blueprint: Blueprint
+    abstract: AbstractParams
     batch: PyTree  # shapes
     has_key: bool
     mesh: Mesh | AbstractMesh
@@ -48,10 +48,10 @@ class Request:
         with warnings.catch_warnings():
             if solved is None:
                 warnings.simplefilter("ignore", ShardingWarning)
-            return make_plan(self.blueprint, self.mesh, rules, self.overrides, **self.settings)
+            return make_plan(self.abstract, self.mesh, rules, self.overrides, **self.settings)
 
-    def sketch(self, plan: Plan) -> Sketch:
-        return make_sketch(self.loss_fn, self.batch, plan, self.has_key, unroll=self.unroll)
+    def sketch(self, plan: Plan) -> TracedGraph:
+        return trace_graph(self.loss_fn, self.batch, plan, self.has_key, unroll=self.unroll)
 
     def answer(self, deadline: Callable[[], float]) -> "Answer":
         """`deadline` is asked once the tracing is done."""
@@ -78,7 +78,7 @@ class Answer:
                 zip(plan.placements, problem.plan.placements, strict=True)
             )
         ]
-        own = solved.keys() - request.rules.keys() - {ROWS_KEY}
+        own = solved.keys() - request.rules.keys() - {BATCH_KEY}
         activations = [
             dataclasses.replace(rule, kind="solver")
             if rule.kind == "rule" and rule.pattern in own

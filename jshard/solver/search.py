@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax.sharding import AbstractMesh
 
-from jshard.errors import ShardingError
-from jshard.layers import REMAT_POLICIES
-from jshard.mesh import ROLES
-from jshard.plan import Plan
-from jshard.row_axes import zero_axes
+from jshard.sharding.mesh import ROLES
+from jshard.sharding.plan import Plan
+from jshard.sharding.remat import REMAT_POLICIES
+from jshard.sharding.row_axes import zero_axes
 from jshard.solver.optimum import evaluate, find_optimum
 from jshard.solver.problem import Problem
 from jshard.solver.request import Answer, Request
 from jshard.solver.solve import rank, row_choices
+from jshard.utils.errors import ShardingError
 
 # A way of recomputing is not tried where its compute alone is this much slower than the best step.
 _HOPELESS = 1.05

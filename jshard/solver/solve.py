@@ -15,18 +15,18 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
-from jshard.blueprint import read_blueprint
-from jshard.errors import ShardingError
-from jshard.gradients import NoLayersError
-from jshard.hardware import Hardware, find_hardware
-from jshard.layers import REMAT_POLICIES
-from jshard.plan import Plan
-from jshard.row_axes import ROWS_KEY, free_axes
-from jshard.rules import Table, read_table
+from jshard.hardware.profiles import Hardware, find_hardware
+from jshard.sharding.abstract_params import abstract_params
+from jshard.sharding.plan import Plan
+from jshard.sharding.remat import REMAT_POLICIES
+from jshard.sharding.row_axes import BATCH_KEY, free_axes
+from jshard.sharding.rules import Table, read_table
+from jshard.sharding.specs import axes_in, spec_of
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
-from jshard.specs import axes_in, spec_of
-from jshard.trees import PyTree
+from jshard.training.gradients import NoLayersError
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
 
 # Less of a GPU than is usable, to leave room for the prediction's error.
 PLANNED_MEMORY = 0.85
@@ -93,7 +93,7 @@ def make_request(
         raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
     return Request(
         loss_fn=loss_fn,
-        blueprint=read_blueprint(params),
+        abstract=abstract_params(params),
         batch=jax.tree.map(_shape_of, batch),
         has_key=rng is not None or _needs_key(loss_fn),
         mesh=mesh,
@@ -137,13 +137,13 @@ def row_choices(request: Request) -> Iterator[Request]:
     axes, free = plan.axes, free_axes(plan.axes)
     given = read_table(request.overrides, "override", axes)
     given += read_table(request.rules, "rule", axes)
-    if not free or any(r.pattern == ROWS_KEY or set(axes_in(r.spec)) & set(free) for r in given):
+    if not free or any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):
         return
     rows = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
     # ZeRO would spread a weight over these axes too, where an override has said that it is not.
     is_pinned = any(not rule.is_activation for rule in given)
     if rows and rows[0] % (plan.mesh.size * plan.microbatches) == 0 and not is_pinned:
-        rules = {ROWS_KEY: spec_of([(*axes.batch, *free)]), **request.rules}
+        rules = {BATCH_KEY: spec_of([(*axes.batch, *free)]), **request.rules}
         yield dataclasses.replace(request, rules=rules)
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from jax.sharding import PartitionSpec
 
-from jshard.plan_rules import summarize
-from jshard.row_axes import free_axes
-from jshard.sites import Site
+from jshard.ir.weight_uses import WeightUse
+from jshard.sharding.plan_rules import summarize
+from jshard.sharding.row_axes import free_axes
+from jshard.sharding.specs import spec_of
 from jshard.solver.graph import Node
 from jshard.solver.implied import implied_nodes
 from jshard.solver.layouts import Layout
 from jshard.solver.links import Choice
 from jshard.solver.problem import Problem
-from jshard.specs import spec_of
 
 _ROLES = ("in", "out", "out_grad", "in_grad")
 
@@ -52,7 +52,7 @@ def _only(layouts: set[Layout | None]) -> PartitionSpec | None:
     return None if layout is None or layout.partial else spec_of(layout.dims)
 
 
-def _pin(problem: Problem, choice: Choice, site: Site, node: Node) -> Layout | None:
+def _pin(problem: Problem, choice: Choice, site: WeightUse, node: Node) -> Layout | None:
     option = problem.option(node, choice)
     if not node.has_rule or node.pins:
         return None

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jshard.solver.holdings import KINDS, Holding, Passage
 from jshard.solver.links import Choice
+from jshard.solver.live_ranges import KINDS, Holding, Passage
 from jshard.solver.options import Option
 
 

@@ -10,14 +10,14 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.errors import require_count
+from jshard.data.codec import Codec, load_codec
 from jshard.models.decoder import Config, Decoder
 from jshard.models.families import rules
 from jshard.models.generation.decoding import new_tokens
 from jshard.models.generation.programs import weights_for_generation
 from jshard.models.generation.sampling import NOT_FINITE, make_sampling
 from jshard.models.generation.text_stream import TextStream
-from jshard.models.tokenizer import Codec, load_codec
+from jshard.utils.errors import require_count
 
 DEFAULT_MAX_TOKENS = 64
 # No tokenizer packs more characters than this into a token, on average over a real text.

@@ -14,15 +14,15 @@ from jshard import ShardingError, manual
 from jshard.models.cache import LayerCache
 from jshard.models.decoder import Decoder, Reading
 from jshard.models.generation.sampling import Sampling
-from jshard.scope import following
-from jshard.trees import PyTree
+from jshard.sharding.scope import following
+from jshard.utils.trees import PyTree
 
 TP_PATHS = ("compiler", "manual")
 # A loop of known length runs with no word to the host, which hears of its tokens all at once.
 TOKENS_A_CALL = 8
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """Where each row has got to."""
 
     tokens: jax.Array  # the newest, which no cache holds yet
@@ -55,7 +55,7 @@ class Programs:
 
     def _prefill(
         self, model: Decoder, prompts: jax.Array, lengths: jax.Array, sampling: Sampling, slots: int
-    ) -> tuple[list[LayerCache], Place]:
+    ) -> tuple[list[LayerCache], Cursor]:
         """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
         caches = [LayerCache.empty() for _ in range(model.config.layers)]
         x = model.features(prompts, None, Reading(caches=caches))
@@ -64,30 +64,30 @@ class Programs:
         return self._grow(caches, slots), self._advance(model, last, lengths, 0, sampling)
 
     def _decode(
-        self, model: Decoder, caches: list[LayerCache], place: Place, sampling: Sampling
-    ) -> tuple[list[LayerCache], Place, jax.Array]:
+        self, model: Decoder, caches: list[LayerCache], cursor: Cursor, sampling: Sampling
+    ) -> tuple[list[LayerCache], Cursor, jax.Array]:
         def turn(carry: Any, _: None) -> tuple[Any, jax.Array]:
             caches, (tokens, positions, made) = carry
             reading = Reading(caches=caches, positions=positions[:, None])
             x = model.features(tokens[:, None], None, reading)
-            place = self._advance(model, x, positions + 1, made, sampling)
-            return (caches, place), place.tokens
+            cursor = self._advance(model, x, positions + 1, made, sampling)
+            return (caches, cursor), cursor.tokens
 
-        (caches, place), tokens = jax.lax.scan(turn, (caches, place), length=TOKENS_A_CALL)
-        return caches, self._everywhere(place), self._everywhere(tokens)
+        (caches, cursor), tokens = jax.lax.scan(turn, (caches, cursor), length=TOKENS_A_CALL)
+        return caches, self._everywhere(cursor), self._everywhere(tokens)
 
     def _advance(
         self, model: Decoder, x: jax.Array, positions: jax.Array, made: Any, sampling: Sampling
-    ) -> Place:
+    ) -> Cursor:
         logits = self._everywhere(model.padded_logits(x))[:, 0, : model.config.vocabulary]
         made = jnp.asarray(made, jnp.int32)
-        return self._everywhere(Place(sampling.pick(logits, made), positions, made + 1))
+        return self._everywhere(Cursor(sampling.pick(logits, made), positions, made + 1))
 
     def _grow(self, caches: list[LayerCache], slots: int) -> list[LayerCache]:
         return [cache.with_slots(slots) for cache in caches]
 
     def _everywhere(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: self._plan.axes.pin(x, PartitionSpec()), tree)
+        return jax.tree.map(lambda x: self._plan.axes.constrain(x, PartitionSpec()), tree)
 
 
 @functools.lru_cache(maxsize=16)

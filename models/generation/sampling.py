@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard import ShardingError
-from jshard.errors import require_count
+from jshard.utils.errors import require_count
 
 NOT_FINITE = -1  # in place of a token
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
-from jshard import ops
 from jshard.models.decoder import Attend, Config, Decoder, Reading
 from jshard.models.projections import add, dense, narrow, normal, weight_of, widen
+from jshard.nn.embedding import embed
 
 Carry = tuple[jax.Array, jax.Array | None]  # the residual stream, and dropout's key
 
@@ -115,7 +115,7 @@ class GPT2(Decoder):
         starts = jnp.zeros_like(tokens) if reading.documents is None else reading.documents
         # A lookup, not a slice: for a sum over rows, XLA would transpose the whole residual stream.
         table = weight_of(self.positions)
-        x = self.embed_tokens(tokens) + ops.embed(table, reading.positions_of(tokens) - starts)
+        x = self.embed_tokens(tokens) + embed(table, reading.positions_of(tokens) - starts)
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
         x, _ = self.run_blocks(lambda block, carry, attend: block(*carry, attend), carry, reading)

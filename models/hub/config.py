@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from jshard import ShardingError
-from jshard.models import files
 from jshard.models.decoder import Config
 from jshard.models.families import find_family
 from jshard.models.family import Settings, require
+from jshard.utils import hub_files as files
 
 # What a new config.json must not inherit: other spellings of its fields, and code to run.
 _SUPERSEDED = ("rope_parameters", "auto_map", "_name_or_path")

@@ -16,8 +16,7 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
-from jshard import ShardingError, disk, processes
-from jshard.models import files
+from jshard import ShardingError
 from jshard.models.decoder import Decoder
 from jshard.models.family import Tensor
 from jshard.models.hub.config import settings_for
@@ -25,8 +24,10 @@ from jshard.models.hub.places import tensors_of
 from jshard.models.hub.tokenizer_files import tokenizer_files
 from jshard.models.lora import adapter_of, is_adapter
 from jshard.models.sharding import to_host
-from jshard.planner import float_dtype
-from jshard.trees import Leaf, describe_leaves, leaves_with_paths
+from jshard.sharding.planner import float_dtype
+from jshard.utils import disk, processes
+from jshard.utils import hub_files as files
+from jshard.utils.trees import Leaf, describe_leaves, leaves_with_paths
 
 _PARTIAL = ".partial"
 

@@ -15,7 +15,6 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.models import files
 from jshard.models.decoder import Config, Decoder, Origin
 from jshard.models.families import create, find_family, rules
 from jshard.models.family import Tensor
@@ -23,10 +22,11 @@ from jshard.models.hub.config import read_config
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.stored import DTYPES, Stored, are_equal, check_tensors, find_tensors
 from jshard.models.lora import is_adapter
-from jshard.plan import check_shapes
-from jshard.planner import float_dtype
-from jshard.specs import one_layer
-from jshard.trees import Leaf, describe_leaves
+from jshard.sharding.plan import check_shapes
+from jshard.sharding.planner import float_dtype
+from jshard.sharding.specs import one_layer
+from jshard.utils import hub_files as files
+from jshard.utils.trees import Leaf, describe_leaves
 
 _HEAD = "lm_head.weight"
 _BLOCK_BYTES = 2**20

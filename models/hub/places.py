@@ -7,7 +7,7 @@ from jshard.models.decoder import Config
 from jshard.models.families import find_family
 from jshard.models.family import Tensor
 from jshard.models.lora import any_layer
-from jshard.trees import Leaf
+from jshard.utils.trees import Leaf
 
 
 def tensors_of(leaves: list[Leaf], config: Config) -> dict[str, list[Tensor]]:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jshard import disk
-from jshard.models import files
-from jshard.models.tokenizer import find_tokenizer
+from jshard.data.codec import find_tokenizer
+from jshard.utils import disk
+from jshard.utils import hub_files as files
 
 _OF_A_TOKENIZER = (
     "tokenizer.json",

@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 import jshard
-from jshard.errors import require_count
 from jshard.models.decoder import Attend, Config, Decoder, Reading
 from jshard.models.projections import add, dense, narrow, widen
+from jshard.utils.errors import require_count
 
 
 @dataclasses.dataclass(frozen=True)

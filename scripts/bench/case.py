@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jshard.mesh import ROLES
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import Job, make_job
+from jshard.sharding.mesh import ROLES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ import numpy as np
 import typer
 from typer import Option
 
-from jshard import ShardingError, disk
+from jshard import ShardingError
 from jshard.models import PRESETS
 from jshard.scripts.bench import inputs, runner
 from jshard.scripts.bench.case import Case, Row
@@ -27,13 +27,15 @@ from jshard.scripts.bench.results import MFU_CONVENTION, compared, format_result
 from jshard.scripts.bench.suites import SUITES
 from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
-from jshard.scripts.devices import DEFAULT_DEVICES, absent_hardware
+from jshard.scripts.devices import DEFAULT_DEVICES, target_hardware
 from jshard.scripts.flags import AsJson, ClusterFlags
-from jshard.scripts.places import place_or_launch
-from jshard.scripts.progress import log, silence
-from jshard.scripts.training.cluster import Place
+from jshard.scripts.launching import place_or_launch
+from jshard.scripts.progress import silence
+from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import HostFlags
-from jshard.text import format_table
+from jshard.utils import disk
+from jshard.utils.log import log
+from jshard.utils.text import format_table
 
 FORMAT, VERSION = "jshard-bench", 1
 MAX_TOKENS = 2**27
@@ -95,9 +97,9 @@ def bench_command(
 
 
 def _machine(
-    flags: BenchFlags, cluster: ClusterFlags, folder: Path, place: Place | None
+    flags: BenchFlags, cluster: ClusterFlags, folder: Path, place: Rank | None
 ) -> dict[str, Any]:
-    hardware = absent_hardware(cluster)
+    hardware = target_hardware(cluster)
     if hardware is None:
         cpu_devices = flags.cpu_devices or (1 if flags.suite == "cpu" else None)
         return {"basis": "measured", **runner.attached_devices(cpu_devices, folder, place)}
@@ -168,7 +170,7 @@ def _run(
     flags: BenchFlags,
     machine: dict[str, Any],
     scratch: Path,
-    place: Place | None,
+    place: Rank | None,
 ) -> Iterator[Row]:
     for part, group in itertools.groupby(cases, lambda case: case.part):
         members, folder = list(group), scratch / part

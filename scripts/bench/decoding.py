@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.hardware import find_hardware
+from jshard.hardware.profiles import find_hardware
 from jshard.models.decoder import Decoder
 from jshard.models.generation.decoding import new_tokens, slots_for
 from jshard.models.generation.programs import TOKENS_A_CALL, programs_for

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jshard
-from jshard.hardware import find_hardware
+from jshard.hardware.profiles import find_hardware
 from jshard.scripts.bench.case import Case
 from jshard.scripts.devices import attached_mesh, compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags

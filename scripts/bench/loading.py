@@ -13,7 +13,7 @@ import psutil
 import jshard
 import jshard.models
 from jshard.scripts.bench import inputs
-from jshard.text import format_bytes
+from jshard.utils.text import format_bytes
 
 
 def _write(folder: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jshard.scripts.bench.case import Row
 from jshard.scripts.bench.timing import NEW_TOKENS
 from jshard.scripts.job import Job
-from jshard.text import format_bytes, format_table, printable
+from jshard.utils.text import format_bytes, format_table, printable
 
 MFU_CONVENTION = (
     "MFU is (6 N + 12 x layers x width x seq) x tokens/s over the dense bfloat16 peak. N leaves "

@@ -17,13 +17,13 @@ import jshard
 from jshard import ShardingError
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.flags import ClusterFlags
-from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.cluster import Rank
 
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|MemoryError|can't allocate", re.I)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|error)\b.*", re.MULTILINE)
 
 
-def attached_devices(cpu_devices: int | None, folder: Path, place: Place | None) -> dict[str, Any]:
+def attached_devices(cpu_devices: int | None, folder: Path, place: Rank | None) -> dict[str, Any]:
     """What there is to run on. This process does not look, as it would then hold a GPU."""
     answer = _ask({"cpu_devices": cpu_devices}, folder, 600, place)
     if "status" in answer:
@@ -36,7 +36,7 @@ def run_case(
     cluster: ClusterFlags | None,
     folder: Path,
     timeout: float,
-    place: Place | None = None,
+    place: Rank | None = None,
 ) -> Row:
     """Measure `case` on the tokens in `folder`, or with a `cluster`, predict it."""
     request = {"case": dataclasses.asdict(case), "cluster": cluster and dataclasses.asdict(cluster)}
@@ -44,7 +44,7 @@ def run_case(
 
 
 def _ask(
-    request: dict[str, Any], folder: Path, timeout: float, place: Place | None
+    request: dict[str, Any], folder: Path, timeout: float, place: Rank | None
 ) -> dict[str, Any]:
     """With a `place`, the worker joins those of the other processes' commands."""
     request = {**request, "place": place and dataclasses.asdict(place)}

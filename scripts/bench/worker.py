@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from jshard.hardware import hardware_of
+from jshard.hardware.profiles import hardware_of
 from jshard.scripts.bench.case import Case
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import HostFlags
 from jshard.scripts.training.hosts import joined
 
@@ -61,6 +61,6 @@ def _answer(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     _folder = Path(sys.argv[1])
     _request = json.loads((_folder / "request.json").read_bytes())
-    with joined(_request["place"] and Place(**_request["place"]), HostFlags.peer_timeout):
+    with joined(_request["place"] and Rank(**_request["place"]), HostFlags.peer_timeout):
         _result = _answer(_request, _folder)
     (_folder / "answer.json").write_text(json.dumps(_result))

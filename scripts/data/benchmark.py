@@ -11,9 +11,9 @@ from typing import Any
 
 import typer
 
+from jshard.data.corpus import Reader
+from jshard.data.tokenizer import open_tokenizer
 from jshard.scripts import text_data
-from jshard.scripts.data.corpus import Reader
-from jshard.scripts.data.tokenizer import open_tokenizer
 
 
 def measure(megabytes: int, source: str, vocabulary: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _FIRST_PORT, _PORTS = 61_440, 4096  # Above those that Linux hands out by itself
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Rank:
     processes: int
     process_id: int
     coordinator: str | None  # None if JAX works it out, by `detection`
@@ -23,7 +23,7 @@ class Place:
     gpus: tuple[int, ...] = ()  # which of the visible ones to use, if not all
 
 
-def find_place(flags: HostFlags, env: Environment) -> Place | None:
+def find_rank(flags: HostFlags, env: Environment) -> Rank | None:
     """None if this process is alone, or is to start the others."""
     coordinator = flags.coordinator or env.get("JAX_COORDINATOR_ADDRESS")
     address = re.fullmatch(r"\S+:([0-9]{1,5})", coordinator or "")
@@ -34,8 +34,8 @@ def find_place(flags: HostFlags, env: Environment) -> Place | None:
             raise ShardingError("--process-id needs --processes and --coordinator.")
         if flags.process_id >= flags.processes:
             raise ShardingError(f"--process-id counts from 0, so must be below {flags.processes}.")
-        place = Place(flags.processes, flags.process_id, coordinator)
-        return place if flags.processes > 1 else None
+        rank = Rank(flags.processes, flags.process_id, coordinator)
+        return rank if flags.processes > 1 else None
     if flags.processes == 1:
         return None
     # mpirun starts its helpers with srun, so under both it is Open MPI that knows the ranks.
@@ -67,7 +67,7 @@ def share_of_gpus(local_id: int, neighbours: int, env: Environment) -> tuple[int
     return tuple(range(local_id * each, (local_id + 1) * each))
 
 
-def _slurm(env: Environment, coordinator: str | None) -> Place | None:
+def _slurm(env: Environment, coordinator: str | None) -> Rank | None:
     """A batch script has most of the variables too, but only srun's tasks have a step."""
     count = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
     if count == 1 or "SLURM_STEP_NODELIST" not in env or "OMPI_COMM_WORLD_SIZE" in env:
@@ -77,25 +77,25 @@ def _slurm(env: Environment, coordinator: str | None) -> Place | None:
     tasks = [int(each) for each, hosts in groups for _ in range(int(hosts or 1))]
     local_id, host = int(env["SLURM_LOCALID"]), int(env.get("SLURM_NODEID", 0))
     gpus = share_of_gpus(local_id, tasks[host], env) if tasks else (local_id,)
-    return Place(count, int(env["SLURM_PROCID"]), coordinator, "slurm", gpus)
+    return Rank(count, int(env["SLURM_PROCID"]), coordinator, "slurm", gpus)
 
 
-def _open_mpi(env: Environment, coordinator: str | None) -> Place | None:
+def _open_mpi(env: Environment, coordinator: str | None) -> Rank | None:
     count = int(env.get("OMPI_COMM_WORLD_SIZE", 1))
     if count == 1:
         return None
     neighbours = int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
     gpus = share_of_gpus(int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), neighbours, env)
-    place = Place(count, int(env["OMPI_COMM_WORLD_RANK"]), coordinator, gpus=gpus)
+    rank = Rank(count, int(env["OMPI_COMM_WORLD_RANK"]), coordinator, gpus=gpus)
     if coordinator:
-        return place
+        return rank
     job = env.get("PMIX_NAMESPACE", "")
     port = env.get("JAX_COORDINATOR_PORT") or _FIRST_PORT + zlib.crc32(job.encode()) % _PORTS
     if job and neighbours == count:
-        return dataclasses.replace(place, coordinator=f"127.0.0.1:{port}")
+        return dataclasses.replace(rank, coordinator=f"127.0.0.1:{port}")
     if "OMPI_MCA_orte_hnp_uri" in env:
-        return dataclasses.replace(place, detection="ompi")
+        return dataclasses.replace(rank, detection="ompi")
     # JAX needs mpi4py for version 5, which names a job after mpirun's host and process.
     if found := re.fullmatch(r"(?:prterun|mpirun|mpiexec)-(.+)-\d+@\d+", job):
-        return dataclasses.replace(place, coordinator=f"{found[1]}:{port}")
+        return dataclasses.replace(rank, coordinator=f"{found[1]}:{port}")
     raise ShardingError("Open MPI does not say where rank 0 is. Give --coordinator HOST:PORT.")

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from jshard import ShardingError
-from jshard.disk import explained
-from jshard.errors import nearest
 from jshard.models import PRESETS
 from jshard.scripts.flags import is_given
-from jshard.settings_file import read_settings_text
+from jshard.utils.disk import explained
+from jshard.utils.errors import nearest
+from jshard.utils.settings_file import read_settings_text
 
 VERSION = 1
 MAX_CHARACTERS = 2**22

@@ -10,14 +10,15 @@ import jax
 
 import jshard
 import jshard.models
-from jshard import ShardingError, processes
-from jshard.batch import needed_rows, shard_needed_rows
-from jshard.scripts.data.batches import Sequences, training_batches, validation_batches
-from jshard.scripts.data.corpus import Corpus, Reader
-from jshard.scripts.data.tokenizer import open_tokenizer
+from jshard import ShardingError
+from jshard.data.batches import Sequences, training_batches, validation_batches
+from jshard.data.corpus import Corpus, Reader
+from jshard.data.tokenizer import open_tokenizer
 from jshard.scripts.job import Job
-from jshard.scripts.progress import log
 from jshard.scripts.training.flags import TrainFlags
+from jshard.training.batch import needed_rows, shard_needed_rows
+from jshard.utils import processes
+from jshard.utils.log import log
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from jshard import ShardingError
+from jshard.data.files import Format
 from jshard.scripts.compile_cache import CompileCache
-from jshard.scripts.data.files import Format
 from jshard.scripts.optimizers import Optimizer, Schedule
 
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import jax
 
-from jshard import ShardingError, TrainState, disk, processes
-from jshard.scripts.progress import log
+from jshard import ShardingError, TrainState
 from jshard.scripts.training import record
 from jshard.scripts.training.config_file import format_config, saved_config_path
 from jshard.scripts.training.logs import Logs
+from jshard.utils import disk, processes
+from jshard.utils.log import log
 
 
 @dataclasses.dataclass

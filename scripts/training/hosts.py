@@ -12,12 +12,13 @@ from collections.abc import Iterator
 
 import jax
 
-from jshard import ShardingError, processes
-from jshard.scripts import progress
+from jshard import ShardingError
 from jshard.scripts.job import Job
-from jshard.scripts.training.cluster import Place
+from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import TrainFlags
-from jshard.text import printable
+from jshard.utils import processes
+from jshard.utils.log import log, silence
+from jshard.utils.text import printable
 
 _SECONDS_TO_LEAVE = 5
 # Flags in which hosts may differ. Their data is compared by its tokens.
@@ -25,27 +26,27 @@ _OWN = ("data", "validation_data", "tokenizer", "data_cache", "compile_cache", "
 
 
 @contextlib.contextmanager
-def joined(place: Place | None, peer_timeout: int) -> Iterator[None]:
+def joined(rank: Rank | None, peer_timeout: int) -> Iterator[None]:
     """Call it before JAX starts. Only process 0 logs, but any process tells of its own error."""
-    if place is None:
+    if rank is None:
         yield
         return
-    if place.process_id:
-        progress.silence()
+    if rank.process_id:
+        silence()
         warnings.simplefilter("ignore")
     _keep_stdout_clean()
     # That service would swallow SIGTERM, even while there is nothing to save.
     jax.config.update("jax_enable_preemption_service", False)
-    is_local = (place.coordinator or "").startswith(("127.", "localhost:"))
-    progress.log(f"Waiting for all {place.processes} processes.")
+    is_local = (rank.coordinator or "").startswith(("127.", "localhost:"))
+    log(f"Waiting for all {rank.processes} processes.")
     try:
         jax.distributed.initialize(
-            place.coordinator,
-            place.processes,
-            place.process_id,
-            None if "JAX_LOCAL_DEVICE_IDS" in os.environ else list(place.gpus),
-            cluster_detection_method=place.detection,
-            coordinator_bind_address=place.coordinator if is_local else None,
+            rank.coordinator,
+            rank.processes,
+            rank.process_id,
+            None if "JAX_LOCAL_DEVICE_IDS" in os.environ else list(rank.gpus),
+            cluster_detection_method=rank.detection,
+            coordinator_bind_address=rank.coordinator if is_local else None,
             heartbeat_timeout_seconds=peer_timeout,
         )
         yield
@@ -61,7 +62,7 @@ def joined(place: Place | None, peer_timeout: int) -> Iterator[None]:
         if not isinstance(error, jax.errors.JaxRuntimeError) and "Gloo" not in str(error):
             _leave(traceback.format_exc())
         _leave(
-            f"error: Process {place.process_id} cannot go on, most likely because another has "
+            f"error: Process {rank.process_id} cannot go on, most likely because another has "
             "died. Run the same command to resume from the last checkpoint. The cause: "
             + printable(str(error).partition("\n")[0])
         )

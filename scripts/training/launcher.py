@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 
 from jshard import ShardingError
-from jshard.scripts.progress import log
 from jshard.scripts.training.cluster import share_of_gpus, visible_gpus
+from jshard.utils.log import log
 
 MAX_PROCESSES = 64
 _LIFELINE = "JSHARD_LAUNCHER_PIPE"
@@ -49,8 +49,8 @@ def launch(arguments: Sequence[str], count: int, *, simulated: bool) -> int:
         env = {**os.environ, _LIFELINE: str(lifeline)}
         if gpus := share_of_gpus(i, count, os.environ):
             env["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, gpus))
-        place = ["--coordinator", coordinator, "--process-id", str(i)]
-        command = [sys.executable, "-m", "jshard", *arguments, *place]
+        rank = ["--coordinator", coordinator, "--process-id", str(i)]
+        command = [sys.executable, "-m", "jshard", *arguments, *rank]
         children.append(subprocess.Popen(command, env=env, pass_fds=[lifeline]))
     return _wait(children)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jshard import disk
 from jshard.scripts.training.record import METRICS
+from jshard.utils import disk
 
 Row = dict[str, Any]
 

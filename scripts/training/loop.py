@@ -13,14 +13,16 @@ import jax
 import numpy as np
 import optax
 
-from jshard import TrainState, processes
+from jshard import TrainState
 from jshard.scripts.job import Job
 from jshard.scripts.profiling import Profile
-from jshard.scripts.progress import Progress, for_json, log
+from jshard.scripts.progress import Progress, for_json
 from jshard.scripts.training.feed import Validation
 from jshard.scripts.training.flags import TrainFlags
 from jshard.scripts.training.folder import Position, RunFolder, diverged
 from jshard.scripts.training.requests import Requests
+from jshard.utils import processes
+from jshard.utils.log import log
 
 SECONDS_BETWEEN_SAVES = 15 * 60
 _RATES_AT_ONCE = 4096

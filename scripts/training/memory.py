@@ -11,11 +11,12 @@ import optax
 import psutil
 
 import jshard
-from jshard import ShardingError, processes
+from jshard import ShardingError
 from jshard.inspection.memory import memory_by_kind
 from jshard.scripts.job import Job, make_job
-from jshard.scripts.progress import log
-from jshard.text import format_bytes
+from jshard.utils import processes
+from jshard.utils.log import log
+from jshard.utils.text import format_bytes
 
 Changes = dict[str, Any]
 

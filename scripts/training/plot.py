@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jshard import disk
 from jshard.scripts.training.logs import read_rows
-from jshard.text import printable
+from jshard.utils import disk
+from jshard.utils.text import printable
 
 _MOST_POINTS = 2000
 

@@ -7,13 +7,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jshard import ShardingError, disk
+from jshard import ShardingError
 from jshard.models.decoder import Config
-from jshard.models.files import weight_files
 from jshard.scripts.job import Job, lora_options
 from jshard.scripts.training.config_file import saved_config_path
 from jshard.scripts.training.feed import Data
 from jshard.scripts.training.flags import TrainFlags
+from jshard.utils import disk
+from jshard.utils.hub_files import weight_files
 
 VERSION = 1
 FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"

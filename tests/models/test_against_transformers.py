@@ -6,7 +6,7 @@ import pytest
 
 import jshard
 import jshard.models
-from jshard.models.tokenizer import load_encoder
+from jshard.data.codec import load_encoder
 
 pytestmark = pytest.mark.hub
 

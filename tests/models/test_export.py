@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 import jshard
 import jshard.models
+from jshard.data.codec import load_codec
 from jshard.models import export, load
-from jshard.models.tokenizer import load_codec
 from tests.helpers import assert_close
 from tests.models.checkpoints import TENSORS, write_checkpoint
 

@@ -9,13 +9,13 @@ from hypothesis import strategies
 
 import jshard
 import jshard.models
+from jshard.data.codec import load_codec
 from jshard.models import generate
 from jshard.models.generation import decoding
 from jshard.models.generation.programs import programs_for, weights_for_generation
 from jshard.models.generation.sampling import Sampling, make_sampling
 from jshard.models.generation.text_stream import TextStream
-from jshard.models.tokenizer import load_codec
-from jshard.trees import leaves_with_paths
+from jshard.utils.trees import leaves_with_paths
 from tests.helpers import COMPILATIONS, random
 
 CONTEXT = 150

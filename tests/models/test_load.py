@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 
 import jshard
 import jshard.models
+from jshard.data.codec import load_encoder
 from jshard.models.families import find_family
 from jshard.models.hub.loading import read_slice
 from jshard.models.hub.stored import find_tensors
-from jshard.models.tokenizer import load_encoder
 from tests.helpers import assert_close, share
 from tests.models.checkpoints import TENSORS, write_checkpoint
 

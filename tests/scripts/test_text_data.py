@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import jshard
+from jshard.data.codec import encode_bytes
 from jshard.scripts import text_data
 
 TEXT = "naïve 分片 🙂\n\nsecond line\n" * 30_000
 
 
 def read(path):
-    return text_data.read_tokens(path, text_data.encode_bytes)
+    return text_data.read_tokens(path, encode_bytes)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_bad_files_are_named(tmp_path):
 
 def test_too_little_text_or_too_large_a_token_is_refused():
     with pytest.raises(jshard.ShardingError, match="0 tokens, fewer than one sequence of 8"):
-        text_data.check_tokens(text_data.encode_bytes(""), 8, 256)
+        text_data.check_tokens(encode_bytes(""), 8, 256)
     with pytest.raises(jshard.ShardingError, match="the token 256"):
         text_data.check_tokens(np.arange(257), 8, 256)
 

@@ -9,11 +9,11 @@ import jshard
 from jshard.scripts.flags import JobFlags, is_given, with_flags
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.scripts.training import config_file
-from jshard.scripts.training.cluster import Place, find_place
+from jshard.scripts.training.cluster import Rank, find_rank
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table, format_config
 from jshard.scripts.training.flags import HostFlags, TrainFlags
 from jshard.scripts.training.launcher import launch
-from jshard.trees import leaves_with_paths
+from jshard.utils.trees import leaves_with_paths
 from tests.helpers import ROOT
 
 
@@ -134,7 +134,7 @@ def open_mpi(**more):
     return {**slurm("1(x3)", 0, 4), **env, "JAX_COORDINATOR_PORT": "7", **more}
 
 
-UNDER_SLURM = Place(12, 9, None, "slurm")
+UNDER_SLURM = Rank(12, 9, None, "slurm")
 
 
 @pytest.mark.parametrize(
@@ -146,12 +146,12 @@ UNDER_SLURM = Place(12, 9, None, "slurm")
         (slurm("2(x2),8", 5, 8), dataclasses.replace(UNDER_SLURM, gpus=(5,))),
         (slurm("8,2(x2)", 1, 8), dataclasses.replace(UNDER_SLURM, gpus=(4, 5, 6, 7))),
         (slurm("2(x3)", 1, 4, GPUS_ON_NODE=8), UNDER_SLURM),  # --gpus-per-task
-        (open_mpi(OMPI_MCA_orte_hnp_uri="1.0;tcp://n1:9"), Place(4, 3, None, "ompi", (2, 3))),
-        (open_mpi(PMIX_NAMESPACE="prterun-gpu-01-4242@1"), Place(4, 3, "gpu-01:7", gpus=(2, 3))),
+        (open_mpi(OMPI_MCA_orte_hnp_uri="1.0;tcp://n1:9"), Rank(4, 3, None, "ompi", (2, 3))),
+        (open_mpi(PMIX_NAMESPACE="prterun-gpu-01-4242@1"), Rank(4, 3, "gpu-01:7", gpus=(2, 3))),
     ],
 )
 def test_a_process_finds_its_place_and_its_gpus_with_no_flags(env, place):
-    assert find_place(HostFlags(), env) == place
+    assert find_rank(HostFlags(), env) == place
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_process_finds_its_place_and_its_gpus_with_no_flags(env, place):
 )
 def test_a_place_that_cannot_be_is_refused(flags, env, message):
     with pytest.raises(jshard.ShardingError, match=message):
-        find_place(flags, env)
+        find_rank(flags, env)
 
 
 def test_the_launcher_refuses_more_processes_than_gpus(monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.hardware import find_hardware
-from jshard.rules_file import read_rules_file
+from jshard.hardware.profiles import find_hardware
+from jshard.sharding.rules_file import read_rules_file
 from tests.helpers import ROOT
 from tests.solver.cases import mesh, mlp_loss, mlp_shapes, shape
 
@@ -111,7 +111,7 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
 
 def test_measured_rates_follow_from_the_timings(monkeypatch):
     times = iter([1e-3, 2e-3, 1e-4, 1.1e-3])
-    monkeypatch.setattr("jshard.measure._seconds", lambda *_: next(times))
+    monkeypatch.setattr("jshard.hardware.measure._seconds", lambda *_: next(times))
     found = jshard.measure_hardware(jax.devices()[:4])
     assert found.matmul_flops == pytest.approx(2 * 256**3 / 1e-3)
     assert found.memory_bandwidth == pytest.approx(2 * 2**20 / 2e-3)

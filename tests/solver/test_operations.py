@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.solver.primitives import factors_of
-from jshard.zero.tracing import trace
+from jshard.ir.primitives import factors_of
+from jshard.ir.tracing import trace
 from tests.helpers import assert_matches_plain_run, random
 from tests.solver.cases import KEEP_ROLES, SLOW_CHIP, mesh, shape, split_dims
 

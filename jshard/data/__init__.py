@@ -1,0 +1,1 @@
+"""From files to batches: tokenized once, packed, shuffled by Grain and prefetched."""

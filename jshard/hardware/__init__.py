@@ -1,0 +1,1 @@
+"""GPU profiles, compile-only devices, and what a kernel or a collective costs."""

@@ -1,0 +1,1 @@
+"""The traced program, and the table of what each primitive does to dimensions."""

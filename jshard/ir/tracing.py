@@ -1,0 +1,173 @@
+"""From a function to a Program. All that depends on the form of JAX's jaxprs is here."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core, source_info_util
+
+from jshard.ir.program import Loop, Op, Program, Value, barrier
+from jshard.utils.trees import PyTree
+
+_CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
+
+
+class _Context(NamedTuple):
+    scope: Any
+    is_final: bool
+    is_backward: bool = False
+
+    def enter(self, names: Any) -> "_Context":
+        is_backward = self.is_backward
+        for entry in names.stack:
+            if entry.name in ("transpose", "rematted_computation"):
+                is_backward = entry.name == "transpose"
+        return _Context(self.scope + names, self.is_final, is_backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    jaxpr: Any
+    output_shapes: PyTree
+
+    def evaluate(self) -> PyTree:
+        """The result of a function of no arguments, without tracing it again."""
+        return self.unflatten(core.jaxpr_as_fun(self.jaxpr)())
+
+    def unflatten(self, outputs: Sequence[Any]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
+
+    def program(self, *, is_final: bool = False) -> Program:
+        """A new Program of the flattened arguments and results, with calls inlined.
+
+        One that `is_final` will not be differentiated, so custom derivatives are inlined too.
+        """
+        return _convert(self.jaxpr, _Context(source_info_util.new_name_stack(), is_final))
+
+    @property
+    def names(self) -> set[str]:
+        """The labels given by `checkpoint_name`."""
+        return {e.params["name"] for e in _equations(self.jaxpr) if e.primitive.name == "name"}
+
+    @property
+    def has_remat(self) -> bool:
+        return any(e.primitive is core.primitives.remat_p for e in _equations(self.jaxpr))
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    return Traced(*jax.make_jaxpr(function, return_shape=True)(*args))
+
+
+def _open(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """Until jax 0.11 a jaxpr's constants were held by a wrapper."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    if "num_consts" in params:  # jax 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def _value(variable: Any) -> Value:
+    itemsize = getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
+    return Value(tuple(getattr(variable.aval, "shape", ())), itemsize)
+
+
+def inner_programs(op: Op) -> list[Program]:
+    """The bodies of an operation that is not inlined, such as a `cond` or a `shard_map`."""
+    context = _Context(source_info_util.new_name_stack(), True, op.is_backward)
+    return [_convert(jaxpr, context) for jaxpr in core.jaxprs_in_params(op.params)]
+
+
+def _convert(jaxpr: Any, context: _Context) -> Program:
+    program = Program([_value(x) for x in _open(jaxpr)[0].invars], [], [], {})
+    program.outputs = _inline(program, jaxpr, program.inputs, context)
+    return program
+
+
+def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Context) -> list[Value]:
+    jaxpr, constants = _open(closed)
+    values = dict(zip(jaxpr.invars, args, strict=True))
+
+    def constant(variable: Any, content: Any) -> Value:
+        value = _value(variable)
+        program.constants[value] = content
+        return value
+
+    def read(atom: Any) -> Value:
+        return constant(atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    values.update((x, constant(x, c)) for x, c in zip(jaxpr.constvars, constants, strict=True))
+    for equation in jaxpr.eqns:
+        inputs, params = [read(x) for x in equation.invars], equation.params
+        context, name = outer.enter(equation.source_info.name_stack), equation.primitive.name
+        if _is_plain_jit(equation):
+            outputs = _inline(program, params["jaxpr"], inputs, context)
+        elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
+            inputs = _fence(program, inputs, params["prevent_cse"])
+            outputs = _inline(program, params["jaxpr"], inputs, context)
+        elif outer.is_final and equation.primitive is core.primitives.remat_p:
+            outputs = _inline(program, params["jaxpr"], inputs, context)
+        elif outer.is_final and name in _CALLS:
+            outputs = _inline(program, params["call_jaxpr"], inputs, context)
+        else:
+            outputs = [_value(x) for x in equation.outvars]
+            if equation.primitive is core.primitives.scan_p:
+                fresh = context._replace(scope=source_info_util.new_name_stack())
+                run: Callable[..., Sequence[Any]] = Loop(
+                    _convert(params["jaxpr"], fresh),
+                    *_scan_counts(params),
+                    params["length"],
+                    params["reverse"],
+                    params["unroll"],
+                )
+            else:
+                run = _rebind(equation, context.scope)
+            if name == "sharding_constraint" and context.scope.stack:
+                params = {**params, "scope": context.scope.stack[-1].name}
+            op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
+            program.ops.append(op)
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(x) for x in jaxpr.outvars]
+
+
+def _is_plain_jit(equation: Any) -> bool:
+    if equation.primitive is not core.primitives.jit_p:
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return not any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+
+
+def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Value]:
+    """Keep what remat recomputes apart from the forward pass, as JAX's own lowering does."""
+    flags = prevent_cse if isinstance(prevent_cse, tuple) else (prevent_cse,) * len(inputs)
+    fenced = {x: Value(x.shape, x.itemsize) for x, flag in zip(inputs, flags, strict=True) if flag}
+    if fenced:
+        program.ops.append(barrier(list(fenced), list(fenced.values())))
+    return [fenced.get(x, x) for x in inputs]
+
+
+def _rebind(equation: Any, scope: Any) -> Callable[..., Sequence[Any]]:
+    primitive = equation.primitive
+
+    def run(*args: Any) -> Sequence[Any]:
+        # The user's source line and scopes go on into the compiled program.
+        origin = source_info_util.user_context(
+            equation.source_info.traceback,
+            name_stack=source_info_util.current_name_stack() + scope,
+        )
+        with origin, equation.ctx.manager:
+            result = primitive.bind(*args, **primitive.get_bind_params(equation.params))
+        return result if primitive.multiple_results else [result]
+
+    return run

@@ -1,0 +1,1 @@
+"""Operations that know the plan. Outside one they are the plain mathematics."""

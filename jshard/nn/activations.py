@@ -1,0 +1,73 @@
+"""Named activations, which a plan's `"@name"` keys pin."""
+
+from collections.abc import Collection
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jshard.sharding.plan import Plan
+from jshard.sharding.scope import Scope, current_scope
+from jshard.utils.errors import ShardingError, nearest
+from jshard.utils.patterns import matches
+from jshard.utils.trees import PyTree, leaves_with_paths
+
+
+def constrain(x: jax.Array, name: str) -> jax.Array:
+    """Name the activation `x`, so that the key `"@name"` pins it. Outside a plan, the identity."""
+    scope = current_scope()
+    if scope is None:
+        return x
+    spec = activation_spec(scope, name, x.shape)
+    return checkpoint_name(_pin(scope, name, x, spec), f"@{name}")
+
+
+def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
+    """Like `constrain`, but for the gradient of `x` alone."""
+    scope = current_scope()
+    spec = activation_spec(scope, name, x.shape) if scope else None
+    if scope is None or (spec is None and not scope.for_solver):
+        return x
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvps(lambda tangent, *_: _pin(scope, name, tangent, spec))
+    return identity(x)
+
+
+def _pin(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
+    if not scope.for_solver or not x.shape:
+        return x if spec is None else scope.axes.constrain(x, spec)
+    # An empty constraint shows the solver where its own would go, in the gradient as well.
+    free = NamedSharding(scope.axes.mesh, PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim))
+    with jax.named_scope(f"@{name}"):
+        return jax.lax.with_sharding_constraint(
+            x, free if spec is None else scope.axes.sharding(spec)
+        )
+
+
+def constrain_inputs(batch: PyTree) -> PyTree:
+    """Pin the arrays of a microbatch that keys like `"@batch/tokens"` address."""
+    scope = current_scope()
+    if scope is None or not any(rule.is_input for rule in scope.activations):
+        return batch
+    leaves = [constrain(x, f"batch/{path}") for path, x in leaves_with_paths(batch)]
+    return jax.tree.unflatten(jax.tree.structure(batch), leaves)
+
+
+def activation_spec(scope: Scope, name: str, shape: tuple[int, ...]) -> PartitionSpec | None:
+    for rule in scope.activations:
+        if not rule.role and matches(rule.pattern, f"@{name}"):
+            return rule.fit(f"the activation {name}", shape, scope.axes)[0]
+    return None
+
+
+def check_overrides_matched(plan: Plan, names: Collection[str]) -> None:
+    """`names` are those that `checkpoint_name` left in a traced loss."""
+    named = [name for name in names if name.startswith("@")]
+    for rule in plan.activations:
+        is_required = rule.kind == "override" and not rule.role
+        if is_required and not any(matches(rule.pattern, name) for name in named):
+            known = f"The nearest names are {nearest(rule.pattern, named)}. " if named else ""
+            raise ShardingError(
+                f"The {rule} matches no activation of this loss. {known}"
+                f"Name one with jshard.constrain(x, {rule.pattern[1:]!r})."
+            )

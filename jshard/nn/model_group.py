@@ -1,0 +1,107 @@
+"""The devices of one model axis, and the collectives between them.
+
+Between two collectives an array has a dimension with one entry for each device, just ahead of its
+features. A matmul batched over that dimension is local. It stays outside the `shard_map`, where
+ZeRO can hide a gather behind it and split its gradient's sum, and FP8 can quantize it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jshard.nn.logits import cross_entropy
+from jshard.sharding.mesh import Axes
+from jshard.sharding.specs import spec_of
+from jshard.utils.errors import ShardingError
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    axes: Axes
+    axis: str
+
+    @classmethod
+    def of(cls, axes: Axes) -> "Group | None":
+        """None if there is nothing to split over."""
+        if axes.model is None or axes.model in axes.batch or axes.size([axes.model]) == 1:
+            return None
+        return cls(axes, axes.model)
+
+    @property
+    def size(self) -> int:
+        return self.axes.size([self.axis])
+
+    def spread(self, x: jax.Array, *, sequence_parallel: bool) -> jax.Array:
+        """`[batch, seq, width]`, whole or split by sequence -> `[batch, seq, device, width]`.
+
+        Going back, the copies' gradients are all-reduced, or reduce-scattered.
+        """
+
+        def copy(x: jax.Array) -> jax.Array:
+            if sequence_parallel:
+                return jax.lax.all_gather(x, self.axis, axis=1, tiled=True)[..., None, :]
+            return jax.lax.pcast(x, self.axis, to="varying")[..., None, :]
+
+        before = self._stream(x.shape, sequence_parallel)
+        return self._on_shards(copy, before, self.spec(len(x), x.ndim - 1))(x)
+
+    def add_up(self, addends: jax.Array, *, sequence_parallel: bool) -> jax.Array:
+        """`[batch, seq, device, width]` -> `[batch, seq, width]`, whole or split by sequence.
+
+        Going back, the gradient is copied, or all-gathered.
+        """
+
+        def total(x: jax.Array) -> jax.Array:
+            if sequence_parallel:
+                return jax.lax.psum_scatter(
+                    x.squeeze(-2), self.axis, scatter_dimension=1, tiled=True
+                )
+            return jax.lax.psum(x.squeeze(-2), self.axis)
+
+        after = self._stream((*addends.shape[:-2], addends.shape[-1]), sequence_parallel)
+        return self._on_shards(total, self.spec(len(addends), addends.ndim - 2), after)(addends)
+
+    def cross_entropy(
+        self, logits: jax.Array, targets: jax.Array, vocabulary: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Logits split by vocabulary -> whole losses, and their gradients split as the logits."""
+        self.require_even("the logits", logits.shape, -1)
+        split, whole = self.spec(len(logits), logits.ndim - 1), self.spec(len(logits), None)
+        return self._on_shards(
+            lambda x, y: cross_entropy(x, y, vocabulary, self.axis), (split, whole), (whole, split)
+        )(logits, targets)
+
+    def parts(self, name: str, x: jax.Array, dim: int) -> jax.Array:
+        """`x`, split along `dim`, with a dimension of devices ahead of what is left of that."""
+        self.require_even(name, x.shape, dim)
+        return x.reshape(*x.shape[:dim], self.size, -1, *x.shape[dim + 1 :])
+
+    def constrain(self, x: jax.Array, dim: int) -> jax.Array:
+        """An activation stays split along `dim`, so that the compiler has nothing to decide."""
+        return self.axes.constrain(x, self.spec(len(x), dim))
+
+    def spec(self, rows: int, dim: int | None) -> PartitionSpec:
+        """Rows over the batch's axes if they divide, and dimension `dim` over the group."""
+        dims = [self.axes.batch if rows % self.axes.batch_shards == 0 else ()]
+        return spec_of(dims if dim is None else [*dims, *[()] * (dim - 1), [self.axis]])
+
+    def require_even(self, name: str, shape: tuple[int, ...], dim: int) -> None:
+        if spare := shape[dim] % self.size:
+            raise ShardingError(
+                f"Cannot split {name}, of shape {shape}, over {self.axes.describe([self.axis])}: "
+                f"{shape[dim]} % {self.size} = {spare}. Pad that dimension, or change the mesh."
+            )
+
+    def _stream(self, shape: tuple[int, ...], sequence_parallel: bool) -> PartitionSpec:
+        if not sequence_parallel:
+            return self.spec(shape[0], None)
+        if len(shape) < 3:
+            raise ShardingError(f"sequence_parallel needs [batch, seq, width], and not {shape}.")
+        self.require_even("the sequence", shape, 1)
+        return self.spec(shape[0], 1)
+
+    def _on_shards(self, function: Callable[..., Any], before: Any, after: Any) -> Any:
+        return jax.shard_map(function, mesh=self.axes.mesh, in_specs=before, out_specs=after)

@@ -1,0 +1,1 @@
+"""Rewrites of the traced step. They serve any model unmodified."""

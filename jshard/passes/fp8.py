@@ -1,0 +1,110 @@
+"""FP8 matmuls, as a rewrite of the traced gradient, so that they serve any model unmodified."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jshard.ir.batch_dims import Rows
+from jshard.ir.primitives import VIEWS, is_linear
+from jshard.ir.program import Loop, Op, Program, Value
+from jshard.passes.weights import Weight
+
+# Gradients need the range more than the precision.
+_FORWARD, _BACKWARD = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def quantize_matmuls(
+    program: Program, weights: Sequence[Weight], trained: Sequence[int], rows: Rows
+) -> None:
+    """Run in FP8 the matmuls that read a weight marked for it, or that make its gradient.
+
+    `program` takes `weights` first and the loss's scale last, and gives the gradients first.
+    """
+    chosen = {x for x, weight in zip(program.inputs, weights, strict=False) if weight.fp8}
+    if chosen:
+        gradients = [x for x, i in zip(program.outputs, trained, strict=False) if weights[i].fp8]
+        cotangents = {program.inputs[-1]}
+        _spread(program, cotangents)
+        _spread(program, chosen, through=VIEWS)
+        _rewrite(program, chosen, set(gradients), cotangents, rows)
+
+
+def _spread(program: Program, marked: set[Value], through: Collection[str] | None = None) -> None:
+    """Mark what is computed from marked values, by any operation or only by those in `through`."""
+
+    def copy(sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        marked.update(y for x, y in zip(sources, targets, strict=False) if x in marked)
+
+    for op in program.ops:
+        if isinstance(loop := op.run, Loop):
+            copy(op.inputs, loop.body.inputs)
+            count = -1
+            while count != len(marked):
+                count = len(marked)
+                _spread(loop.body, marked, through)
+                copy(loop.body.outputs, loop.body.inputs[loop.constant_count : loop.first_stack])
+            copy(loop.body.outputs, op.outputs)
+        elif op.name in ("barrier", "optimization_barrier"):
+            copy(op.inputs, op.outputs)
+        elif (through is None or op.name in through) and not marked.isdisjoint(op.inputs):
+            marked.update(op.outputs)
+
+
+def _rewrite(
+    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value], rows: Rows
+) -> None:
+    for op in reversed(program.ops):
+        if isinstance(loop := op.run, Loop):
+            pairs = zip(op.outputs, loop.body.outputs, strict=True)
+            gradients.update([inner for outer, inner in pairs if outer in gradients])
+            _rewrite(loop.body, weights, gradients, cotangents, rows)
+        elif is_linear(op) and op.outputs[0] in gradients:
+            gradients.update(op.inputs)
+
+    # An activation is quantized once for all its matmuls, and only that copy is kept.
+    copies: dict[Value, list[Value]] = {}
+    added: dict[int, list[Op]] = {}
+    for position, op in enumerate(program.ops):
+        is_chosen = not weights.isdisjoint(op.inputs) or not gradients.isdisjoint(op.outputs)
+        if op.name != "dot_general" or not is_chosen:
+            continue
+        for x in op.inputs:
+            if x not in weights and x not in copies:
+                copies[x] = [Value(x.shape), Value()]
+                run = functools.partial(_quantize, _BACKWARD if x in cotangents else _FORWARD)
+                added.setdefault(position, []).append(Op("quantize", [x], copies[x], run))
+                if x in rows:
+                    rows[copies[x][0]] = rows[x]
+        op.run = functools.partial(_matmul, op.params, [x in weights for x in op.inputs])
+        largest = [copies[x][1] for x in op.inputs if x not in weights]
+        op.inputs = [*(x if x in weights else copies[x][0] for x in op.inputs), *largest]
+    program.insert(added)
+
+
+def _quantize(dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` as FP8 numbers, and its largest magnitude, from which their one scale follows."""
+    largest = jnp.max(jnp.abs(x), initial=0)
+    return (x.astype(jnp.float32) * (1 / _scale(largest, dtype))).astype(dtype), largest
+
+
+def _scale(largest: jax.Array, dtype: Any) -> jax.Array:
+    """A power of two, so that scaling rounds nothing. An overflow in `x` stays not finite."""
+    least = jnp.maximum(largest.astype(jnp.float32) / float(jnp.finfo(dtype).max), 2.0**-100)
+    return jnp.where(jnp.isfinite(least), jnp.ldexp(jnp.float32(1), jnp.frexp(least)[1]), jnp.nan)
+
+
+def _matmul(params: Any, is_weight: Sequence[bool], *inputs: jax.Array) -> list[jax.Array]:
+    """Takes two operands, then the largest magnitude of each that is quantized already."""
+    given = iter(inputs[2:])
+    operands = [
+        _quantize(_FORWARD, x) if flag else (x, next(given))
+        for x, flag in zip(inputs, is_weight, strict=False)
+    ]
+    dtype = params["preferred_element_type"] or operands[0][1].dtype
+    wide = dtype if dtype == jnp.bfloat16 else jnp.float32  # float16 cannot hold the scales.
+    # XLA turns this pattern into one FP8 kernel of cuBLAS, and needs no FP8 hardware to run it.
+    left, right = (x.astype(wide) * _scale(top, x.dtype).astype(wide) for x, top in operands)
+    return [jax.lax.dot_general(left, right, params["dimension_numbers"]).astype(dtype)]

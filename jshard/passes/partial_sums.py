@@ -1,0 +1,173 @@
+"""Gradients as partial sums, which no device has to send until it is told to.
+
+A weight's gradient ends in a sum over the batch's rows: a matmul, a reduction or a scatter. Giving
+that sum a leading dimension, one addend for each data shard, makes it local. It is the same sum in
+another order, so this holds for any loss, even one that couples its rows.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.ir.batch_dims import Rows
+from jshard.ir.primitives import is_linear
+from jshard.ir.program import Loop, Op, Program, Value, single
+
+# By position: each operand's dimension of rows if the operation sums over them, or else None.
+_Chain = dict[int, Sequence[int | None] | None]
+
+
+class SumSplitter:
+    """Splits sums in `program`. Operations that this needs go into `added`, by position."""
+
+    def __init__(self, program: Program, rows: Rows) -> None:
+        self._program, self._rows = program, rows
+        ops = program.ops
+        self.producers = {x: position for position, op in enumerate(ops) for x in op.outputs}
+        self.uses = collections.Counter([*program.outputs, *(x for op in ops for x in op.inputs)])
+        self.added: dict[int, list[Op]] = collections.defaultdict(list)
+        self._bodies: dict[Loop, SumSplitter] = {}
+
+    def split(self, gradient: Value, shards: int, given: Collection[Value] = ()) -> bool:
+        """Make `gradient` a partial sum, if it comes of sums over rows by linear steps."""
+        chain, reached = self._chain(gradient, shards)
+        partials = set(given)
+        for position, dims in sorted(chain.items()):
+            op = self._program.ops[position]
+            if isinstance(op.run, Loop):
+                sums = reached.intersection(op.outputs)
+                partials.update(x for x in sums if self._split_carry(position, x, shards))
+                continue
+            if not dims and not partials.intersection(op.inputs):
+                continue
+            partials.update(op.outputs)
+            if (
+                op.name == "sharding_constraint"
+            ):  # The plan, not an annotation, lays out a gradient.
+                op.run = lambda x: [x]
+                continue
+            ways = dims or [None] * len(op.inputs)
+            is_ready = [x in partials for x in op.inputs]
+            is_shared = [
+                x in self._factors(op) or _is_zero(self._program.constants.get(x))
+                for x in op.inputs
+            ]
+            op.run = _per_shard(op.run, ways, is_ready, is_shared, shards)
+        return gradient in partials
+
+    def _chain(self, gradient: Value, shards: int) -> tuple[_Chain, set[Value]]:
+        """The steps that lead to `gradient` and to nothing else, and the values that they read."""
+        chain: _Chain = {}
+        reached, pending = set(), [gradient]
+        while pending and shards > 1:
+            value = pending.pop()
+            if self.uses[value] != 1:
+                continue
+            reached.add(value)
+            if value not in self.producers:
+                continue
+            op = self._program.ops[self.producers[value]]
+            dims, factors = _summed_rows(op, self._rows, shards), self._factors(op)
+            if isinstance(op.run, Loop):
+                chain[self.producers[value]] = None
+            elif dims or factors or is_linear(op):
+                chain[self.producers[value]] = dims
+                terms = (x for i, x in enumerate(op.inputs) if not dims or dims[i] is None)
+                pending += [x for x in terms if x not in factors]
+        return chain, reached
+
+    def _factors(self, op: Op) -> list[Value]:
+        """The operands that scale all of a product alike."""
+        if op.name == "dot_general":
+            return op.inputs[2:]  # FP8's scales
+        return [x for x in op.inputs if self._is_uniform(x)][:1] if op.name == "mul" else []
+
+    def _is_uniform(self, value: Value) -> bool:
+        if value.shape and value in self.producers:
+            op = self._program.ops[self.producers[value]]
+            return op.name in ("broadcast_in_dim", "copy") and self._is_uniform(op.inputs[0])
+        return not value.shape
+
+    def _split_carry(self, position: int, total: Value, shards: int) -> bool:
+        """Keep a loop's running total as addends, if the loop only ever adds to it."""
+        op = self._program.ops[position]
+        loop, slot = op.run, op.outputs.index(total)
+        assert isinstance(loop, Loop)
+        if slot >= loop.carry_count:
+            return False
+        if loop not in self._bodies:
+            self._bodies[loop] = SumSplitter(loop.body, self._rows)
+        body, entry = self._bodies[loop], loop.constant_count + slot
+        before, after = loop.body.inputs[entry], loop.body.outputs[slot]
+        chain, reached = body._chain(after, shards)
+        is_nested = any(isinstance(loop.body.ops[i].run, Loop) for i in chain)
+        if before not in reached or is_nested or not any(chain.values()):
+            return False
+        body.split(after, shards, [before])
+        start, op.inputs[entry] = op.inputs[entry], Value(total.shape)
+        as_addends = functools.partial(_counted_once, shards=shards)
+        self.added[position].append(single("addends", [start], op.inputs[entry], as_addends))
+        return True
+
+
+def _is_zero(constant: Any) -> bool:
+    return constant is not None and not isinstance(constant, jax.Array) and not np.any(constant)
+
+
+def _summed_rows(op: Op, rows: Rows, shards: int) -> Sequence[int | None] | None:
+    """If `op` sums over the batch's rows, their dimension in each operand."""
+
+    def holds_rows(operand: int, dim: int) -> bool:
+        x = op.inputs[operand]
+        return rows.get(x) == dim and x.shape[dim] % shards == 0
+
+    if op.name == "dot_general":
+        for left, right in zip(*op.params["dimension_numbers"][0], strict=True):
+            if holds_rows(0, left) or holds_rows(1, right):
+                return left, right, *[None] * (len(op.inputs) - 2)
+    elif op.name == "reduce_sum":
+        for dim in op.params["axes"]:
+            if holds_rows(0, dim):
+                return (dim,)
+    elif op.name == "scatter-add":
+        numbers = op.params["dimension_numbers"]
+        indices, updates = op.inputs[1:]
+        places = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
+        for dim, place in zip(range(len(indices.shape) - 1), places, strict=True):
+            is_summed = dim not in numbers.scatter_indices_batching_dims
+            if is_summed and (holds_rows(1, dim) or holds_rows(2, place)):
+                return None, dim, place
+    return None
+
+
+def _counted_once(x: jax.Array, shards: int) -> jax.Array:
+    """Addends of a term that owes nothing to the rows, such as a penalty's."""
+    is_first = (jnp.arange(shards) == 0).reshape(shards, *[1] * jnp.ndim(x))
+    return jnp.where(is_first, x, jnp.zeros_like(x))
+
+
+def _per_shard(
+    run: Callable[..., Sequence[Any]],
+    row_dims: Sequence[int | None],
+    is_partial: Sequence[bool],
+    is_shared: Sequence[bool],
+    shards: int,
+) -> Callable[..., Sequence[Any]]:
+    def addends(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
+        if (dim := row_dims[i]) is not None:
+            shape = (*x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :])
+            return x.reshape(shape), dim
+        if is_partial[i] or is_shared[i]:
+            return x, 0 if is_partial[i] else None
+        return _counted_once(x, shards), 0
+
+    def split_run(*args: Any) -> Sequence[Any]:
+        operands, in_axes = zip(*(addends(i, x) for i, x in enumerate(args)), strict=True)
+        return jax.vmap(run, in_axes)(*operands)
+
+    return split_run

@@ -1,0 +1,110 @@
+"""Add each gradient up across devices when the ZeRO stage says, behind a matmul."""
+
+import bisect
+import collections
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from jshard.ir.batch_dims import Rows
+from jshard.ir.matmuls import end_of_kernel
+from jshard.ir.program import Loop, Op, Program, Value, barrier, single
+from jshard.passes.partial_sums import SumSplitter
+from jshard.passes.weights import Weight
+
+
+def place_reductions(
+    program: Program,
+    gradients: Mapping[int, Weight],
+    rows: Rows,
+    deferred: Collection[int],
+    *,
+    overlap: bool,
+) -> set[int]:
+    """Rewrite `program` so that the outputs in `gradients` come out in their stored layouts.
+
+    Those in `deferred` come out as partial sums instead, where they can. Returns which ones do.
+    """
+    splitter = SumSplitter(program, rows)
+    producers, uses, added = splitter.producers, splitter.uses, splitter.added
+    in_loops: dict[int, dict[int, int]] = collections.defaultdict(dict)
+    partial: set[int] = set()
+    sums = []
+
+    for index, weight in gradients.items():
+        gradient = program.outputs[index]
+        position = producers.get(gradient) if uses[gradient] == 1 else None
+        if position is not None and isinstance(loop := program.ops[position].run, Loop):
+            slot = program.ops[position].outputs.index(gradient)
+            if slot >= loop.carry_count and weight.layer:
+                in_loops[position][slot] = index
+                continue
+        is_partial = splitter.split(gradient, weight.axes.batch_shards)
+        if is_partial and index in deferred:
+            partial.add(index)
+            continue
+        stored = program.outputs[index] = Value(gradient.shape)
+        after = producers.get(gradient, len(program.ops) - 1) + 1
+        if is_partial:
+            sums.append(_Sum(after, weight, gradient, stored))
+        else:
+            added[after].append(single("reduce", [gradient], stored, weight.store))
+
+    for position, slots in in_loops.items():
+        op = program.ops[position]
+        assert isinstance(op.run, Loop)
+        layers = {slot: layer for slot, i in slots.items() if (layer := gradients[i].layer)}
+        late = [slot for slot, index in slots.items() if index in deferred]
+        for slot in place_reductions(op.run.body, layers, rows, late, overlap=overlap):
+            stack = op.outputs[slot]
+            added[position + 1].append(single("swap", [stack], stack, lambda x: x.swapaxes(0, 1)))
+            partial.add(slots[slot])
+
+    _hide(program, sums, rows, added, overlap)
+    program.insert(added)
+    return partial
+
+
+class _Sum(NamedTuple):
+    after: int  # the position from which `partial` is ready
+    weight: Weight
+    partial: Value
+    stored: Value
+
+
+def _hide(
+    program: Program, sums: list[_Sum], rows: Rows, added: dict[int, list[Op]], overlap: bool
+) -> None:
+    """Put each reduce-scatter round the next matmul: as a rule, its weight's other one.
+
+    Left free, XLA merges reductions, or puts them off and holds the gradients whole meanwhile.
+    A sum's second hop, across replicas, has until the next sum begins.
+    """
+    ops = program.ops
+    matmuls = [
+        position
+        for position, op in enumerate(ops)
+        if op.name == "dot_general" and op.outputs[0] in rows and not op.is_unreduced
+    ]
+    under_way: list[tuple[int, Value]] = []
+    for after, weight, partial, stored in sorted(sums, key=lambda each: each.after):
+        if not matmuls or matmuls[-1] < after:
+            added[after].append(single("reduce", [partial], stored, weight.reduce))
+            continue
+        position = matmuls[bisect.bisect_left(matmuls, after)]
+        held = [x for x in ops[position].inputs if x in rows][:1]
+        if not overlap:
+            reduce = single("reduce", [partial], stored, weight.reduce)
+            added[position] += [reduce, barrier([*held, stored])]
+            continue
+        # Gradients that share a matmul, as those of a fused weight's parts do, may travel together.
+        earlier = [x for done, x in under_way if done <= position]
+        end = end_of_kernel(ops, position) + 1
+        added[position] += [
+            barrier([*held, partial, *earlier]),
+            single("scatter", [partial], stored, weight.scatter),
+        ]
+        added[end] += [
+            barrier([*ops[end - 1].outputs, stored]),
+            single("finish", [stored], stored, weight.finish),
+        ]
+        under_way = [(done, x) for done, x in under_way if done > position] + [(end, stored)]

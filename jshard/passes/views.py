@@ -1,0 +1,67 @@
+"""Operations that only re-read a weight. They are done again after each gather, and not kept."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from jshard.ir.primitives import IDENTITIES, VIEWS
+from jshard.ir.program import Loop, Op, Program, Value, single
+from jshard.passes.weights import Weight
+from jshard.sharding.specs import dims_of
+
+Views = Mapping[Value, Op]  # by their results
+
+
+def follow_weights(program: Program, weights: Sequence[Weight]) -> None:
+    """Tell the operations that use the first inputs, which are `weights`, of their layouts."""
+    is_split = [[w.axes.size(names) > 1 for names in dims_of(w.used)] for w in weights]
+    _follow(program, dict(zip(program.inputs, is_split, strict=False)))
+
+
+def _follow(program: Program, is_split: dict[Value, list[bool]]) -> None:
+    for op in program.ops:
+        if op.name == "sharding_constraint" and op.inputs[0] in is_split:
+            # A Linen box constrains its weight when it is opened, which would fight the plan.
+            op.name, op.run = "alias", lambda x: [x]
+        if op.name == "dot_general":
+            contracted = zip(op.inputs, op.params["dimension_numbers"][0], strict=True)
+            op.is_unreduced = any(
+                is_split[x][i] for x, dims in contracted if x in is_split for i in dims
+            )
+        elif op.name in ("barrier", "convert_element_type", *IDENTITIES) or isinstance(
+            op.run, Loop
+        ):
+            inner = op.run.body.inputs if isinstance(op.run, Loop) else op.outputs
+            for x, y in zip(op.inputs, inner, strict=True):
+                if x in is_split:
+                    is_split[y] = is_split[x][len(x.shape) - len(y.shape) :]
+            if isinstance(op.run, Loop):
+                _follow(op.run.body, is_split)
+
+
+def lift_views(program: Program, weights: Collection[Value]) -> Views:
+    """Take the views of `weights` out of `program`."""
+    views: dict[Value, Op] = {}
+    kept = []
+    for op in program.ops:
+        is_weight = [x in weights or x in views for x in op.inputs]
+        if op.name in VIEWS and is_weight == [True]:
+            views[op.outputs[0]] = op
+            continue
+        if op.name == "barrier" and any(is_weight):  # Remat's fence would hold them gathered.
+            pairs = list(zip(op.inputs, op.outputs, is_weight, strict=True))
+            for x, y, flag in pairs:
+                if flag and x is not y:
+                    views[y] = single("alias", [x], y, lambda x: x)
+            op.inputs = [x for x, _, flag in pairs if not flag]
+            op.outputs = [y for _, y, flag in pairs if not flag]
+        kept.append(op)
+    program.ops = kept
+    return views
+
+
+def origin(value: Value, views: Views) -> tuple[Value, list[Op]]:
+    """The value that `value` is a view of, and the operations that lead from it."""
+    steps: list[Op] = []
+    while value in views:
+        steps.insert(0, views[value])
+        value = views[value].inputs[0]
+    return value, steps

@@ -1,0 +1,133 @@
+"""One weight's collectives: the gather that fetches it, and the sum that returns its gradient."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.mesh import Axes
+from jshard.sharding.plan import Plan
+from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
+
+# Below this a collective is all latency, so such arrays travel together, once a step.
+_SMALL_BYTES = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    path: str
+    shape: tuple[int, ...]
+    stored: PartitionSpec
+    used: PartitionSpec
+    dtype: Any  # in the computation
+    reduce_dtype: Any
+    is_gathered: bool
+    is_small: bool
+    fp8: bool
+    axes: Axes
+
+    @property
+    def used_bytes(self) -> int:
+        return shard_size(self.shape, self.used, self.axes) * self.dtype.itemsize
+
+    @property
+    def layer(self) -> "Weight | None":
+        """One slice of the leading dimension, if every device holds a part of each."""
+        if not self.shape or self.axes.size(dims_of(self.stored)[0]) > 1:
+            return None
+        stored, used = one_layer(self.stored), one_layer(self.used)
+        return dataclasses.replace(self, shape=self.shape[1:], stored=stored, used=used)
+
+    @property
+    def partial_spec(self) -> PartitionSpec:
+        """The layout of a gradient that has a leading dimension of one addend for each shard."""
+        return spec_of([self.axes.batch, *dims_of(self.used)])
+
+    def gather(self, master: jax.Array) -> jax.Array:
+        """stored -> used. Unless the cast is pinned to the shard, XLA gathers in float32."""
+        with jax.named_scope(f"gather[{self.path}]"):
+            cast = master if master.dtype == self.dtype else master.astype(self.dtype)
+            return self.axes.constrain(self.axes.constrain(cast, self.stored), self.used)
+
+    def reduce(self, partial: jax.Array) -> jax.Array:
+        """partial -> stored."""
+        return self.finish(self.scatter(partial))
+
+    def scatter(self, partial: jax.Array) -> jax.Array:
+        """The sum's first hop, and the one that shrinks it: a reduce-scatter, if ZeRO splits it."""
+
+        def first_hop(addends: jax.Array) -> jax.Array:
+            total = addends[0].astype(self.reduce_dtype)
+            for i, group in itertools.groupby(self._scatters, key=lambda scatter: scatter[1]):
+                names = tuple(name for name, _ in group)
+                total = jax.lax.psum_scatter(total, names, scatter_dimension=i, tiled=True)
+            return (total if self._scatters else jax.lax.psum(total, self.axes.batch))[None]
+
+        return self._on_shards(first_hop, self.partial_spec, self._scattered_spec, partial)
+
+    def finish(self, scattered: jax.Array) -> jax.Array:
+        """The second hop: an all-reduce of each shard over the replicas that hold it."""
+        spec = self._scattered_spec
+        names = dims_of(spec)[0]
+        if self.axes.size(names) == 1:
+            return self.store(scattered[0])
+        total = self._on_shards(
+            lambda x: jax.lax.psum(x[0], names), spec, one_layer(spec), scattered
+        )
+        return self.store(total)
+
+    @property
+    def _scatters(self) -> list[tuple[str, int]]:
+        dims = enumerate(dims_of(self.stored))
+        return [(name, i) for i, names in dims for name in names if name in self.axes.batch]
+
+    @property
+    def _scattered_spec(self) -> PartitionSpec:
+        dims = list(dims_of(self.used))
+        for name, i in self._scatters:
+            dims[i] += (name,)
+        unsummed = [name for name in self.axes.batch if name not in axes_in(self.stored)]
+        return spec_of([unsummed if self._scatters else (), *dims])
+
+    def _on_shards(
+        self,
+        function: Callable[..., Any],
+        before: PartitionSpec,
+        after: PartitionSpec,
+        x: jax.Array,
+    ) -> jax.Array:
+        with jax.named_scope(f"reduce[{self.path}]"):
+            return jax.shard_map(function, mesh=self.axes.mesh, in_specs=before, out_specs=after)(x)
+
+    def store(self, gradient: jax.Array) -> jax.Array:
+        """A whole gradient -> stored, by whichever collective the partitioner picks."""
+        with jax.named_scope(f"reduce[{self.path}]"):
+            return self.axes.constrain(gradient, self.stored)
+
+
+def weights_of(plan: Plan) -> list[Weight]:
+    """A Weight for each leaf of the plan."""
+    sizes = [p.layer_size * plan.compute_dtype_of(p).itemsize for p in plan.placements]
+    # In a model of nothing but small matrices, those are still what ZeRO is for.
+    small = min(_SMALL_BYTES, math.ceil(max(sizes) / 16))
+    return [
+        Weight(
+            path=p.path,
+            shape=p.shape,
+            stored=p.stored,
+            used=p.used,
+            dtype=plan.compute_dtype_of(p),
+            reduce_dtype=plan.compute_dtype_of(p)
+            if plan.reduce_dtype is None
+            else plan.reduce_dtype,
+            is_gathered=p.is_gathered(plan.axes),
+            is_small=size < small,
+            fp8=p.fp8,
+            axes=plan.axes,
+        )
+        for p, size in zip(plan.placements, sizes, strict=True)
+    ]

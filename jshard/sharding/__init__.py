@@ -1,0 +1,1 @@
+"""Meshes and their axes' roles, rules, the Plan and its files."""

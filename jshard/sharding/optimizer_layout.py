@@ -1,0 +1,63 @@
+"""Where any optimizer's state is stored, worked out from its shapes."""
+
+from collections.abc import Mapping
+
+import jax
+import optax
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.plan import Placement, Plan
+from jshard.sharding.specs import axes_in, dims_of, shard_size, spec_of, split_over_data
+from jshard.utils.trees import PyTree, leaves_with_paths
+
+
+def optimizer_specs(opt_state: PyTree, plan: Plan) -> list[PartitionSpec]:
+    """A spec for each leaf of `opt_state`, which may hold arrays or shapes."""
+    trained = {plan.placements[i].path: plan.placements[i] for i in plan.trained}
+    return [
+        _spec(tuple(x.shape), _owner(path, trained), plan)
+        for path, x in leaves_with_paths(opt_state)
+    ]
+
+
+def optimizer_bytes(tx: optax.GradientTransformation, plan: Plan) -> int:
+    """The size of `tx`'s state on one device."""
+    trained = [plan.placements[i] for i in plan.trained]
+    shapes = [jax.ShapeDtypeStruct(p.shape, p.dtype) for p in trained]
+    state = jax.eval_shape(tx.init, plan.trained_tree(plan.structure, shapes))
+    return sum(
+        shard_size(x.shape, spec, plan.axes) * x.dtype.itemsize
+        for x, spec in zip(jax.tree.leaves(state), optimizer_specs(state, plan), strict=True)
+    )
+
+
+def _owner(path: str, trained: Mapping[str, Placement]) -> Placement | None:
+    """State mirrors the parameter tree, so its path holds its parameter's: usually at the end."""
+    segments = path.split("/")
+    for end in range(len(segments), 0, -1):
+        for start in range(end):
+            if owner := trained.get("/".join(segments[start:end])):
+                return owner
+    return trained.get("")
+
+
+def _spec(shape: tuple[int, ...], owner: Placement | None, plan: Plan) -> PartitionSpec:
+    axes = plan.axes
+    if owner is None:
+        whole = spec_of([()] * len(shape))
+        return split_over_data(shape, whole, axes) if plan.zero else whole
+    if shape == owner.shape:
+        return owner.stored
+
+    # Factored state has lost dimensions and a history has gained some: pair the rest by size.
+    has_layer_axis = owner.stacked and shape[:1] == owner.shape[:1]
+    rest = shape[has_layer_axis:]
+    unpaired = list(zip(owner.shape, dims_of(owner.stored), strict=True))[has_layer_axis:]
+    dims = []
+    for size in reversed(rest):
+        pair = next((i for i in reversed(range(len(unpaired))) if unpaired[i][0] == size), None)
+        dims.append(() if pair is None else unpaired.pop(pair)[1])
+    spec = spec_of(reversed(dims))
+    if axes.data in axes_in(owner.stored):
+        spec = split_over_data(rest, spec, axes)
+    return spec_of([()] * has_layer_axis + list(dims_of(spec)))

@@ -1,0 +1,266 @@
+"""From shapes, a mesh and a table of rules to a Plan."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jshard.sharding.abstract_params import abstract_params
+from jshard.sharding.mesh import Axes
+from jshard.sharding.optimizer_layout import optimizer_bytes
+from jshard.sharding.plan import Placement, Plan
+from jshard.sharding.remat import check_remat
+from jshard.sharding.row_axes import BATCH_KEY, with_row_axes, zero_axes
+from jshard.sharding.rules import Rule, Table, read_table
+from jshard.sharding.specs import axes_in, dims_of, spec_of, split_over_data, without
+from jshard.utils.errors import ShardingError, ShardingWarning, nearest, require_count
+from jshard.utils.patterns import fold, matches
+from jshard.utils.selection import Patterns, no_match, select
+from jshard.utils.text import format_bytes
+from jshard.utils.trees import Leaf, PyTree
+
+LARGE_BYTES = 2**20
+_FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def make_plan(
+    params: PyTree | Callable[[], PyTree],
+    mesh: Mesh | AbstractMesh,
+    rules: Table | None = None,
+    overrides: Table | None = None,
+    *,
+    zero: int = 3,
+    microbatches: int = 1,
+    compute_dtype: Any = None,
+    reduce_dtype: Any = None,
+    remat: str | None = None,
+    overlap: bool = True,
+    tx: optax.GradientTransformation | None = None,
+    trainable: Patterns | None = None,
+    stacked: Patterns | None = None,
+    no_zero: Patterns = (),
+    fp8: bool | Patterns = False,
+    data_axis: str | None = None,
+    model_axis: str | None = None,
+    replica_axis: str | None = None,
+) -> Plan:
+    """Lay out `params` on `mesh`, from their shapes alone.
+
+    Args:
+      params: any pytree of arrays or shapes, or a function of no arguments that builds one.
+      mesh: from `make_mesh`, or your own. An `AbstractMesh` will do for a plan that is only read.
+      rules: path patterns to PartitionSpecs. An axis that does not divide is dropped, with a note.
+      overrides: like `rules` and ahead of them, but each must match and must divide.
+      zero: the ZeRO stage, 0 to 3.
+      microbatches: how many parts of a batch are run in turn.
+      compute_dtype: what trainable weights and floating batch leaves are cast to.
+      reduce_dtype: what gradients are summed in across devices; by default, `compute_dtype`.
+      remat: what `run_layers` saves for the backward pass: "none" (everything), "matmuls",
+        "attention" or "full" (only each layer's input).
+      overlap: False makes compute wait for each of ZeRO's collectives, for comparison.
+      tx: an optimizer, only to count its state.
+      trainable: patterns of the leaves to train, in place of what Flax says.
+      stacked: patterns of leaves with a leading layer axis, beside those that Flax marks.
+      no_zero: patterns of leaves that ZeRO leaves as they are used.
+      fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
+      data_axis, model_axis, replica_axis: your mesh's names for these roles.
+    """
+    if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
+        raise ShardingError(f"zero={zero!r} is not a ZeRO stage. Choose 0, 1, 2 or 3.")
+    require_count("microbatches", microbatches)
+    check_remat(remat)
+    compute_dtype = float_dtype("compute_dtype", compute_dtype)
+    axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis)
+    table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
+    if rows := [rule for rule in table if rule.pattern == BATCH_KEY]:
+        axes = with_row_axes(axes, axes_in(rows[0].spec))
+    weight_rules = [rule for rule in table if not rule.is_activation and rule not in rows]
+    activations = tuple(rule for rule in table if rule.is_activation)
+
+    abstract = abstract_params(params)
+    leaves = _mark(abstract.leaves, stacked, trainable)
+    exempt = select("The no_zero= pattern", no_zero, leaves)
+    quantized = _select_fp8(fp8, leaves)
+    _check_activation_overrides(activations, abstract.activation_names)
+    winners, notes = _match(weight_rules, leaves)
+    for role in dict.fromkeys(rule.role for rule in activations if rule.role):
+        notes += _match([rule for rule in activations if rule.role == role], leaves)[1]
+
+    placements: dict[str, Placement] = {}
+    for leaf in leaves:
+        if leaf.tied_to:
+            placements[leaf.path] = dataclasses.replace(
+                placements[leaf.tied_to],
+                path=leaf.path,
+                source=f"tied to {leaf.tied_to}",
+                tied_to=leaf.tied_to,
+            )
+            continue
+        rule = winners.get(leaf.path) or _annotation_rule(leaf, axes)
+        stage = 0 if leaf.path in exempt else zero
+        placement = _place(leaf, rule, axes, stage, compute_dtype)
+        placements[leaf.path] = dataclasses.replace(placement, fp8=leaf.path in quantized)
+
+    plan = Plan(
+        axes=axes,
+        structure=abstract.structure,
+        placements=tuple(placements.values()),
+        activations=activations,
+        zero=int(zero),
+        microbatches=int(microbatches),
+        compute_dtype=compute_dtype,
+        reduce_dtype=float_dtype("reduce_dtype", reduce_dtype),
+        remat=remat,
+        overlap=overlap,
+        notes=tuple(notes),
+    )
+    _warn_of_replicas(plan, exempt)
+    if tx is None:
+        return plan
+    return dataclasses.replace(plan, optimizer_bytes=optimizer_bytes(tx, plan))
+
+
+def float_dtype(name: str, dtype: Any) -> Any:
+    if dtype is None:
+        return None
+    for known in _FLOAT_DTYPES:
+        if jnp.dtype(known) == dtype:
+            return jnp.dtype(known)
+    raise ShardingError(f"{name}={dtype!r} is not one of {', '.join(_FLOAT_DTYPES)} or None.")
+
+
+def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
+    matrices = [
+        leaf
+        for leaf in leaves
+        if len(leaf.shape) - leaf.stacked >= 2
+        and jnp.issubdtype(leaf.dtype, jnp.floating)
+        and not leaf.path.endswith(("bias", "lora/a", "lora/b"))
+    ]
+    if not isinstance(fp8, bool):
+        return select("The fp8= pattern", fp8, matrices)
+    in_layers = {x.tied_to or x.path for x in matrices if x.stacked or fold(x.path) != x.path}
+    if fp8 and not in_layers:
+        raise ShardingError(
+            "fp8=True takes the matrices of numbered or stacked layers, and there are none. Name "
+            "the weights instead, as in fp8='**/kernel'."
+        )
+    return in_layers if fp8 else set()
+
+
+def _mark(leaves: list[Leaf], stacked: Patterns | None, trainable: Patterns | None) -> list[Leaf]:
+    """Apply what the caller said of the leaves over what Flax did."""
+    if stacked is not None:
+        candidates = [dataclasses.replace(leaf, stacked=True) for leaf in leaves if leaf.shape]
+        chosen = select("The stacked= pattern", stacked, candidates)
+        leaves = [dataclasses.replace(x, stacked=x.stacked or x.path in chosen) for x in leaves]
+    if trainable is not None:
+        floating = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+        chosen = select("The trainable= pattern", trainable, floating)
+        leaves = [dataclasses.replace(x, trainable=x.path in chosen) for x in leaves]
+    return leaves
+
+
+def _match(rules: Sequence[Rule], leaves: Sequence[Leaf]) -> tuple[dict[str, Rule], list[str]]:
+    """The first rule that matches each path, and a note on each rule that decides nothing."""
+    winners: dict[str, Rule] = {}
+    notes = []
+    for rule in rules:
+        found = [x for x in leaves if matches(rule.weight_pattern, x.path, stacked=x.stacked)]
+        won = [winners.setdefault(x.tied_to or x.path, rule) is rule for x in found]
+        if not found and rule.kind == "override":
+            raise no_match("The override", rule.pattern, leaves)
+        if not found:
+            notes.append(f"The {rule} matches no parameter.")
+        elif not any(won) and rule.kind == "override":
+            notes.append(f"The {rule} has no effect: earlier overrides match all that it does.")
+    return winners, notes
+
+
+def _check_activation_overrides(rules: Sequence[Rule], declared: Sequence[str] | None) -> None:
+    """Other models' names are known only once a loss is traced, and are checked then."""
+    if declared is None:
+        return
+    known = {f"@{name}" for name in declared} | {r.pattern for r in rules if r.kind == "rule"}
+    for rule in rules:
+        is_named = not rule.role and not rule.is_input
+        if is_named and not any(matches(rule.pattern, name) for name in known):
+            raise ShardingError(
+                f"The {rule} matches no activation of this model. The nearest names are "
+                f"{nearest(rule.pattern, known)}. A name from your own loss goes in rules."
+            )
+
+
+def _annotation_rule(leaf: Leaf, axes: Axes) -> Rule | None:
+    if leaf.annotation is None:
+        return None
+    names = leaf.annotation + (None,) * (len(leaf.shape) - len(leaf.annotation))
+    free = set(axes.mesh.axis_names)  # A logical name that maps to no axis splits nothing.
+    dims = []
+    for dim in dims_of(PartitionSpec(*names))[leaf.stacked :]:
+        dims.append([name for name in dim if name in free])
+        free -= set(dim)
+    return Rule("annotation", "", spec_of(dims))
+
+
+def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: Any) -> Placement:
+    shape = leaf.shape[leaf.stacked :]
+    name = f"one layer of {leaf.path}" if leaf.stacked else leaf.path
+    spec, notes = rule.fit(name, shape, axes) if rule else (spec_of([()] * len(shape)), [])
+    stored = spec
+    # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.
+    if zero >= 1 if leaf.trainable else zero == 3 and len(shape) >= 2:
+        stored = split_over_data(shape, spec, axes)
+        if (names := zero_axes(axes)) and set(names).isdisjoint(axes_in(stored)):
+            notes.append(f"ZeRO cannot split it: {axes.describe(names)} divides no dimension")
+    dtype = leaf.dtype
+    if leaf.trainable and compute_dtype is not None:
+        dtype = jnp.promote_types(dtype, jnp.float32)
+    layer_axis = [()] * leaf.stacked
+    return Placement(
+        path=leaf.path,
+        shape=leaf.shape,
+        dtype=dtype,
+        stored=spec_of([*layer_axis, *dims_of(stored)]),
+        used=spec_of([*layer_axis, *dims_of(without(spec, axes.batch))]),
+        source=str(rule) if rule else "no rule",
+        trainable=leaf.trainable,
+        stacked=leaf.stacked,
+        notes=tuple(notes),
+    )
+
+
+def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
+    """Warn of each large leaf that is whole on every device, unless that was asked for."""
+    axes, found = plan.axes, {}
+    for p in plan.placements:
+        size = math.prod(p.shape) * p.dtype.itemsize
+        if size < LARGE_BYTES or axes.size(axes_in(p.stored)) > 1 or p.path in exempt:
+            continue
+        if p.notes:
+            reason = "; ".join(p.notes)
+        elif axes.is_tensor_parallel and p.source in ("no rule", "annotation"):
+            reason = "no rule splits it"
+        elif not p.trainable and plan.zero > 0 and zero_axes(axes) and _is_large_layer(p):
+            reason = "it is not trained, and only ZeRO 3 splits untrained matrices"
+        else:
+            continue
+        found[fold(p.path)] = f"{p.path} {p.shape}, {format_bytes(size)}: {reason}"
+    if found:
+        warnings.warn(
+            "Large parameters are replicated on every device:\n  "
+            + "\n  ".join(found.values())
+            + "\nGive them a rule or a shape that divides, or name them in no_zero= to accept it.",
+            ShardingWarning,
+            stacklevel=3,
+        )
+
+
+def _is_large_layer(placement: Placement) -> bool:
+    """A frozen stack of norms is no worse than the same norms unstacked."""
+    return placement.layer_size * placement.dtype.itemsize >= LARGE_BYTES

@@ -1,0 +1,118 @@
+"""One rule of a table: checked against the mesh, then fitted to an array."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.mesh import ROLES, Axes
+from jshard.sharding.row_axes import BATCH_KEY
+from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.errors import ShardingError
+
+Table = Mapping[str, PartitionSpec]
+
+_OPERATION_ROLES = ("in", "out", "grad", "in_grad", "out_grad")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    kind: str  # "override", "rule", "solver" or "annotation"
+    pattern: str
+    spec: PartitionSpec  # in the mesh's own axis names
+
+    @property
+    def is_activation(self) -> bool:
+        return self.pattern.startswith("@") or bool(self.role)
+
+    @property
+    def is_input(self) -> bool:
+        return self.pattern.startswith("@batch/")
+
+    @property
+    def role(self) -> str:
+        """What a key like `"**/o/kernel:out"` addresses in its weight's operations, or else ""."""
+        _, colon, suffix = self.pattern.rpartition(":")
+        return suffix if colon and suffix in _OPERATION_ROLES else ""
+
+    @property
+    def weight_pattern(self) -> str:
+        return self.pattern.removesuffix(f":{self.role}") if self.role else self.pattern
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.pattern}".rstrip()
+
+    def fit(self, name: str, shape: Sequence[int], axes: Axes) -> tuple[PartitionSpec, list[str]]:
+        """The spec for the array `name`, and a note for each axis that had to be dropped."""
+        if len(self.spec) not in (0, len(shape)):
+            raise ShardingError(
+                f"The {self} = {self.spec} has {len(self.spec)} entries, but {name} has shape "
+                f"{tuple(shape)}, of rank {len(shape)}. Give one entry for each dimension, or P(). "
+                "A spec describes one layer: leave out the layer axis of a stacked weight, which "
+                "is never split, and name such weights in stacked=."
+            )
+        dims, notes = [], []
+        for i, (size, wanted) in enumerate(zip(shape, dims_of(self.spec, len(shape)), strict=True)):
+            kept: list[str] = []
+            for axis in wanted:
+                if size % axes.size([*kept, axis]) == 0:
+                    kept.append(axis)
+                elif self.kind == "override":
+                    raise ShardingError(
+                        f"The {self} = {self.spec} does not divide {name}, of shape "
+                        f"{tuple(shape)}: dimension {i} is split over {axes.describe(wanted)}, but "
+                        f"{size} % {axes.size(wanted)} = {size % axes.size(wanted)}. Split another "
+                        "dimension, put None there, or change the mesh."
+                    )
+                else:
+                    notes.append(
+                        f"{axis} dropped: {axes.describe([*kept, axis])} does not divide "
+                        f"dimension {i}, of size {size}"
+                    )
+            dims.append(kept)
+        return spec_of(dims), notes
+
+
+def read_table(table: Table | None, kind: str, axes: Axes) -> list[Rule]:
+    if table is not None and not isinstance(table, Mapping):
+        raise ShardingError(f"{kind}s must be a dict from a path pattern to a PartitionSpec.")
+    return [_read_rule(kind, pattern, spec, axes) for pattern, spec in (table or {}).items()]
+
+
+def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule:
+    if not isinstance(pattern, str) or not isinstance(spec, PartitionSpec):
+        raise ShardingError(
+            f"The {kind} {pattern!r}: {spec!r} must map a string to a PartitionSpec, as in "
+            "{'**/kernel': P(None, 'model')}. P() is replicated."
+        )
+    where = f"The {kind} {pattern} = {spec}"
+    if pattern == BATCH_KEY and len(spec) != 1:
+        raise ShardingError(f"{where} must have one entry, as in P(('data', 'model')).")
+    if any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
+        raise ShardingError(f"{where} leaves a dimension unconstrained. Give an axis or None.")
+
+    def on_mesh(name: str) -> list[str]:
+        own = getattr(axes, name) if name in ROLES else None
+        if own or name in axes.mesh.axis_names:
+            return [own or name]
+        if name in ROLES and kind == "rule":  # One table serves every mesh.
+            return []
+        raise ShardingError(
+            f"{where} names the axis {name!r}, which the mesh lacks. Use one of its axes: "
+            f"{', '.join(axes.mesh.axis_names)}."
+        )
+
+    dims = [[axis for name in dim for axis in on_mesh(name)] for dim in dims_of(spec)]
+    named = [axis for dim in dims for axis in dim]
+    if repeated := sorted({axis for axis in named if named.count(axis) > 1}):
+        raise ShardingError(
+            f"{where} repeats the axis {repeated[0]!r}. An axis can split only one dimension, "
+            "once: put None in the other place."
+        )
+    rule = Rule(kind, pattern, spec)
+    has_rows = (rule.is_activation and rule.role != "grad") or pattern == BATCH_KEY
+    if has_rows and axes.replica and axes.replica not in named:
+        for dim in dims:
+            if axes.data in dim:
+                dim.insert(dim.index(axes.data), axes.replica)
+    return Rule(kind, pattern, spec_of(dims))

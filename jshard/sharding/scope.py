@@ -1,0 +1,36 @@
+"""The part of a Plan that model code sees while it is traced."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+
+from jshard.sharding.mesh import Axes
+from jshard.sharding.plan import Plan
+from jshard.sharding.rules import Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    axes: Axes
+    activations: tuple[Rule, ...]
+    remat: str | None
+    overlap: bool
+    for_solver: bool = False  # traced for the solver to price, and never run
+
+
+# Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
+# does not reuse one plan's trace under another.
+_current = jax.make_user_context(None)
+
+
+def current_scope() -> Scope | None:
+    return _current.value
+
+
+@contextlib.contextmanager
+def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
+    scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap, for_solver)
+    with _current(scope), jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
+        yield

@@ -1,0 +1,78 @@
+"""Arithmetic on PartitionSpecs, and their one-line text form."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.mesh import Axes
+from jshard.sharding.row_axes import zero_axes
+from jshard.utils.errors import ShardingError
+
+# For each dimension, the mesh axes that split it, major first.
+Dims = tuple[tuple[str, ...], ...]
+
+
+def dims_of(spec: PartitionSpec, rank: int = 0) -> Dims:
+    dims = tuple(() if e is None else (e,) if isinstance(e, str) else tuple(e) for e in spec)
+    return dims + ((),) * (rank - len(dims))
+
+
+def spec_of(dims: Iterable[Sequence[str]]) -> PartitionSpec:
+    return PartitionSpec(*(None if not d else d[0] if len(d) == 1 else tuple(d) for d in dims))
+
+
+def axes_in(spec: PartitionSpec) -> tuple[str, ...]:
+    return tuple(name for dim in dims_of(spec) for name in dim)
+
+
+def without(spec: PartitionSpec, names: Collection[str]) -> PartitionSpec:
+    return spec_of([name for name in dim if name not in names] for dim in dims_of(spec))
+
+
+def one_layer(spec: PartitionSpec) -> PartitionSpec:
+    return spec_of(dims_of(spec)[1:])
+
+
+def shard_size(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> int:
+    """How many elements one device holds."""
+    return math.prod(shape) // axes.size(axes_in(spec))
+
+
+def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> PartitionSpec:
+    """`spec` with ZeRO's axes, as a rule just `data`, added on a dimension that they divide."""
+    names = zero_axes(axes)
+    if 0 in shape or not set(names).isdisjoint(axes_in(spec)):
+        return spec
+    dims = list(dims_of(spec, len(shape)))
+    while names:
+        if fits := [i for i, n in enumerate(shape) if n % axes.size((*dims[i], *names)) == 0]:
+            break
+        names = names[1:]
+    else:
+        return spec
+    # A gather along the leading dimension needs no transpose. A short leading dimension may be a
+    # stack of layers that nobody declared, though, and that must stay whole.
+    is_short = [not dims[i] and n * 16 < max(shape) for i, n in enumerate(shape)]
+    best = min(fits, key=lambda i: (is_short[i], axes.size(dims[i]) > 1, i))
+    dims[best] = (*dims[best], *names)
+    return spec_of(dims)
+
+
+def format_spec(spec: PartitionSpec) -> str:
+    """The text that `parse_spec` reads."""
+    return ",".join("+".join(dim) or "None" for dim in dims_of(spec)) or "()"
+
+
+def parse_spec(text: str) -> PartitionSpec:
+    """Read `None,model` or `replica+data,None`. `()` is replicated, at any rank."""
+    entries = [[name.strip() for name in entry.split("+")] for entry in text.split(",")]
+    if entries == [["()"]]:
+        return PartitionSpec()
+    if not all(re.fullmatch(r"[\w.-]+", name) for entry in entries for name in entry):
+        raise ShardingError(
+            f"Cannot read the spec {text!r}. Write an axis or None for each dimension, as in "
+            "None,model; join two axes of one dimension with +; write () for replicated."
+        )
+    return spec_of([name for name in entry if name.lower() != "none"] for entry in entries)

@@ -1,0 +1,75 @@
+"""Trace one microbatch's gradient, and work out all that does not depend on the choices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jshard.ir.tracing import trace
+from jshard.ir.weight_uses import WeightUse
+from jshard.passes.constraints import add_constraints, weight_uses
+from jshard.passes.weights import weights_of
+from jshard.sharding.microbatches import microbatch
+from jshard.sharding.plan import Plan
+from jshard.sharding.scope import following
+from jshard.solver.batch_dims import settle
+from jshard.solver.folding import Folding, kin_of_weights
+from jshard.solver.fusion import Fusion
+from jshard.solver.graph import Graph
+from jshard.solver.usage import Usage, find_usage, is_interleaved
+from jshard.training.batch import cast_floats, check_batch
+from jshard.training.gradients import check_trace
+from jshard.training.objective import Objective
+from jshard.utils.trees import PyTree
+
+# How many matmuls ahead ZeRO's rewrite starts a gather, with tensor parallelism and without.
+_LOOSE_LEAD, _LEAD = 8, 1
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedGraph:
+    graph: Graph
+    sites: list[WeightUse]
+    folding: Folding
+    fusion: Fusion
+    usage: list[Usage]
+    is_interleaved: bool
+    batch_copies: list[float]  # each array's bytes, over those of one microbatch's part
+
+
+def trace_graph(
+    loss_fn: Callable[..., Any], batch: PyTree, plan: Plan, has_key: bool, *, unroll: bool = False
+) -> TracedGraph:
+    """`plan` holds the settings and the user's constraints. `batch` is the whole batch's shapes."""
+    check_batch(batch, plan.axes, plan.microbatches)
+    rows = jax.eval_shape(
+        lambda x: cast_floats(microbatch(x, 0, plan.microbatches), plan.compute_dtype), batch
+    )
+    key = jax.eval_shape(jax.random.key, jnp.uint32(0)) if has_key else None
+    used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights_of(plan)]
+    with following(plan, for_solver=True):
+        traced = trace(Objective(loss_fn, plan, plan.structure).gradients, used, rows, key, None)
+    check_trace(traced, plan)
+    program = traced.program(is_final=True)
+    add_constraints(program, plan, plan.trained)
+
+    graph = Graph(program, len(used), len(jax.tree.leaves(rows)), plan.trained, unroll)
+    settle(graph, plan.axes.batch_shards)
+    kins = kin_of_weights(plan.placements)
+    return TracedGraph(
+        graph,
+        [site for site in weight_uses(program, plan, plan.trained) if site.op in graph.of_op],
+        Folding(graph, kins),
+        Fusion(graph),
+        find_usage(graph, kins, _LOOSE_LEAD if plan.axes.is_tensor_parallel else _LEAD),
+        is_interleaved(graph),
+        [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, rows)), strict=True)],
+    )
+
+
+def _copies(given: jax.ShapeDtypeStruct, used: jax.ShapeDtypeStruct) -> float:
+    """The array as it is given, then as it is cast, then one microbatch of that."""
+    count, is_cast = given.size / max(1, used.size), given.dtype != used.dtype
+    return count * (given.dtype.itemsize / used.dtype.itemsize + is_cast) + (count > 1)

@@ -1,0 +1,1 @@
+"""The state, the loss, batches and the train step."""

@@ -1,0 +1,86 @@
+"""What a loss function may return."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """A mean kept as a sum and a count, so that microbatches of unequal weight add up exactly.
+
+    The count is a constant to the gradient.
+
+    >>> float(Mean(6.0, 4))
+    1.5
+    """
+
+    total: ArrayLike
+    count: ArrayLike
+
+    @property
+    def value(self) -> jax.Array:
+        """`total / count`. A count of zero, as in a fully masked batch, divides by one."""
+        return jnp.divide(self.total, divisor(self.count))
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A loss with more to report.
+
+    Attributes:
+      loss: a scalar or a `Mean`.
+      metrics: a dict of arrays or `Mean`s, averaged over microbatches.
+      updates: new values of untrained leaves, as a tree with the parameters' own paths.
+    """
+
+    loss: ArrayLike | Mean
+    metrics: Mapping[str, Any] | None = None
+    updates: PyTree = None
+
+
+def divisor(count: ArrayLike) -> jax.Array:
+    return jax.lax.stop_gradient(jnp.where(count == 0, 1, count))
+
+
+def is_mean(node: Any) -> bool:
+    return isinstance(node, Mean)
+
+
+def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
+    """A loss function's metrics, `loss` among them and every one a `Mean`, and its updates."""
+    output = result if isinstance(result, Output) else Output(result)
+    parts = (
+        (output.loss.total, output.loss.count) if isinstance(output.loss, Mean) else [output.loss]
+    )
+    for part in parts:
+        if not jnp.isscalar(part) or isinstance(part, str):
+            found = f"shape {part.shape}" if hasattr(part, "shape") else f"a {type(part).__name__}"
+            raise ShardingError(
+                f"The loss must be a scalar, but the loss function returned {found}. Return a "
+                "mean, jshard.Mean(total, count) or jshard.Output(loss, metrics=, updates=)."
+            )
+    metrics = {} if output.metrics is None else output.metrics
+    if not isinstance(metrics, Mapping):
+        raise ShardingError(f"Output's metrics must be a dict, not a {type(metrics).__name__}.")
+    means = jax.tree.map(_as_mean, {**metrics, "loss": output.loss}, is_leaf=is_mean)
+    return means, output.updates
+
+
+def _as_mean(x: ArrayLike | Mean) -> Mean:
+    mean = x if isinstance(x, Mean) else Mean(x, 1)
+    total, count = jnp.asarray(mean.total), jnp.asarray(mean.count)
+    dtype = jnp.promote_types(total.dtype, jnp.float32)
+    return Mean(total.astype(dtype), count.astype(dtype))

@@ -1,0 +1,109 @@
+"""The state of a run, born sharded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.abstract_params import AbstractParams, abstract_params
+from jshard.sharding.optimizer_layout import optimizer_specs
+from jshard.sharding.plan import Placement, Plan, check_shapes
+from jshard.sharding.scope import following
+from jshard.training import loss_scale
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
+
+
+class TrainState(struct.PyTreeNode):
+    step: jax.Array
+    params: PyTree
+    opt_state: optax.OptState
+    loss_scale: jax.Array  # used only when computing in float16
+
+
+def init_state(
+    params: PyTree | Callable[[], PyTree], tx: optax.GradientTransformation, plan: Plan
+) -> TrainState:
+    """The state before the first step. No device ever holds more of an array than its shard.
+
+    `params` is the tree, which is copied, or a function of no arguments that builds it.
+    """
+    plan.axes.require_devices()
+    abstract = abstract_params(params)
+    create = _creator(abstract, tx, plan)
+    existing = {}
+    for i, x in abstract.existing.items():
+        if isinstance(x, jax.ShapeDtypeStruct):
+            raise ShardingError(
+                f"{plan.placements[i].path} is only a shape. init_state needs arrays, or a "
+                "function that builds them; abstract_state takes shapes."
+            )
+        existing[i] = jax.device_put(x, plan.axes.sharding(plan.placements[i].stored))
+    shardings = state_shardings(create.eval_shape(existing), plan)
+    return jax.jit(create, out_shardings=shardings)(existing)
+
+
+def abstract_state(
+    params: PyTree | Callable[[], PyTree], tx: optax.GradientTransformation, plan: Plan
+) -> TrainState:
+    """The shapes and shardings of `init_state`'s result, to compile a step without running it."""
+    abstract = abstract_params(params)
+    leaves = abstract.leaves
+    existing = {
+        i: jax.ShapeDtypeStruct(leaves[i].shape, leaves[i].dtype) for i in abstract.existing
+    }
+    shapes = _creator(abstract, tx, plan).eval_shape(existing)
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        state_shardings(shapes, plan),
+    )
+
+
+def state_shardings(state: TrainState, plan: Plan) -> TrainState:
+    specs = [
+        PartitionSpec(),
+        *(p.stored for p in plan.placements),
+        *optimizer_specs(state.opt_state, plan),
+        PartitionSpec(),
+    ]
+    return jax.tree.unflatten(jax.tree.structure(state), map(plan.axes.sharding, specs))
+
+
+def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: Plan) -> Any:
+    check_shapes([(leaf.path, leaf.shape) for leaf in abstract.leaves], plan.shapes)
+    for leaf, placement in zip(abstract.leaves, plan.placements, strict=True):
+        if leaf.tied_to and not placement.tied_to:
+            raise ShardingError(
+                f"{leaf.path} is tied to {leaf.tied_to}, but the plan was made from shapes that "
+                "do not show it. Make the plan from the model or the function that builds it."
+            )
+
+    @jax.jit
+    def create(existing: dict[int, jax.Array]) -> TrainState:
+        given = {**abstract.build(), **existing}
+        with following(plan):
+            return from_leaves([_master(given[i], p, plan) for i, p in enumerate(plan.placements)])
+
+    def from_leaves(leaves: list[jax.Array]) -> TrainState:
+        trained = plan.trained_tree(abstract.structure, [leaves[i] for i in plan.trained])
+        state = TrainState(
+            step=jnp.zeros((), jnp.int32),
+            params=abstract.structure.unflatten(leaves),
+            opt_state=tx.init(trained),
+            loss_scale=jnp.float32(loss_scale.INITIAL),
+        )
+        # Copies, so that donation deletes nothing of the caller's. Weak types go too: the first
+        # step would return strong ones, and the second would then be compiled anew.
+        return jax.tree.map(lambda x: jnp.array(x, dtype=jax.typeof(x).dtype, copy=True), state)
+
+    return create
+
+
+def _master(x: jax.Array, placement: Placement, plan: Plan) -> jax.Array:
+    x = plan.axes.constrain(x, placement.stored)
+    return x.astype(jnp.promote_types(x.dtype, placement.dtype)) if placement.trainable else x

@@ -1,0 +1,142 @@
+"""The train step under a Plan."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jshard.passes.weights import weights_of
+from jshard.sharding.plan import Plan
+from jshard.sharding.planner import float_dtype
+from jshard.sharding.scope import following
+from jshard.training.batch import cast_floats, check_batch, constrain_batch, microbatch_inputs
+from jshard.training.gradients import compute_gradients
+from jshard.training.loss_scale import next_scale
+from jshard.training.losses import Mean, is_mean
+from jshard.training.objective import Objective, replaced
+from jshard.training.optimizer_update import handles_nonfinite, update
+from jshard.training.state import TrainState, state_shardings
+from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.trees import PyTree
+
+Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
+
+_FROM_PLAN: Any = object()
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    tx: optax.GradientTransformation,
+    plan: Plan,
+    *,
+    microbatches: int | None = None,
+    compute_dtype: Any = _FROM_PLAN,
+    rng: jax.Array | None = None,
+    skip_nonfinite: bool = True,
+) -> Step:
+    """A pure function `step(state, batch) -> (state, metrics)`, to jit with `donate_argnums=0`.
+
+    Args:
+      loss_fn: `loss_fn(params, batch)`, returning a mean loss, a `Mean` or an `Output`. It means
+        what it would on one device, given a whole microbatch.
+      tx: any optax optimizer. It sees the parameter tree with None for each untrained leaf.
+      plan: the layout, the ZeRO stage, and the defaults of the next two.
+      microbatches: how many parts of the batch to run in turn.
+      compute_dtype: what trainable weights and floating batch leaves are cast to, or None.
+      rng: if given, `loss_fn` gets a third argument: a new key for each step and microbatch.
+      skip_nonfinite: whether a loss or gradient that is not finite leaves the state as it was, on
+        every device. `metrics` then has `skipped` and `gradient_norm`. Float16 always skips, and
+        otherwise `optax.apply_if_finite` and `optax.zero_nans` are left to do their own job.
+    """
+    if microbatches is not None:
+        require_count("microbatches", microbatches)
+        plan = dataclasses.replace(plan, microbatches=microbatches)
+    if compute_dtype is not _FROM_PLAN:
+        plan = dataclasses.replace(plan, compute_dtype=float_dtype("compute_dtype", compute_dtype))
+    if not plan.trained:
+        raise ShardingError("No parameter is trainable. Name some in make_plan's trainable=.")
+
+    def train_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+        check_batch(batch, plan.axes, plan.microbatches)
+        with following(plan):
+            batch = cast_floats(constrain_batch(batch, plan.axes), plan.compute_dtype)
+            key = None if rng is None else jax.random.fold_in(rng, state.step)
+            objective = Objective(loss_fn, plan, jax.tree.structure(state.params))
+            new_state, metrics = _advance(state, objective, tx, batch, key, skip_nonfinite)
+            # The same dtypes and layouts go out as came in, so that one compilation serves a run.
+            new_state = jax.tree.map(_like, new_state, state, state_shardings(state, plan))
+            return new_state, metrics
+
+    return train_step
+
+
+def _like(new: jax.Array, old: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jnp.asarray(new, jax.typeof(old).dtype), sharding)
+
+
+def _advance(
+    state: TrainState,
+    objective: Objective,
+    tx: optax.GradientTransformation,
+    batch: PyTree,
+    key: jax.Array | None,
+    skip_nonfinite: bool,
+) -> tuple[TrainState, dict[str, Any]]:
+    plan, structure = objective.plan, objective.structure
+    leaves = plan.flatten(state.params)
+    masters = [leaves[i] for i in plan.trained]
+    scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
+
+    result = compute_gradients(objective, leaves, batch, key, scale)
+    metrics = jax.tree.map(lambda mean: mean.value, result.means, is_leaf=is_mean)
+    values = [g.astype(master.dtype) for g, master in zip(result.values, masters, strict=True)]
+    gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])
+
+    params = plan.trained_tree(structure, masters)
+    loss_at = functools.partial(_loss_at, objective, leaves, batch, key)
+    updates, opt_state = update(tx, gradients, state.opt_state, params, metrics["loss"], loss_at)
+    trained = jax.tree.leaves(optax.apply_updates(params, updates))
+    leaves = objective.with_trained(replaced(leaves, result.changed), trained)
+    leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]
+    new_state = state.replace(params=structure.unflatten(leaves), opt_state=opt_state)
+
+    if scale is not None or (skip_nonfinite and not handles_nonfinite(state.opt_state)):
+        # The very sum that clipping needs, so that XLA reads the gradients once for both.
+        norm = optax.tree.norm(jax.tree.map(_at_least_float32, gradients))
+        is_finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+        new_state = jax.tree.map(functools.partial(_chosen, is_finite), new_state, state)
+        metrics = {"skipped": ~is_finite, "gradient_norm": norm, **metrics}
+    if scale is not None:
+        new_state = new_state.replace(loss_scale=next_scale(scale, state.step, is_finite))
+        metrics.update(loss_scale=scale, skipped=~is_finite)
+    return new_state.replace(step=state.step + 1), metrics
+
+
+def _at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _chosen(is_finite: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return old if new is old else jnp.where(is_finite, new, old)
+
+
+def _loss_at(
+    objective: Objective,
+    leaves: Sequence[jax.Array],
+    batch: PyTree,
+    key: jax.Array | None,
+    trained: PyTree,
+) -> jax.Array:
+    """This batch's loss at other weights, for a line search."""
+    plan = objective.plan
+    leaves = objective.with_trained(leaves, jax.tree.leaves(trained))
+    used = [weight.gather(x) for weight, x in zip(weights_of(plan), leaves, strict=True)]
+
+    def loss(index: jax.Array) -> Mean:
+        return objective.evaluate(used, *microbatch_inputs(batch, key, index, plan))[0]["loss"]
+
+    return jax.tree.map(jnp.sum, jax.lax.map(loss, jnp.arange(plan.microbatches))).value

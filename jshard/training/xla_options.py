@@ -1,0 +1,28 @@
+"""The XLA options that help a jshard step."""
+
+from typing import Any
+
+from jshard.sharding.plan import Plan
+
+
+def compiler_options(plan: Plan) -> dict[str, Any]:
+    """Options for `jax.jit(step, compiler_options=...)`. A step is correct without them."""
+    device = plan.axes.device
+    if device is None or device.platform != "gpu":
+        return {}
+    # cuBLAS takes a following addition into its kernel, and needs no autotuning of tiles.
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+    # Merged matmuls cost a concatenation and slices, lose FP8 and biases, and undo the halves.
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
+    # XLA turns this scheduler on by itself only for the GPUs that it has a cost model of.
+    options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
+    if not plan.overlap:
+        return {**options, "xla_gpu_enable_analytical_sol_latency_estimator": False}
+    if sum(size > 1 for size in plan.mesh.shape.values()) > 1:
+        # Collectives over two axes may have to share one matmul.
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
+    if plan.axes.is_tensor_parallel:
+        # Merged, the two halves' collectives would have nothing left to hide behind.
+        options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
+        options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21
+    return options

@@ -1,0 +1,1 @@
+"""Errors, pytrees, path patterns, text, disk and processes. Nothing here knows of sharding."""
