@@ -20,6 +20,7 @@ from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.scripts.training import feed, memory, record
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table
+from jshard.scripts.training.data_identity import data_identity
 from jshard.scripts.training.flags import HostFlags, TrainFlags
 from jshard.scripts.training.folder import Position, RunFolder
 from jshard.scripts.training.hosts import joined, require_agreement
@@ -91,7 +92,7 @@ def _train(
     data, started = feed.read_data(job, run), time.perf_counter()
     state, position = None, Position()
     if folder:
-        folder.require(record.data_identity(data, run))
+        folder.require(data_identity(data, run))
         state, position = folder.restore(fit.state)
     is_done = position.step >= run.steps
     if is_done:

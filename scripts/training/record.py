@@ -11,7 +11,6 @@ from jshard import ShardingError
 from jshard.models.decoder import Config
 from jshard.scripts.job import Job, lora_options
 from jshard.scripts.training.config_file import saved_config_path
-from jshard.scripts.training.feed import Data
 from jshard.scripts.training.flags import TrainFlags
 from jshard.utils import disk
 from jshard.utils.hub_files import weight_files
@@ -32,18 +31,6 @@ def model_identity(job: Job, run: TrainFlags) -> Identity:
     config["LoRA"] = lora_options(job.flags, job.plan.compute_dtype)
     config["first weights"] = "random" if job.is_preset else _weights(job.flags.model)
     return {"model": config, "optimizer": {"--optimizer": run.optimizer}}
-
-
-def data_identity(data: Data, run: TrainFlags) -> Identity:
-    sequences = data.training
-    found = {
-        "--seq": sequences.seq,
-        "--seed": run.seed,
-        "tokens": len(sequences.tokens),
-        "digest": sequences.tokens.digest[:16],
-        "sequences to train on": len(sequences),
-    }
-    return {"dataset": found}
 
 
 def _weights(source: str) -> str:
