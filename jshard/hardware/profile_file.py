@@ -1,4 +1,4 @@
-"""A hardware profile as a JSON file."""
+"""Read a hardware profile's JSON file, which `Hardware.to_json` writes."""
 
 import dataclasses
 import json
@@ -7,18 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jshard.hardware.profiles import HARDWARE, Chip, Hardware
+from jshard.hardware.cards import HARDWARE
+from jshard.hardware.gpu import FORMAT, VERSION, Chip, Hardware
 from jshard.utils.errors import ShardingError, nearest
 from jshard.utils.settings_file import read_settings_text
 
-FORMAT, VERSION = "jshard-hardware", 1
 MAX_BYTES = 2**16
 _EXAMPLE = '{"base": "h100", "network_bandwidth": 25e9}'
-
-
-def hardware_to_json(hardware: Hardware) -> str:
-    fields = dataclasses.asdict(hardware)
-    return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2) + "\n"
 
 
 def read_hardware(path: str | os.PathLike[str]) -> Hardware:
@@ -29,9 +24,9 @@ def read_hardware(path: str | os.PathLike[str]) -> Hardware:
         if not isinstance(saved, dict):
             raise ValueError("it is not a JSON object")
         found = saved.pop("format", FORMAT), saved.pop("version", VERSION)
-        if found != (FORMAT, VERSION):
+        if found[0] != FORMAT or found[1] not in range(1, VERSION + 1):
             raise ValueError(
-                f"it is {found[0]!r} version {found[1]!r}, not {FORMAT!r} version {VERSION}"
+                f"it is {found[0]!r} version {found[1]!r}, not {FORMAT!r} version 1 to {VERSION}"
             )
         if (name := str(saved.pop("base", "h100"))) not in HARDWARE:
             raise ValueError(f"its base {name!r} is not one of {', '.join(HARDWARE)}")
