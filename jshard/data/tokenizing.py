@@ -20,13 +20,13 @@ def tokenize(
     end = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.int32)
     for group in _groups(pieces):
         texts = [(place, text) for place, text in group if text is not None]
-        encoded = tokenizer.encode([text for _, text in texts])
+        encoded = tokenizer.encode_batch([text for _, text in texts])
         remaining = iter(encoded)
         tokens = np.concatenate([end if text is None else next(remaining) for _, text in group])
         if tokens.max(initial=0) >= vocabulary:
             i = next(i for i, x in enumerate(encoded) if x.max(initial=0) >= vocabulary)
             place, token = _first_unknown(*texts[i], tokenizer, vocabulary)
-            fix = "Use the model's own tokenizer, or a larger model."
+            fix = "Use the model's own tokenizer, or --grow-vocabulary."
             raise ShardingError(f"{place} {_unknown(token, vocabulary)} {fix}")
         yield tokens
 
@@ -60,7 +60,7 @@ def _first_unknown(
     place: Place, text: str, tokenizer: Tokenizer, vocabulary: int
 ) -> tuple[Place, int]:
     def largest(end: int) -> int:
-        return int(tokenizer.encode([text[:end]])[0].max(initial=0))
+        return int(tokenizer.encode_batch([text[:end]])[0].max(initial=0))
 
     lines = text.split("\n") if place.is_running_text else [text]
     ends = list(itertools.accumulate(len(line) + 1 for line in lines))

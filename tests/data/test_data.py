@@ -134,8 +134,14 @@ def test_what_is_not_there_or_is_too_long_is_refused(read, monkeypatch):
 
 
 def test_text_is_tokenized_once_until_it_or_its_cache_changes(tmp_path):
-    calls, plain = [], open_tokenizer("bytes", None, 256)
-    counting = Tokenizer("bytes", lambda texts: calls.append(1) or plain.encode(texts), 255)
+    calls = []
+
+    class Counting(Tokenizer):
+        def encode_batch(self, texts):
+            calls.append(1)
+            return super().encode_batch(texts)
+
+    counting = Counting("bytes", "bytes", 256, end_of_text=255)
     reader, path = Reader(256, lambda: counting, cache=tmp_path / "cache"), tmp_path / "a.txt"
 
     def read():
