@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.training.state import TrainState
+from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import leaves_with_paths
 
@@ -33,13 +34,13 @@ class Slot:
 
     def to_stored(self) -> jax.Array:
         x = jax.random.key_data(self.leaf) if _is_key(self.leaf) else self.leaf
-        return x if self.kept == x.shape else _trimmer(self.kept, x.sharding)(x)
+        return paced(x if self.kept == x.shape else _trimmer(self.kept, x.sharding)(x))
 
     def from_stored(self, x: jax.Array) -> jax.Array:
         if not _is_key(self.leaf):
             return x
         keys = jax.random.wrap_key_data(x, dtype=self.leaf.dtype)
-        return jax.device_put(keys, self.leaf.sharding)
+        return paced(jax.device_put(keys, self.leaf.sharding))
 
 
 def slots_of(state: TrainState) -> list[Slot]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.utils import processes
+from jshard.utils.dispatch import paced
 
 Terms = Callable[[jax.Array], jax.Array]
 
@@ -29,7 +30,7 @@ def are_finite(arrays: Sequence[jax.Array]) -> bool:
 def _sums(terms: Terms, arrays: Sequence[jax.Array]) -> list[int]:
     """The sum of each array's terms, modulo 2**32. The processes talk once, not for each array."""
     # An array at a time, so that a deep model compiles no more than one layer does.
-    parts = [_shard_summer(terms, x.sharding)(x) for x in arrays]
+    parts = [paced(_shard_summer(terms, x.sharding)(x)) for x in arrays]
     mine = [
         sum(np.asarray(shard.data).item() for shard in x.addressable_shards if not shard.replica_id)
         for x in parts

@@ -16,6 +16,7 @@ from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_mani
 from jshard.checkpoints.sources import find_sources
 from jshard.training.state import TrainState
 from jshard.utils import processes
+from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
 
 
@@ -82,7 +83,8 @@ def _restore(path: Path, like: TrainState) -> Restored:
         if found != stored[name]["checksum"]:
             raise Damaged(f"{name} has changed since it was written")
 
-    leaves = {s.name: jnp.zeros_like(s.plain, device=s.plain.sharding) for s in slots if s.is_empty}
+    empty = (slot for slot in slots if slot.is_empty)
+    leaves = {s.name: paced(jnp.zeros_like(s.plain, device=s.plain.sharding)) for s in empty}
     for source in sources:  # Popped, so that no more than one stack is ever held twice.
         converted = source.convert([arrays.pop(name) for name in source.names])
         leaves.update(zip((slot.name for slot in source.slots), converted, strict=True))

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.checkpoints.arrays import Slot
 from jshard.sharding.specs import one_layer
+from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 
 Stored = Mapping[str, Mapping[str, Any]]
@@ -30,11 +31,11 @@ class Source:
     def convert(self, arrays: list[jax.Array]) -> list[jax.Array]:
         wanted = self.slots[0].plain
         if self.read_as.shape == wanted.shape:  # Each leaf needs its own buffer, to be donated.
-            return [arrays[0], *(jnp.copy(arrays[0]) for _ in self.slots[1:])]
+            return [arrays[0], *(paced(jnp.copy(arrays[0])) for _ in self.slots[1:])]
         change = jnp.stack if self.read_as.ndim < wanted.ndim else jnp.unstack
         changed = _jitted(change, wanted.sharding)(arrays if change is jnp.stack else arrays[0])
-        layers = zip(jax.tree.leaves(changed), self.slots, strict=True)
-        return [jax.device_put(x, slot.plain.sharding) for x, slot in layers]
+        layers = zip(jax.tree.leaves(paced(changed)), self.slots, strict=True)
+        return [paced(jax.device_put(x, slot.plain.sharding)) for x, slot in layers]
 
 
 def find_sources(slots: Sequence[Slot], stored: Stored) -> list[Source]:
