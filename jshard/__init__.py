@@ -10,7 +10,7 @@ from jshard.nn.activations import constrain
 from jshard.nn.layers import run_layers
 from jshard.sharding.mesh import make_mesh
 from jshard.sharding.plan import Plan
-from jshard.sharding.plan_json import plan_from_json
+from jshard.sharding.plan_loading import plan_from_json
 from jshard.sharding.planner import make_plan
 from jshard.sharding.rules_file import read_rules
 from jshard.solver.solve import solve

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jshard.inspection.collectives import KINDS
-from jshard.inspection.report import Report, Span
+from jshard.inspection.records import ReportData, Span
 from jshard.sharding.mesh import describe_sizes
 from jshard.utils.text import format_bytes, format_table, printable
 
@@ -17,7 +17,7 @@ _MOST_ROWS = 24
 _MOST_PLACES = 4
 
 
-def format_report(report: Report) -> str:
+def format_report(report: ReportData) -> str:
     devices = f"{math.prod(report.mesh.values())} x {report.device}"
     sections = [
         printable(f"{devices}, {describe_sizes(report.mesh)}, jax {report.jax_version}"),
@@ -39,7 +39,7 @@ def _list(title: str, lines: Sequence[str]) -> str:
     return _section(title, "\n".join(map(printable, lines))) if lines else ""
 
 
-def _memory(report: Report) -> str:
+def _memory(report: ReportData) -> str:
     title = f"Will it fit (compiled): {format_bytes(report.peak_bytes)} on each device"
     if report.device_bytes:
         title += f", of {format_bytes(report.device_bytes)}. {'Yes' if report.fits else 'No'}."
@@ -47,7 +47,7 @@ def _memory(report: Report) -> str:
     return _section(title, format_table(rows, right={1}))
 
 
-def _collectives(report: Report) -> str:
+def _collectives(report: ReportData) -> str:
     if not report.collectives:
         return "What travels (compiled): nothing."
     rows = [["kind", "dtype", "size", "axes", "count", "received", "exposed*", "cause"]]
@@ -72,7 +72,7 @@ def _collectives(report: Report) -> str:
     return _section("What travels (compiled)", "\n".join(lines))
 
 
-def _time(report: Report) -> str:
+def _time(report: ReportData) -> str:
     if not report.step_ms or report.exposed_ms is None or report.compute_ms is None:
         return ""
     title = (
@@ -96,7 +96,7 @@ def _bars(spans: Sequence[Span], step_ms: float) -> str:
     return "".join(_BARS[min(8, math.ceil(round(share * 8, 6)))] for share in shares)
 
 
-def _findings(report: Report) -> str:
+def _findings(report: ReportData) -> str:
     if not report.findings:
         return "What is wrong: nothing found."
     parts = []

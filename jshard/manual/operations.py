@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jshard.nn.embedding import embed
 from jshard.nn.logits import cross_entropy
 from jshard.nn.model_group import Group
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import Axes
 from jshard.sharding.remat import MATMUL_NAME
 from jshard.sharding.scope import current_scope
 from jshard.utils.errors import ShardingError

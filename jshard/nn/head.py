@@ -81,8 +81,10 @@ def head_loss(
 def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
     """How many chunks, of how many positions. Each can be split as the whole sequence can."""
     scope = current_scope()
-    shards, devices = (scope.axes.batch_shards, scope.axes.mesh.size) if scope else (1, 1)
-    tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, devices // shards)
+    shards, parts = (
+        (scope.axes.batch_shards, scope.axes.size(scope.axes.tensor)) if scope else (1, 1)
+    )
+    tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, parts)
     needed = math.ceil(max(_FEWEST_CHUNKS, tokens / _CHUNK_TOKENS, tokens * logits / _CHUNK_LOGITS))
     even = (count for count in range(needed, 2 * needed) if length % (count * unit) == 0)
     size = math.ceil(length / unit / next(even, needed)) * unit
@@ -92,7 +94,7 @@ def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
 def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
     """Whether a chunk can have the stream's layout, which the solver may not have chosen yet."""
     scope = current_scope()
-    if scope is None or not scope.axes.is_tensor_parallel:
+    if scope is None or not scope.axes.tensor:
         return False
     spec = activation_spec(scope, "residual", shape)
     return spec is None or size % scope.axes.size(dims_of(spec, 3)[1]) == 0

@@ -78,7 +78,7 @@ def run_layers(
 def _gains_from_halves(scope: Scope, x: PyTree) -> bool:
     axes = scope.axes
     divides = all(len(rows) % (2 * axes.batch_shards) == 0 for rows in jax.tree.leaves(x))
-    return scope.overlap and axes.is_tensor_parallel and divides
+    return scope.overlap and bool(axes.tensor) and divides
 
 
 def _variables(tree: PyTree) -> list[nnx.Variable]:

@@ -13,7 +13,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jshard.nn.logits import cross_entropy
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import Axes
 from jshard.sharding.specs import spec_of
 from jshard.utils.errors import ShardingError
 
@@ -26,9 +26,7 @@ class Group:
     @classmethod
     def of(cls, axes: Axes) -> "Group | None":
         """None if there is nothing to split over."""
-        if axes.model is None or axes.model in axes.batch or axes.size([axes.model]) == 1:
-            return None
-        return cls(axes, axes.model)
+        return cls(axes, axes.tensor_group) if axes.tensor_group else None
 
     @property
     def size(self) -> int:

@@ -56,7 +56,7 @@ class Prefetcher:
     def __init__(self, program: Program, sources: Mapping[Value, Source], views: Views) -> None:
         self._program, self._sources, self._views = program, sources, views
         self._not_activations = {*sources, *views, *program.constants}
-        self._is_loose = any(s.weight.axes.is_tensor_parallel for s in sources.values())
+        self._is_loose = any(s.weight.axes.tensor for s in sources.values())
         self._work = [*map(work, program.ops), 0]
         self._matmuls = [
             position

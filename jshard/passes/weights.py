@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
 
@@ -45,7 +45,7 @@ class Weight:
     @property
     def partial_spec(self) -> PartitionSpec:
         """The layout of a gradient that has a leading dimension of one addend for each shard."""
-        return spec_of([self.axes.batch, *dims_of(self.used)])
+        return spec_of([self.axes.gradient, *dims_of(self.used)])
 
     def gather(self, master: jax.Array) -> jax.Array:
         """stored -> used. Unless the cast is pinned to the shard, XLA gathers in float32."""
@@ -65,7 +65,7 @@ class Weight:
             for i, group in itertools.groupby(self._scatters, key=lambda scatter: scatter[1]):
                 names = tuple(name for name, _ in group)
                 total = jax.lax.psum_scatter(total, names, scatter_dimension=i, tiled=True)
-            return (total if self._scatters else jax.lax.psum(total, self.axes.batch))[None]
+            return (total if self._scatters else jax.lax.psum(total, self.axes.gradient))[None]
 
         return self._on_shards(first_hop, self.partial_spec, self._scattered_spec, partial)
 
@@ -83,14 +83,14 @@ class Weight:
     @property
     def _scatters(self) -> list[tuple[str, int]]:
         dims = enumerate(dims_of(self.stored))
-        return [(name, i) for i, names in dims for name in names if name in self.axes.batch]
+        return [(name, i) for i, names in dims for name in names if name in self.axes.gradient]
 
     @property
     def _scattered_spec(self) -> PartitionSpec:
         dims = list(dims_of(self.used))
         for name, i in self._scatters:
             dims[i] += (name,)
-        unsummed = [name for name in self.axes.batch if name not in axes_in(self.stored)]
+        unsummed = [name for name in self.axes.gradient if name not in axes_in(self.stored)]
         return spec_of([unsummed if self._scatters else (), *dims])
 
     def _on_shards(

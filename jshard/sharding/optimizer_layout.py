@@ -6,7 +6,8 @@ import jax
 import optax
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.plan import Placement, Plan
+from jshard.sharding.layout import Placement
+from jshard.sharding.plan import Plan
 from jshard.sharding.specs import axes_in, dims_of, shard_size, spec_of, split_over_data
 from jshard.utils.trees import PyTree, leaves_with_paths
 
@@ -58,6 +59,6 @@ def _spec(shape: tuple[int, ...], owner: Placement | None, plan: Plan) -> Partit
         pair = next((i for i in reversed(range(len(unpaired))) if unpaired[i][0] == size), None)
         dims.append(() if pair is None else unpaired.pop(pair)[1])
     spec = spec_of(reversed(dims))
-    if axes.data in axes_in(owner.stored):
+    if not set(axes.storage).isdisjoint(axes_in(owner.stored)):
         spec = split_over_data(rest, spec, axes)
     return spec_of([()] * has_layer_axis + list(dims_of(spec)))

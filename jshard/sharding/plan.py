@@ -1,162 +1,29 @@
-"""The Plan: where every parameter is stored, where it is used, and why."""
+"""The Plan: a model's layout, and the ways to show and save it."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-
-from jshard.sharding.mesh import Axes
-from jshard.sharding.prediction import Prediction
-from jshard.sharding.rules import Rule
-from jshard.sharding.specs import axes_in, shard_size
-from jshard.utils.errors import ShardingError
-from jshard.utils.trees import PyTree, leaves_with_paths
-
-Shapes = list[tuple[str, tuple[int, ...]]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """One leaf's place. Unlike a rule's spec, these two include a stacked leaf's layer axis."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: Any
-    stored: PartitionSpec
-    used: PartitionSpec
-    source: str
-    trainable: bool
-    stacked: bool
-    tied_to: str | None = None
-    notes: tuple[str, ...] = ()
-    fp8: bool = False  # whether its matmuls run in FP8
-
-    @property
-    def layer_size(self) -> int:
-        return math.prod(self.shape[self.stacked :])
-
-    def is_gathered(self, axes: Axes) -> bool:
-        return axes.size(axes_in(self.stored)) > axes.size(axes_in(self.used))
-
-    def stored_bytes(self, axes: Axes) -> int:
-        return shard_size(self.shape, self.stored, axes) * self.dtype.itemsize
+from jshard.sharding.layout import ModelLayout, Placement  # noqa: F401
+from jshard.sharding.plan_diff import format_diff
+from jshard.sharding.plan_json import plan_to_json
+from jshard.sharding.plan_table import format_plan
+from jshard.sharding.rules_file import format_rules
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(ModelLayout):
     """How a model is laid out on a mesh. `make_plan` and `solve` make one. Print it to see."""
-
-    axes: Axes
-    structure: Any
-    placements: tuple[Placement, ...]
-    activations: tuple[Rule, ...]
-    zero: int
-    microbatches: int
-    compute_dtype: Any
-    reduce_dtype: Any
-    remat: str | None
-    overlap: bool
-    notes: tuple[str, ...] = ()
-    optimizer_bytes: int | None = None  # on each device, if an optimizer was given
-    prediction: Prediction | None = None  # if the solver made it
-
-    @property
-    def mesh(self) -> Mesh | AbstractMesh:
-        return self.axes.mesh
-
-    @property
-    def shardings(self) -> PyTree:
-        """The stored `NamedSharding` of every leaf, in the shape of the parameter tree."""
-        return self.structure.unflatten(self.axes.sharding(p.stored) for p in self.placements)
-
-    @functools.cached_property
-    def trained(self) -> tuple[int, ...]:
-        """The positions of the leaves that the optimizer sees."""
-        return tuple(i for i, p in enumerate(self.placements) if p.trainable and not p.tied_to)
-
-    @functools.cached_property
-    def positions(self) -> dict[str, int]:
-        return {p.path: i for i, p in enumerate(self.placements)}
-
-    @property
-    def bytes_per_device(self) -> dict[str, int]:
-        """Memory by kind, activations aside. With no optimizer given, Adam's is assumed."""
-        axes, trained = self.axes, [self.placements[i] for i in self.trained]
-        masters = sum(p.stored_bytes(axes) for p in trained)
-        whole_gradients = self.zero == 0 or (self.zero == 1 and self.microbatches > 1)
-        used = [(shard_size(p.shape, p.used, axes), p) for p in trained]
-        return {
-            "weights": sum(p.stored_bytes(axes) for p in self.placements),
-            "compute_weights": sum(
-                size * self.compute_dtype_of(p).itemsize
-                for size, p in used
-                if (self.zero < 3 if p.is_gathered(axes) else self.compute_dtype_of(p) != p.dtype)
-            ),
-            "gradients": sum(n * p.dtype.itemsize for n, p in used) if whole_gradients else masters,
-            "optimizer_state": 2 * masters
-            if self.optimizer_bytes is None
-            else self.optimizer_bytes,
-        }
-
-    def compute_dtype_of(self, placement: Placement) -> Any:
-        is_cast = placement.trainable and jnp.issubdtype(placement.dtype, jnp.floating)
-        return self.compute_dtype if is_cast and self.compute_dtype is not None else placement.dtype
-
-    def flatten(self, params: PyTree) -> list[Any]:
-        """The leaves of `params`, once they are known to be the ones that were planned."""
-        found = leaves_with_paths(params)
-        check_shapes([(path, np.shape(x)) for path, x in found], self.shapes)
-        return [x for _, x in found]
-
-    @property
-    def shapes(self) -> Shapes:
-        return [(p.path, p.shape) for p in self.placements]
-
-    def trained_tree(self, structure: Any, values: Sequence[Any]) -> PyTree:
-        """What the optimizer sees: the parameter tree, with None for every untrained leaf."""
-        by_position = dict(zip(self.trained, values, strict=True))
-        return jax.tree.unflatten(structure, map(by_position.get, range(len(self.placements))))
 
     def to_json(self) -> str:
         """The plan as JSON text, which `jshard.plan_from_json` reads."""
-        from jshard.sharding.plan_json import plan_to_json
-
         return plan_to_json(self)
 
     def to_rules(self) -> str:
         """The plan as the text of a rules file, for `--rules` and `jshard.read_rules`."""
-        from jshard.sharding.rules_file import format_rules
-
         return format_rules(self)
 
     def diff(self, other: "Plan") -> str:
         """Where `other` differs, as tables. If both were solved, what each operation costs too."""
-        from jshard.sharding.plan_diff import format_diff
-
         return format_diff(self, other)
 
     def __repr__(self) -> str:
-        from jshard.sharding.plan_table import format_plan
-
         return format_plan(self)
-
-
-def check_shapes(found: Shapes, planned: Shapes) -> None:
-    if found == planned:
-        return
-    have, want = dict(found), dict(planned)
-    differences = [
-        f"{path} is {have.get(path, 'absent')} here and {want.get(path, 'absent')} in the plan"
-        for path in {**want, **have}
-        if have.get(path) != want.get(path)
-    ]
-    raise ShardingError(
-        "These are not the parameters that the plan was made for: "
-        f"{'; '.join(differences[:3]) or 'their order differs'}. Make the plan from this model."
-    )

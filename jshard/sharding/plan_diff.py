@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from jshard.sharding.layout import ModelLayout
 from jshard.sharding.mesh import describe_sizes
-from jshard.sharding.plan import Plan
 from jshard.sharding.plan_rules import summarize
 from jshard.sharding.plan_table import format_layout
 from jshard.sharding.prediction import Prediction
@@ -13,7 +13,7 @@ from jshard.utils.text import format_bytes, format_table
 _SHOWN_OPERATIONS = 20
 
 
-def format_diff(plan: Plan, other: Plan) -> str:
+def format_diff(plan: ModelLayout, other: ModelLayout) -> str:
     ours, theirs = _weights(plan), _weights(other)
     pairs = {path: (ours.get(path, "absent"), theirs.get(path, "absent")) for path in ours | theirs}
     weights = [[key, a, b] for key, (a, b) in summarize(pairs, plan.placements).items() if a != b]
@@ -34,7 +34,7 @@ def _changed(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[list[st
     return [row for row in rows if row[1] != row[2]]
 
 
-def _settings(plan: Plan) -> dict[str, str]:
+def _settings(plan: ModelLayout) -> dict[str, str]:
     names = ("zero", "microbatches", "remat", "compute_dtype", "reduce_dtype", "overlap")
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
@@ -43,14 +43,14 @@ def _settings(plan: Plan) -> dict[str, str]:
     }
 
 
-def _weights(plan: Plan) -> dict[str, str]:
+def _weights(plan: ModelLayout) -> dict[str, str]:
     return {
         p.path: format_layout(one_layer(p.stored) if p.stacked else p.stored, plan.axes)
         for p in plan.placements
     }
 
 
-def _activations(plan: Plan) -> dict[str, str]:
+def _activations(plan: ModelLayout) -> dict[str, str]:
     return {rule.pattern: format_layout(rule.spec, plan.axes) for rule in plan.activations}
 
 

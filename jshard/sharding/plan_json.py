@@ -1,51 +1,35 @@
-"""A Plan as JSON, and back."""
+"""A Plan as JSON. These keys are a stored format, so none is taken from a field's name."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh
-
-from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.mesh import ROLES, Axes, describe_sizes
-from jshard.sharding.plan import Placement, Plan, check_shapes
-from jshard.sharding.planner import float_dtype
-from jshard.sharding.prediction import Prediction
-from jshard.sharding.row_axes import with_row_axes
-from jshard.sharding.rules import Rule
-from jshard.sharding.specs import dims_of, spec_of
-from jshard.utils.errors import ShardingError
-from jshard.utils.trees import Leaf, PyTree
+from jshard.sharding.axes import Axes
+from jshard.sharding.layout import ModelLayout, Placement
+from jshard.sharding.specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
 FORMAT, VERSION = "jshard-plan", 2
-_SETTINGS = ("zero", "microbatches", "remat", "overlap")
-_DTYPES = ("compute_dtype", "reduce_dtype")
 
 
-def plan_to_json(plan: Plan) -> str:
-    dtypes = {name: getattr(plan, name) for name in _DTYPES}
+def plan_to_json(plan: ModelLayout) -> str:
     return json.dumps(
         {
             "format": FORMAT,
             "version": VERSION,
             "mesh": dict(plan.mesh.shape),
-            "roles": {role: getattr(plan.axes, role) for role in ROLES},
+            "roles": plan.axes.own_names,
             "row_axes": plan.axes.batch,
-            **{name: getattr(plan, name) for name in _SETTINGS},
-            **{name: None if dtype is None else str(dtype) for name, dtype in dtypes.items()},
-            "parameters": [
-                {
-                    **vars(p),
-                    "dtype": str(p.dtype),
-                    "stored": dims_of(p.stored),
-                    "used": dims_of(p.used),
-                    "bytes_per_device": p.stored_bytes(plan.axes),
-                }
-                for p in plan.placements
+            "zero": plan.zero,
+            "microbatches": plan.microbatches,
+            "remat": plan.remat,
+            "overlap": plan.overlap,
+            "compute_dtype": None if plan.compute_dtype is None else str(plan.compute_dtype),
+            "reduce_dtype": None if plan.reduce_dtype is None else str(plan.reduce_dtype),
+            "parameters": [_parameter(p, plan.axes) for p in plan.placements],
+            "activations": [
+                {"kind": rule.kind, "pattern": rule.pattern, "spec": dims_of(rule.spec)}
+                for rule in plan.activations
             ],
-            "activations": [{**vars(r), "spec": dims_of(r.spec)} for r in plan.activations],
             "optimizer_bytes": plan.optimizer_bytes,
             "bytes_per_device": plan.bytes_per_device,
             "notes": plan.notes,
@@ -54,60 +38,18 @@ def plan_to_json(plan: Plan) -> str:
     )
 
 
-def plan_from_json(
-    text: str | bytes, params: PyTree | Callable[[], PyTree], mesh: Mesh | AbstractMesh
-) -> Plan:
-    """The plan that `Plan.to_json` wrote, for the same parameters on a mesh of the same shape."""
-    try:
-        saved = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        if saved["format"] != FORMAT or saved["version"] not in range(1, VERSION + 1):
-            raise ShardingError(
-                f"This is {saved['format']!r} version {saved['version']!r}, and this jshard reads "
-                f"{FORMAT!r} up to version {VERSION}. Upgrade jshard, or make the plan again."
-            )
-        return _restore(saved, params, mesh)
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ShardingError(f"This is not a whole saved plan: {error!r}.") from error
-
-
-def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -> Plan:
-    if dict(mesh.shape) != saved["mesh"]:
-        raise ShardingError(
-            f"The plan was made for the mesh {describe_sizes(saved['mesh'])}, not "
-            f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
-        )
-    axes, abstract = Axes.of(mesh, **saved["roles"]), abstract_params(params)
-    axes = with_row_axes(axes, saved.get("row_axes", axes.batch))
-    prediction = saved.get("prediction")
-    planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
-    check_shapes([(leaf.path, leaf.shape) for leaf in abstract.leaves], planned)
-    return Plan(
-        axes=axes,
-        structure=abstract.structure,
-        placements=tuple(map(_placement, saved["parameters"], abstract.leaves)),
-        activations=tuple(
-            Rule(r["kind"], r["pattern"], spec_of(r["spec"])) for r in saved["activations"]
-        ),
-        **{name: saved[name] for name in _SETTINGS},
-        **{name: float_dtype(name, saved[name]) for name in _DTYPES},
-        notes=tuple(saved["notes"]),
-        optimizer_bytes=saved["optimizer_bytes"],
-        prediction=Prediction.from_dict(prediction) if prediction else None,
-    )
-
-
-def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:
-    return Placement(
-        path=saved["path"],
-        shape=tuple(saved["shape"]),
-        # A random key's dtype cannot be made from its name.
-        dtype=leaf.dtype if str(leaf.dtype) == saved["dtype"] else jnp.dtype(saved["dtype"]),
-        stored=spec_of(saved["stored"]),
-        used=spec_of(saved["used"]),
-        source=saved["source"],
-        trainable=saved["trainable"],
-        stacked=saved["stacked"],
-        tied_to=saved["tied_to"],
-        notes=tuple(saved["notes"]),
-        fp8=saved.get("fp8", False),
-    )
+def _parameter(p: Placement, axes: Axes) -> dict[str, Any]:
+    return {
+        "path": p.path,
+        "shape": p.shape,
+        "dtype": str(p.dtype),
+        "stored": dims_of(p.stored),
+        "used": dims_of(p.used),
+        "source": p.source,
+        "trainable": p.trainable,
+        "stacked": p.stacked,
+        "tied_to": p.tied_to,
+        "notes": p.notes,
+        "fp8": p.fp8,
+        "bytes_per_device": p.stored_bytes(axes),
+    }

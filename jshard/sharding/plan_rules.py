@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.plan import Placement, Plan
-from jshard.sharding.row_axes import BATCH_KEY, with_row_axes
+from jshard.sharding.axes import BATCH_KEY
+from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.specs import axes_in, one_layer, spec_of, split_over_data
 from jshard.utils.patterns import fold, matches
 
@@ -48,7 +48,7 @@ def _shared_start(paths: list[list[str]]) -> list[str]:
     return [same[0] for same in itertools.takewhile(lambda xs: len(set(xs)) == 1, columns)]
 
 
-def rules_of(plan: Plan) -> tuple[dict[str, PartitionSpec], list[str]]:
+def rules_of(plan: ModelLayout) -> tuple[dict[str, PartitionSpec], list[str]]:
     """The overrides that make `plan` again, with its settings, and the patterns for `no_zero`."""
     specs, exempt = {}, {}
     for p in plan.placements:
@@ -59,7 +59,7 @@ def rules_of(plan: Plan) -> tuple[dict[str, PartitionSpec], list[str]]:
         specs[p.path] = used if is_usual else stored
         exempt[p.path] = not is_usual and axes_in(stored) == axes_in(used)
     table = summarize(specs, plan.placements)
-    if plan.axes != with_row_axes(plan.axes, [plan.axes.replica or "", plan.axes.data or ""]):
+    if plan.axes.like_data:
         table = {BATCH_KEY: spec_of([plan.axes.batch]), **table}
     for rule in plan.activations:
         table.setdefault(rule.pattern, rule.spec)

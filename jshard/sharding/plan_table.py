@@ -6,15 +6,15 @@ import math
 
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.mesh import Axes, describe_sizes
-from jshard.sharding.plan import Placement, Plan
-from jshard.sharding.row_axes import zero_axes
+from jshard.sharding.axes import Axes
+from jshard.sharding.layout import ModelLayout, Placement
+from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.specs import axes_in, format_spec, one_layer, without
 from jshard.utils.patterns import fold
 from jshard.utils.text import format_bytes, format_table, printable
 
 
-def format_plan(plan: Plan) -> str:
+def format_plan(plan: ModelLayout) -> str:
     axes = plan.axes
     rows = [["parameter", "count", "shape", "stored", "used", "per device", "from"]]
     notes = list(plan.notes)
@@ -60,11 +60,11 @@ def format_layout(spec: PartitionSpec, axes: Axes) -> str:
     return format_spec(spec) if axes_in(spec) else "replicated"
 
 
-def _heading(plan: Plan) -> str:
+def _heading(plan: ModelLayout) -> str:
     count = sum(math.prod(plan.placements[i].shape) for i in plan.trained)
     settings = [f"ZeRO {plan.zero}"]
-    if len(zero_axes(plan.axes)) > 1 or plan.axes.model in plan.axes.batch:
-        settings[0] += f" over {'+'.join(zero_axes(plan.axes))}"
+    if plan.axes.like_data:
+        settings[0] += f" over {'+'.join(plan.axes.storage)}"
     if plan.compute_dtype is not None:
         settings.append(f"{plan.compute_dtype} compute")
     if plan.microbatches > 1:
@@ -77,7 +77,7 @@ def _heading(plan: Plan) -> str:
     )
 
 
-def _totals(plan: Plan) -> str:
+def _totals(plan: ModelLayout) -> str:
     sizes = plan.bytes_per_device
     assumed = ", if Adam's" if plan.optimizer_bytes is None else ""
     labels = {

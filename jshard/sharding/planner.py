@@ -11,11 +11,11 @@ import optax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import BATCH_KEY, Axes
+from jshard.sharding.layout import Placement
 from jshard.sharding.optimizer_layout import optimizer_bytes
-from jshard.sharding.plan import Placement, Plan
+from jshard.sharding.plan import Plan
 from jshard.sharding.remat import check_remat
-from jshard.sharding.row_axes import BATCH_KEY, with_row_axes, zero_axes
 from jshard.sharding.rules import Rule, Table, read_table
 from jshard.sharding.specs import axes_in, dims_of, spec_of, split_over_data, without
 from jshard.utils.errors import ShardingError, ShardingWarning, nearest, require_count
@@ -78,7 +78,7 @@ def make_plan(
     axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
     if rows := [rule for rule in table if rule.pattern == BATCH_KEY]:
-        axes = with_row_axes(axes, axes_in(rows[0].spec))
+        axes = axes.with_batch_over(axes_in(rows[0].spec))
     weight_rules = [rule for rule in table if not rule.is_activation and rule not in rows]
     activations = tuple(rule for rule in table if rule.is_activation)
 
@@ -216,7 +216,7 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
     # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.
     if zero >= 1 if leaf.trainable else zero == 3 and len(shape) >= 2:
         stored = split_over_data(shape, spec, axes)
-        if (names := zero_axes(axes)) and set(names).isdisjoint(axes_in(stored)):
+        if (names := axes.storage) and set(names).isdisjoint(axes_in(stored)):
             notes.append(f"ZeRO cannot split it: {axes.describe(names)} divides no dimension")
     dtype = leaf.dtype
     if leaf.trainable and compute_dtype is not None:
@@ -227,7 +227,7 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
         shape=leaf.shape,
         dtype=dtype,
         stored=spec_of([*layer_axis, *dims_of(stored)]),
-        used=spec_of([*layer_axis, *dims_of(without(spec, axes.batch))]),
+        used=spec_of([*layer_axis, *dims_of(without(spec, axes.gradient))]),
         source=str(rule) if rule else "no rule",
         trainable=leaf.trainable,
         stacked=leaf.stacked,
@@ -244,9 +244,9 @@ def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
             continue
         if p.notes:
             reason = "; ".join(p.notes)
-        elif axes.is_tensor_parallel and p.source in ("no rule", "annotation"):
+        elif axes.tensor and p.source in ("no rule", "annotation"):
             reason = "no rule splits it"
-        elif not p.trainable and plan.zero > 0 and zero_axes(axes) and _is_large_layer(p):
+        elif not p.trainable and plan.zero > 0 and axes.storage and _is_large_layer(p):
             reason = "it is not trained, and only ZeRO 3 splits untrained matrices"
         else:
             continue

@@ -6,6 +6,11 @@ from typing import Any
 from jshard.utils.text import format_bytes, format_table, printable
 
 _SHOWN_OPERATIONS = 16
+# What a saved plan calls each record's fields, in their order. Renaming a field changes no file.
+_OPERATION_KEYS = "name layout compute_ms communication_ms"
+_COLLECTIVE_KEYS = "kind axes bytes count ms operation"
+_KEYS = """hardware step_ms sustained_step_ms compute_ms peak_bytes memory memory_limit gap
+    operations collectives without_rule"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,21 +56,24 @@ class Prediction:
         return self.step_ms - self.compute_ms
 
     def to_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self) | {"memory": dict(self.memory)}
-        return {"basis": "predicted", **fields, "exposed_ms": self.exposed_ms}
+        saved = _keyed(_KEYS, self)
+        saved["memory"] = dict(self.memory)
+        saved["operations"] = tuple(_keyed(_OPERATION_KEYS, x) for x in self.operations)
+        saved["collectives"] = tuple(_keyed(_COLLECTIVE_KEYS, x) for x in self.collectives)
+        return {"basis": "predicted", **saved, "exposed_ms": self.exposed_ms}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Prediction":
-        nested: dict[str, Any] = {
+        nested = {
             "memory": tuple(dict(saved["memory"]).items()),
-            "operations": tuple(OperationCost(**each) for each in saved["operations"]),
-            "collectives": tuple(
-                CollectiveCost(**{**each, "axes": tuple(each["axes"])})
-                for each in saved["collectives"]
-            ),
-            "without_rule": tuple(saved["without_rule"]),
+            "operations": [
+                OperationCost(*_values(_OPERATION_KEYS, x)) for x in saved["operations"]
+            ],
+            "collectives": [
+                CollectiveCost(*_values(_COLLECTIVE_KEYS, x)) for x in saved["collectives"]
+            ],
         }
-        return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls)} | nested)
+        return cls(*_values(_KEYS, saved | nested))
 
     def __repr__(self) -> str:
         shown, rest = self.operations[:_SHOWN_OPERATIONS], self.operations[_SHOWN_OPERATIONS:]
@@ -95,3 +103,11 @@ class Prediction:
         if self.without_rule:
             lines.append(f"With no rule, so priced as replicated: {', '.join(self.without_rule)}.")
         return "\n".join(map(printable, lines))
+
+
+def _keyed(keys: str, record: Any) -> dict[str, Any]:
+    return dict(zip(keys.split(), vars(record).values(), strict=True))
+
+
+def _values(keys: str, saved: dict[str, Any]) -> list[Any]:
+    return [tuple(x) if isinstance(x, list) else x for x in (saved[key] for key in keys.split())]

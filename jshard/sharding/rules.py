@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.mesh import ROLES, Axes
-from jshard.sharding.row_axes import BATCH_KEY
+from jshard.sharding.axes import AXIS_NAMES, BATCH_KEY, Axes
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.errors import ShardingError
 
@@ -92,10 +91,10 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
         raise ShardingError(f"{where} leaves a dimension unconstrained. Give an axis or None.")
 
     def on_mesh(name: str) -> list[str]:
-        own = getattr(axes, name) if name in ROLES else None
+        own = axes.own_names.get(name)
         if own or name in axes.mesh.axis_names:
             return [own or name]
-        if name in ROLES and kind == "rule":  # One table serves every mesh.
+        if name in AXIS_NAMES and kind == "rule":  # One table serves every mesh.
             return []
         raise ShardingError(
             f"{where} names the axis {name!r}, which the mesh lacks. Use one of its axes: "
@@ -110,9 +109,7 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
             "once: put None in the other place."
         )
     rule = Rule(kind, pattern, spec)
-    has_rows = (rule.is_activation and rule.role != "grad") or pattern == BATCH_KEY
-    if has_rows and axes.replica and axes.replica not in named:
-        for dim in dims:
-            if axes.data in dim:
-                dim.insert(dim.index(axes.data), axes.replica)
+    has_batch = (rule.is_activation and rule.role != "grad") or pattern == BATCH_KEY
+    if has_batch and set(axes.replicas).isdisjoint(named):
+        dims = [axes.with_replicas(dim) for dim in dims]
     return Rule(kind, pattern, spec_of(dims))

@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from jshard.sharding.layout import ModelLayout
 from jshard.sharding.mesh import describe_sizes
-from jshard.sharding.plan import Plan
 from jshard.sharding.plan_rules import rules_of
 from jshard.sharding.specs import format_spec, parse_spec, without
 from jshard.utils.errors import ShardingError
@@ -73,7 +73,7 @@ def _checked_layout(layout: Any) -> dict[str, Any]:
     return layout
 
 
-def format_rules(plan: Plan, *, batch: int | None = None, seq: int | None = None) -> str:
+def format_rules(plan: ModelLayout, *, batch: int | None = None, seq: int | None = None) -> str:
     table, exempt = rules_of(plan)
     layout = {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
@@ -83,7 +83,7 @@ def format_rules(plan: Plan, *, batch: int | None = None, seq: int | None = None
         "seq": seq,
     }
     # In an activation's spec, `data` brings `replica` with it.
-    implied = [plan.axes.replica or ""] * (plan.axes.size(plan.axes.batch[:1]) == 1)
+    implied = [name for name in plan.axes.replicas if plan.mesh.shape[name] == 1]
     lines = [
         "# A whole plan: with `--rules`, it takes the place of the model's own table.",
         "version = 2",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
 

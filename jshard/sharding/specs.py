@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.mesh import Axes
-from jshard.sharding.row_axes import zero_axes
+from jshard.sharding.axes import Axes
 from jshard.utils.errors import ShardingError
 
 # For each dimension, the mesh axes that split it, major first.
@@ -42,7 +41,7 @@ def shard_size(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> int:
 
 def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     """`spec` with ZeRO's axes, as a rule just `data`, added on a dimension that they divide."""
-    names = zero_axes(axes)
+    names = axes.storage
     if 0 in shape or not set(names).isdisjoint(axes_in(spec)):
         return spec
     dims = list(dims_of(spec, len(shape)))

@@ -93,7 +93,7 @@ class Prices:
     def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
         self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
         self._has_halves = is_interleaved and plan.overlap
-        self._crowded_share = _CROWDED_SHARE * (plan.axes.is_tensor_parallel and not is_interleaved)
+        self._crowded_share = _CROWDED_SHARE * (bool(plan.axes.tensor) and not is_interleaved)
         masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
         self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jshard.sharding.plan import Placement
+from jshard.sharding.layout import Placement
 from jshard.solver.graph import Graph, Node
 
 # A chain of single matrices is often best split by column and by row in turn.

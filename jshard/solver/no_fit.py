@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jshard.sharding.row_axes import zero_axes
 from jshard.solver.request import Answer, Request
 from jshard.utils.errors import ShardingError
 from jshard.utils.text import format_bytes
@@ -57,7 +56,7 @@ def _changes(least: Answer, asked: Request, kinds: dict[str, int]) -> Iterator[s
     plan = least.problem.plan
     rows = max((x.shape[0] for x in jax.tree.leaves(asked.batch) if x.shape), default=1)
     each = rows // plan.axes.batch_shards
-    if plan.zero < 3 and zero_axes(plan.axes):
+    if plan.zero < 3 and plan.axes.storage:
         yield f"use zero=3 rather than {plan.zero}"
     if kinds["activations"] * 10 > least.optimum.peak - asked.memory:
         if each > plan.microbatches:
@@ -69,6 +68,6 @@ def _changes(least: Answer, asked: Request, kinds: dict[str, int]) -> Iterator[s
         yield "use a smaller batch or shorter sequences"
     if plan.compute_dtype is None or plan.compute_dtype.itemsize > 2:
         yield "use compute_dtype='bfloat16'"
-    if plan.axes.replica and plan.axes.size([plan.axes.replica]) > 1:
-        yield f"move devices from {plan.axes.replica} to {plan.axes.data}"
+    if replicas := plan.axes.wide(plan.axes.replicas):
+        yield f"move devices from {replicas[0]} to {plan.axes.batch[-1]}"
     yield "use more devices"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jshard.sharding.row_axes import free_axes
 from jshard.solver.ilp import Allowed, Model, count_variables
 from jshard.solver.links import Choice
 from jshard.solver.problem import Problem
@@ -31,7 +30,7 @@ def find_optimum(problem: Problem, limit: int, deadline: float) -> Optimum:
     best = evaluate(problem, [0] * len(everything), limit)
     if all(len(options) == 1 for options in everything):
         return best
-    axes = range(len(free_axes(problem.plan.axes)))
+    axes = range(len(problem.plan.axes.tensor))
     if len(axes) == 1 or count_variables(problem, everything) <= MAX_VARIABLES:
         return _improve(problem, everything, best, limit, deadline)
 

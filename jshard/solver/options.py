@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jshard.ir.factors import Letters, Shape
-from jshard.sharding.plan import Placement
-from jshard.sharding.row_axes import free_axes
+from jshard.sharding.layout import Placement
 from jshard.sharding.specs import dims_of, one_layer, spec_of, split_over_data
 from jshard.solver.batch_dims import summed_slots
 from jshard.solver.graph import Node
@@ -30,7 +29,7 @@ def operation_options(node: Node, cluster: Cluster) -> list[Option]:
     """The first option replicates on every free axis."""
     if node.pins is not None:
         return list(_pinned(node, cluster))
-    factors, free = node.factors, free_axes(cluster.axes)
+    factors, free = node.factors, cluster.axes.tensor
     choices = [REPLICATE, *range(len(factors.sizes)), *[CARRY] * node.may_carry]
     if node.name in ("batch", "key"):
         choices = [REPLICATE]
@@ -77,7 +76,7 @@ def _pinned(node: Node, cluster: Cluster) -> Iterator[Option]:
     assert node.pins is not None
     arrays, count = [*node.inputs, *node.outputs], len(node.inputs)
     layouts = [cluster.layout(s, len(x.shape)) for s, x in zip(node.pins, arrays, strict=True)]
-    free = free_axes(cluster.axes)
+    free = cluster.axes.tensor
     choices = [
         [REPLICATE, *[CARRY] * (node.may_carry and name not in layouts[0].split)] for name in free
     ]
@@ -91,7 +90,7 @@ def _pinned(node: Node, cluster: Cluster) -> Iterator[Option]:
 def weight_options(p: Placement, cluster: Cluster) -> list[Option]:
     """Each takes the gradient as its operand, and gives the weight as its result."""
     axes, rank = cluster.axes, len(p.shape)
-    free = free_axes(axes)
+    free = axes.tensor
 
     def option(picks: Sequence[int], used: Layout, stored: Layout) -> Option:
         gradient = used._replace(partial=cluster.batch)

@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.hardware.profiles import Hardware
 from jshard.sharding.abstract_params import AbstractParams
+from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.plan import Plan
 from jshard.sharding.planner import make_plan
-from jshard.sharding.row_axes import BATCH_KEY
 from jshard.sharding.rules import Table
 from jshard.solver.conflicts import find_conflicts
 from jshard.solver.optimum import Optimum, find_optimum

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax.sharding import AbstractMesh
 
-from jshard.sharding.mesh import ROLES
+from jshard.sharding.axes import AXIS_NAMES
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
-from jshard.sharding.row_axes import zero_axes
 from jshard.solver.optimum import evaluate, find_optimum
 from jshard.solver.problem import Problem
 from jshard.solver.request import Answer, Request
@@ -43,7 +42,7 @@ def mesh_shapes(devices: int, per_host: int, rows: int) -> list[list[AbstractMes
         spans = {devices, *(per_host * 4**i for i in range(devices.bit_length()))}
         spans = {n for n in spans if devices % n == 0 and n % model == 0}
         sizes = [(devices // n, n // model, model) for n in sorted(spans, reverse=True)]
-        groups.append([AbstractMesh(each, ROLES) for each in sizes])
+        groups.append([AbstractMesh(each, AXIS_NAMES) for each in sizes])
     return groups
 
 
@@ -97,7 +96,7 @@ class _Family:
             for zero in space.zeros:
                 variant = dataclasses.replace(self._request, mesh=mesh).changed(zero=zero)
                 plan = variant.changed(microbatches=1).plan()
-                if zero != space.zeros[0] and not zero_axes(plan.axes):
+                if zero != space.zeros[0] and not plan.axes.storage:
                     continue
                 counts = _divisors(max(1, self._rows // plan.axes.batch_shards))
                 counts = [space.microbatches] if space.microbatches else counts
@@ -116,7 +115,7 @@ class _Family:
             activations = self._seen.row_bytes * self._rows / count / plan.mesh.size
             return held / split + _HOPE * activations <= variant.memory
 
-        split = plan.mesh.size / plan.axes.batch_shards  # The solver may yet split the state so.
+        split = plan.axes.size(plan.axes.tensor)  # The solver may yet split the state so.
         answers = []
         if not self._seen.row_bytes or must:
             answers.append(self._answer(variant, counts[-1]))

@@ -17,9 +17,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard.hardware.profiles import Hardware, find_hardware
 from jshard.sharding.abstract_params import abstract_params
+from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
-from jshard.sharding.row_axes import BATCH_KEY, free_axes
 from jshard.sharding.rules import Table, read_table
 from jshard.sharding.specs import axes_in, spec_of
 from jshard.solver.no_fit import no_fit
@@ -134,7 +134,7 @@ def row_choices(request: Request) -> Iterator[Request]:
     """The mesh as it is, and then with its other axes given to the batch too, as in plain FSDP."""
     plan = request.plan()
     yield request
-    axes, free = plan.axes, free_axes(plan.axes)
+    axes, free = plan.axes, plan.axes.tensor
     given = read_table(request.overrides, "override", axes)
     given += read_table(request.rules, "rule", axes)
     if not free or any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):

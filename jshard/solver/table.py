@@ -7,7 +7,6 @@ from jax.sharding import PartitionSpec
 
 from jshard.ir.weight_uses import WeightUse
 from jshard.sharding.plan_rules import summarize
-from jshard.sharding.row_axes import free_axes
 from jshard.sharding.specs import spec_of
 from jshard.solver.graph import Node
 from jshard.solver.implied import implied_nodes
@@ -77,7 +76,7 @@ def _pin(problem: Problem, choice: Choice, site: WeightUse, node: Node) -> Layou
         return wanted.pop() if len(wanted) == 1 else None
     # The operands settle it, and a pin would come between a matmul and the addition it absorbs.
     is_added = node.name == "dot_general" and any(r.name.startswith("add") for r, _ in readers)
-    is_settled = node.factors.kind != "lookup" and not free_axes(problem.plan.axes)
+    is_settled = node.factors.kind != "lookup" and not problem.plan.axes.tensor
     return None if is_added or is_settled else layout
 
 

@@ -63,7 +63,7 @@ def trace_graph(
         [site for site in weight_uses(program, plan, plan.trained) if site.op in graph.of_op],
         Folding(graph, kins),
         Fusion(graph),
-        find_usage(graph, kins, _LOOSE_LEAD if plan.axes.is_tensor_parallel else _LEAD),
+        find_usage(graph, kins, _LOOSE_LEAD if plan.axes.tensor else _LEAD),
         is_interleaved(graph),
         [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, rows)), strict=True)],
     )

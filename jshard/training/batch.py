@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jshard.hardware.compile_only import is_compile_only
 from jshard.hardware.topology import by_host
-from jshard.sharding.mesh import Axes
+from jshard.sharding.axes import Axes
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import spec_of

@@ -10,8 +10,9 @@ from flax import struct
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.abstract_params import AbstractParams, abstract_params
+from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.optimizer_layout import optimizer_specs
-from jshard.sharding.plan import Placement, Plan, check_shapes
+from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
 from jshard.training import loss_scale
 from jshard.utils.errors import ShardingError

@@ -18,10 +18,10 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
     if not plan.overlap:
         return {**options, "xla_gpu_enable_analytical_sol_latency_estimator": False}
-    if sum(size > 1 for size in plan.mesh.shape.values()) > 1:
+    if len(plan.axes.wide(plan.mesh.axis_names)) > 1:
         # Collectives over two axes may have to share one matmul.
         options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
-    if plan.axes.is_tensor_parallel:
+    if plan.axes.tensor:
         # Merged, the two halves' collectives would have nothing left to hide behind.
         options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21

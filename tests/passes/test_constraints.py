@@ -20,7 +20,7 @@ PARAMS = {
     "layers": {"up": random(2, 10, 14) / 4, "down": random(2, 14, 10) / 4},
 }
 X = random(8, 6)
-ROLES = ("in", "out", "in_grad", "out_grad")
+AXIS_NAMES = ("in", "out", "in_grad", "out_grad")
 ODD = P("model", None)
 
 
@@ -90,7 +90,7 @@ def test_a_rule_that_does_not_divide_is_dropped_and_an_override_is_refused():
 
 
 def test_pins_change_no_result():
-    overrides = {f"**/{name}:{role}": ODD for name in ("a", "up") for role in (*ROLES, "grad")}
+    overrides = {f"**/{name}:{role}": ODD for name in ("a", "up") for role in (*AXIS_NAMES, "grad")}
     plan = plan_with({"**/down": P(None, "model")}, overrides, microbatches=2, zero=1)
     assert_matches_plain_run(loss, PARAMS, TX, [X, X + 1], plan)
 

@@ -1,0 +1,62 @@
+"""What `inspect` finds."""
+
+import dataclasses
+
+from jshard.inspection.findings import Finding
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """Collectives that are alike, such as one weight's gather in every layer."""
+
+    kind: str
+    dtype: str
+    bytes: int  # of the whole arrays, in one call
+    arrays: int  # more than one is a bucket, named after one of them
+    axes: tuple[str, ...] | None
+    origin: str  # a parameter, or a source line
+    count: int  # in a step, loops included
+    received_bytes: int  # by one device, in a step
+    ms: float | None  # predicted, in a step
+    exposed_ms: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    stream: str
+    kind: str
+    name: str
+    start_ms: float
+    ms: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ReportData:
+    """All that a `Report` holds. The code that prints one needs no more than this."""
+
+    device: str
+    mesh: dict[str, int]
+    jax_version: str
+    memory: dict[str, int]
+    device_bytes: int | None
+    collectives: tuple[Collective, ...]
+    step_ms: float | None
+    exposed_ms: float | None
+    compute_ms: dict[str, float] | None  # by kind of kernel
+    findings: tuple[Finding, ...]
+    not_understood: tuple[str, ...]
+    notes: tuple[str, ...]
+    timeline: tuple[Span, ...]
+    hlo: str
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory.values())
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.device_bytes is None else self.peak_bytes <= self.device_bytes
+
+    def received_bytes(self, kind: str) -> int:
+        """What one device receives in a step through collectives of `kind`, like "all-gather"."""
+        return sum(c.received_bytes for c in self.collectives if c.kind == kind)

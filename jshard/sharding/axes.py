@@ -1,0 +1,167 @@
+"""The roles of a mesh's axes. Other code asks for a role, and never names an axis."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jshard.utils.errors import ShardingError
+
+# The standard axes, outermost first, and what each one does.
+_ROLES = {
+    "replica": {"batch", "gradient"},
+    "data": {"batch", "gradient", "storage"},
+    "model": {"tensor"},
+}
+AXIS_NAMES = tuple(_ROLES)
+BATCH_KEY = ":rows"  # In a table of rules, it gives further axes the roles of `data`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """A mesh with Auto axes. Each role is a tuple of their names, outermost first."""
+
+    mesh: Mesh | AbstractMesh
+    replica: str | None  # the mesh's own name for each standard axis, if it has that axis
+    data: str | None
+    model: str | None
+    like_data: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh, **given: str | None) -> "Axes":
+        """`given` maps standard names to the mesh's own."""
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise ShardingError(f"{mesh!r} is not a mesh. Make one with jshard.make_mesh.")
+        names, taken = mesh.axis_names, list(given.values())
+        for standard, name in given.items():
+            if name is not None and (name not in names or taken.count(name) > 1):
+                raise ShardingError(
+                    f"{standard}_axis={name!r} must be one of the mesh's axes {names}, "
+                    "and have no other role."
+                )
+        own = {x: given.get(x) or (x if x in names and x not in taken else None) for x in _ROLES}
+        spare = [name for name in names if name not in own.values()]
+        if own["data"] is None and spare:
+            raise ShardingError(
+                f"The mesh's axes are {names}, and none is called 'data'. Say which one splits "
+                f"the batch, for example data_axis={spare[0]!r}."
+            )
+        if own["model"] is None and len(spare) == 1:
+            own["model"] = spare[0]
+        # On Explicit axes a constraint only asserts, so work on an Auto twin of the same devices.
+        auto = mesh.update(axis_types=(AxisType.Auto,) * len(names))
+        return cls(auto, own["replica"], own["data"], own["model"])
+
+    def with_batch_over(self, names: Sequence[str]) -> "Axes":
+        """The same mesh, on which all of `names` split the batch, as in plain FSDP."""
+        usual = dataclasses.replace(self, like_data=()).batch
+        if missing := [name for name in self.wide(usual) if name not in names]:
+            raise ShardingError(
+                f"{BATCH_KEY} leaves out {missing[0]!r}, which always splits the batch. Name it "
+                "too, as in P(('data', 'model'))."
+            )
+        added = tuple(x for x in self.mesh.axis_names if x in names and x not in usual)
+        return dataclasses.replace(self, like_data=added)
+
+    @property
+    def own_names(self) -> dict[str, str | None]:
+        return {standard: getattr(self, standard) for standard in _ROLES}
+
+    @functools.cached_property
+    def _kinds(self) -> dict[str, str]:
+        """The standard axis that each one acts as. One of the user's own acts as `model`."""
+        kinds = {name: x for x, name in self.own_names.items() if name and x != "model"}
+        kinds |= dict.fromkeys(self.like_data, "data")
+        return kinds | {name: "model" for name in self.mesh.axis_names if name not in kinds}
+
+    def _having(self, role: str) -> tuple[str, ...]:
+        return tuple(name for name, kind in self._kinds.items() if role in _ROLES[kind])
+
+    @property
+    def batch(self) -> tuple[str, ...]:
+        """The axes that split the batch dimension."""
+        return self._having("batch")
+
+    @property
+    def sequence(self) -> tuple[str, ...]:
+        """The axes that split the sequence dimension of the batch."""
+        return self._having("sequence")
+
+    @property
+    def gradient(self) -> tuple[str, ...]:
+        """The axes over which each device's gradient is only a partial sum."""
+        return self._having("gradient")
+
+    @property
+    def storage(self) -> tuple[str, ...]:
+        """The axes of more than one device over which ZeRO stores shards."""
+        return self.wide(self._having("storage"))
+
+    @property
+    def replicas(self) -> tuple[str, ...]:
+        """The axes that sum gradients and hold the same shards, as in HSDP."""
+        return tuple(name for name in self.gradient if name not in self._having("storage"))
+
+    @property
+    def tensor(self) -> tuple[str, ...]:
+        """The axes of more than one device that split heads and features."""
+        return self.wide(self._having("tensor"))
+
+    @property
+    def tensor_group(self) -> str | None:
+        """The one of those that manual tensor parallelism, and a model's own table, split over."""
+        return self.model if self.model in self.tensor else None
+
+    @property
+    def batch_shards(self) -> int:
+        return self.size(self.batch)
+
+    def with_replicas(self, names: Sequence[str]) -> list[str]:
+        """In an activation's spec, `data` stands for all the standard axes that split the batch."""
+        return [x for name in names for x in (*self.replicas * (name == self.data), name)]
+
+    def wide(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of `names` that have more than one device, and so split anything."""
+        return tuple(name for name in names if self.mesh.shape[name] > 1)
+
+    def size(self, names: Iterable[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in names)
+
+    def describe(self, names: Iterable[str]) -> str:
+        """The arithmetic of a split, such as `replica=2 x data=4`."""
+        return " x ".join(f"{name}={self.mesh.shape[name]}" for name in names) or "1"
+
+    @property
+    def device(self) -> Any:
+        """One of the mesh's devices, or None if the mesh is abstract."""
+        return self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else None
+
+    def require_devices(self) -> None:
+        if self.device is None:
+            raise ShardingError(
+                "This plan's mesh is abstract, so it can only be read. To run a step, use "
+                "make_mesh; to compile one, make_mesh(devices=jshard.absent_devices(...))."
+            )
+
+    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        """`spec` in the short form that jit gives its outputs, or jit would see a new signature."""
+        entries = []
+        for entry in spec:
+            names = self.wide(filter(None, entry if isinstance(entry, tuple) else (entry,)))
+            entries.append(names[0] if len(names) == 1 else names or None)
+        while entries and entries[-1] is None:
+            entries.pop()
+        return NamedSharding(self.mesh, PartitionSpec(*entries))
+
+    def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, self.sharding(spec))
+
+    def adopt(self, x: Any) -> Any:
+        """An array from the Explicit twin of this mesh, in the same layout on this one."""
+        if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes:
+            return self.constrain(x, jax.typeof(x).sharding.spec)
+        return x
