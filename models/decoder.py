@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
+from jshard.models.batch import as_tokens, read_batch
 from jshard.models.cache import LayerCache
 from jshard.models.projections import (
     Dense,
@@ -72,9 +73,10 @@ class Origin:
 class Reading(NamedTuple):
     """How a batch of tokens is read. By default each row is one text, from its start."""
 
-    documents: jax.Array | None = None  # for each token, the position at which its own starts
+    # For each token, the position at which its own document starts, or -1 for padding.
+    documents: jax.Array | None = None
     caches: list[LayerCache] | None = None  # what each layer keeps of the tokens before these
-    positions: jax.Array | None = None  # of each token, if it follows those in the caches
+    positions: jax.Array | None = None  # of each token, if they are not its column
 
     def positions_of(self, tokens: jax.Array) -> jax.Array:
         return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
@@ -110,7 +112,7 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Logits: `[batch, seq] -> [batch, seq, vocabulary]`. A `key` turns dropout on."""
-        x = self.features(_checked(tokens), key, Reading())
+        x = self.features(as_tokens(tokens), key, Reading())
         return self.padded_logits(x)[..., : self.config.vocabulary]
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
@@ -135,7 +137,9 @@ class Decoder(nnx.Module):
             attend = functools.partial(causal_attention, documents=documents)
             return block(layer, x, attend), documents
 
-        rows, is_apart = (x, reading.documents), len(jax.tree.leaves(x)) == 1
+        # A block closes over what it derives from positions, and that has all of the rows.
+        is_apart = len(jax.tree.leaves(x)) == 1 and reading.positions is None
+        rows = x, reading.documents
         return jshard.run_layers(
             whole, self.layers, rows, independent_rows=is_apart, trace_once=True
         )[0]
@@ -157,37 +161,12 @@ def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None)
     """The mean loss of predicting each of `batch["tokens"]` from those before it.
 
     `batch["mask"]`, of the same shape, weights each token as a target. With `batch["segments"]`,
-    each run of equal values is a document that is read alone. A `key` turns dropout on.
+    each run of equal values is a document that is read alone. `input_ids`, `labels`,
+    `attention_mask` and `position_ids` mean what they do in transformers. A `key` turns dropout on.
     """
-    if not isinstance(batch, Mapping) or "tokens" not in batch:
-        raise jshard.ShardingError("The batch must be a dict with 'tokens', of shape [batch, seq].")
-    tokens = _checked(batch["tokens"])
-    mask = jnp.asarray(batch.get("mask", jnp.ones(tokens.shape)), jnp.float32)
-    if mask.shape != tokens.shape or tokens.shape[1] < 2:
-        raise jshard.ShardingError(
-            f"The batch has tokens {tokens.shape} and mask {mask.shape}. A row needs at least two "
-            "tokens, and a mask needs the tokens' shape."
-        )
-    documents = None
-    if "segments" in batch:
-        documents = _document_starts(jnp.asarray(batch["segments"]), tokens.shape)
-        mask = jnp.where(documents == jnp.arange(tokens.shape[1]), 0, mask)
-    # The last token predicts nothing. Keep it if that leaves an even length, which shards.
-    length = tokens.shape[1] // 2 * 2
-    targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1)))[:, :length] for x in (tokens, mask))
-    reading = Reading(documents=None if documents is None else documents[:, :length])
-    x = model.features(tokens[:, :length], key, reading)
-    return jshard.Mean(model.total_loss(x, targets, weights), weights.sum())
-
-
-def _document_starts(segments: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """For each token, the position at which its document starts."""
-    if segments.shape != shape:
-        raise jshard.ShardingError(
-            f"The batch has tokens {shape} and segments {segments.shape}. Give each token one."
-        )
-    is_start = segments != jnp.roll(segments, 1, axis=1)
-    return jax.lax.cummax(jnp.where(is_start, jnp.arange(shape[1]), 0), axis=1)
+    rows = read_batch(batch)
+    x = model.features(rows.tokens, key, Reading(rows.documents, positions=rows.positions))
+    return jshard.Mean(model.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
 
 
 def _is_token(config: Config) -> jax.Array:
@@ -206,12 +185,3 @@ def _layers(
     for variable in jax.tree.leaves(stack, lambda node: isinstance(node, nnx.Variable)):
         variable.set_metadata(stacked=True)
     return stack
-
-
-def _checked(tokens: Any) -> jax.Array:
-    tokens = jnp.asarray(tokens)
-    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise jshard.ShardingError(
-            f"Tokens must be integers of shape [batch, seq], not {tokens.dtype} {tokens.shape}."
-        )
-    return tokens.astype(jnp.int32)

@@ -10,6 +10,7 @@ from jshard import ShardingError
 from jshard.models.decoder import Config, Decoder
 
 Settings = Mapping[str, Any]  # a config.json
+BOOLEANS = (False, True, None)  # for `require`: a switch that is off by default
 
 
 @dataclasses.dataclass(frozen=True)

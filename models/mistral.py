@@ -14,7 +14,12 @@ def _read(settings: Settings) -> dict[str, Any]:
 MISTRAL = llama_like(
     "mistral",
     "MistralForCausalLM",
-    defaults={"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096},
+    defaults={
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    },
     read=_read,
     write=lambda config: {"sliding_window": config.window},
     presets={

@@ -10,6 +10,9 @@ from jshard.utils.errors import require_count
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {
+    "vocab_size": 151_936,
+    "intermediate_size": 22_016,
+    "num_hidden_layers": 32,
     "num_key_value_heads": 32,
     "max_position_embeddings": 32_768,
     "use_sliding_window": False,
@@ -23,6 +26,7 @@ def _read_window(settings: Settings) -> dict[str, Any]:
     require_count("num_hidden_layers", count)
     is_used = settings["use_sliding_window"] and window is not None and count <= MAX_LAYERS
     kinds = settings.get("layer_types")
+    kinds = kinds and [_FULL if kind == "attention" else kind for kind in kinds]  # its older name
     if kinds is not None and (len(kinds) != count or set(kinds) - {_FULL, *[_SLIDING] * is_used}):
         raise ShardingError(
             f"layer_types must give each of {count} layers {_FULL} or, with use_sliding_window, "

@@ -14,10 +14,12 @@ _RENAMED = {
     "heads": ("n_head", "num_attention_heads"),
     "context": ("n_positions", "max_position_embeddings"),
 }
+_DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
 def read_config(settings: Settings) -> GPT2Config:
+    settings = {**_DEFAULTS, **settings}
     gelu = require(settings, "activation_function", *_TANH_GELUS, "gelu")
     require(settings, "scale_attn_weights", True)
     require(settings, "scale_attn_by_inverse_layer_idx", False)
@@ -29,7 +31,7 @@ def read_config(settings: Settings) -> GPT2Config:
         **sizes,
         vocabulary=settings["vocab_size"],
         mlp_width=settings.get("n_inner") or 4 * sizes["width"],
-        tied=settings.get("tie_word_embeddings", True),
+        tied=bool(require(settings, "tie_word_embeddings", True, False, None)),
         norm_eps=float(settings.get("layer_norm_epsilon", 1e-5)),
         exact_gelu=gelu == "gelu",
     )
@@ -43,6 +45,9 @@ def write_config(c: GPT2Config) -> dict[str, Any]:
         "tie_word_embeddings": c.tied,
         "layer_norm_epsilon": c.norm_eps,
         "activation_function": "gelu" if c.exact_gelu else "gelu_new",
+        "embd_pdrop": c.dropout,
+        "resid_pdrop": c.dropout,
+        "attn_pdrop": 0.0,
     }
 
 

@@ -112,10 +112,15 @@ class GPT2(Decoder):
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
         self.config.check_length(tokens.shape[1])
-        starts = jnp.zeros_like(tokens) if reading.documents is None else reading.documents
+        starts = jnp.zeros_like(tokens)
+        if reading.documents is not None and reading.positions is None:
+            starts = jnp.maximum(reading.documents, 0)
         # A lookup, not a slice: for a sum over rows, XLA would transpose the whole residual stream.
         table = weight_of(self.positions)
         x = self.embed_tokens(tokens) + embed(table, reading.positions_of(tokens) - starts)
+        if reading.positions is not None and not reading.caches:
+            is_known = (reading.positions >= 0) & (reading.positions < self.config.context)
+            x = jnp.where(is_known[..., None], x, jnp.nan)
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
         x, _ = self.run_blocks(lambda block, carry, attend: block(*carry, attend), carry, reading)

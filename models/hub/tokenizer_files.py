@@ -39,7 +39,16 @@ def tokenizer_files(
 
 
 def _read(source: files.Source | None, names: Sequence[str]) -> dict[str, bytes]:
-    paths = {name: files.find_file(source, name) for name in names} if source else {}
+    paths = (
+        {
+            name: files.find_file(
+                source, name, quiet=name in ("tokenizer.model", "vocab.json", "merges.txt")
+            )
+            for name in names
+        }
+        if source
+        else {}
+    )
     with disk.explained(f"read {source}"):
         return {name: path.read_bytes() for name, path in paths.items() if path}
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jshard.models.family import Settings, Tensor, require
+from jshard.models.family import BOOLEANS, Settings, Tensor, require
 from jshard.models.llama.model import LlamaConfig, RopeScaling
+from jshard.utils.errors import ShardingError, require_count
 
 _RENAMED = {
     "vocabulary": "vocab_size",
@@ -18,16 +19,24 @@ _RENAMED = {
     "tied": "tie_word_embeddings",
     "norm_eps": "rms_norm_eps",
 }
-_DEFAULTS = {"max_position_embeddings": 2048, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+_DEFAULTS = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 def read_shared(settings: Settings) -> dict[str, Any]:
     """The fields that every relative spells alike."""
     settings = {**_DEFAULTS, **settings}
+    settings["tie_word_embeddings"] = bool(require(settings, "tie_word_embeddings", *BOOLEANS))
     require(settings, "hidden_act", "silu", "swish")
-    # transformers 5 holds in rope_parameters what 4 had in rope_theta and rope_scaling.
-    rope = {**settings, **(settings.get("rope_scaling") or settings.get("rope_parameters") or {})}
-    require(rope, "partial_rotary_factor", 1.0, None)
+    rope = _read_rope(settings)
     fields = {ours: settings[theirs] for ours, theirs in _RENAMED.items()}
     pad = settings.get("pad_token_id")
     return {
@@ -35,11 +44,29 @@ def read_shared(settings: Settings) -> dict[str, Any]:
         "norm_eps": float(fields["norm_eps"]),
         "kv_heads": settings.get("num_key_value_heads") or fields["heads"],
         "head_dim": settings.get("head_dim") or fields["width"] // fields["heads"],
-        "rope_theta": float(rope.get("rope_theta", 10_000)),
+        "rope_theta": float(rope["rope_theta"]),
         "rope_scaling": _read_scaling(rope),
         # Early Llamas have -1, which PyTorch counts from the end.
         "pad_token": pad + fields["vocabulary"] if pad is not None and pad < 0 else pad,
     }
+
+
+def _read_rope(settings: Settings) -> Settings:
+    """RoPE's fields from all the places where they may stand, ranked as transformers 5 does."""
+    name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    inner = settings.get(name) or {}
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise ShardingError(f"{name} is given by layer type, and jshard supports only one for all")
+    rope = {
+        "rope_theta": settings.get("rope_theta", 10_000),
+        "partial_rotary_factor": settings.get("partial_rotary_factor"),
+        _ORIGINAL_CONTEXT: settings["max_position_embeddings"],
+        **inner,
+    }
+    if _ORIGINAL_CONTEXT in settings:  # The one field whose outer value wins.
+        rope[_ORIGINAL_CONTEXT] = settings[_ORIGINAL_CONTEXT]
+    require(rope, "partial_rotary_factor", 1.0, None)
+    return rope
 
 
 def _read_scaling(rope: Settings) -> RopeScaling | None:
@@ -50,7 +77,10 @@ def _read_scaling(rope: Settings) -> RopeScaling | None:
     if kind == "linear":
         return RopeScaling(rope["factor"], is_linear=True)
     bounds = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
-    return RopeScaling(*bounds, rope["original_max_position_embeddings"])
+    require_count(_ORIGINAL_CONTEXT, rope[_ORIGINAL_CONTEXT])
+    if not 0 < bounds[1] <= bounds[2]:
+        raise ShardingError("low_freq_factor must be positive, and at most high_freq_factor")
+    return RopeScaling(*bounds, rope[_ORIGINAL_CONTEXT])
 
 
 def write_shared(c: LlamaConfig) -> dict[str, Any]:
@@ -64,7 +94,7 @@ def write_shared(c: LlamaConfig) -> dict[str, Any]:
             "factor": c.rope_scaling.factor,
             "low_freq_factor": c.rope_scaling.low_freq_factor,
             "high_freq_factor": c.rope_scaling.high_freq_factor,
-            "original_max_position_embeddings": c.rope_scaling.original_context,
+            _ORIGINAL_CONTEXT: c.rope_scaling.original_context,
         }
     return {
         **{theirs: getattr(c, ours) for ours, theirs in _RENAMED.items()},

@@ -1,0 +1,128 @@
+"""What the keys of a language model's batch mean, in jshard's spelling and in transformers'."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jshard.utils.errors import ShardingError, ShardingWarning
+
+IGNORED_LABEL = -100
+_OWN_KEYS = ("mask", "segments")
+_TRANSFORMERS_KEYS = ("labels", "attention_mask", "position_ids")
+
+
+class Rows(NamedTuple):
+    """Arrays of `[batch, seq]`. A position's target is the token that follows it."""
+
+    tokens: jax.Array
+    targets: jax.Array
+    weights: jax.Array
+    documents: jax.Array | None  # where each token's document starts, or -1 for padding
+    positions: jax.Array | None
+
+
+def as_tokens(tokens: Any, name: str = "Tokens") -> jax.Array:
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ShardingError(
+            f"{name} must be integers of shape [batch, seq], not {tokens.dtype} {tokens.shape}."
+        )
+    return tokens.astype(jnp.int32)
+
+
+def read_batch(batch: Mapping[str, Any]) -> Rows:
+    tokens, given = _known_keys(batch)
+    weights = jnp.asarray(given.get("mask", jnp.ones(tokens.shape)), jnp.float32)
+    targets, documents, positions = tokens, None, None
+    if "labels" in given:
+        targets = as_tokens(given["labels"], "labels")
+        weights = jnp.where(targets == IGNORED_LABEL, 0, weights)
+        targets = jnp.where(targets == IGNORED_LABEL, 0, targets)
+    if "position_ids" in given:
+        positions = as_tokens(given["position_ids"], "position_ids")
+
+    if "segments" in given:
+        is_start = given["segments"] != _previous(given["segments"])
+        documents, weights = _starts(is_start), jnp.where(is_start, 0, weights)
+    elif positions is not None and "attention_mask" not in given:  # Texts packed end to end.
+        is_start = positions != _previous(positions) + 1
+        documents = _starts(is_start)
+        weights = weights if "labels" in given else jnp.where(is_start, 0, weights)
+
+    if "attention_mask" in given:
+        is_real = given["attention_mask"] != 0
+        if "labels" in given:
+            weights = _without_labelled_padding(weights, is_real)
+        else:
+            weights, targets = jnp.where(is_real, weights, 0), jnp.where(is_real, targets, 0)
+        weights = weights * _previous(is_real)  # Padding predicts nothing.
+        documents = jnp.where(is_real, 0 if documents is None else documents, -1)
+        tokens = jnp.where(is_real, tokens, 0)
+
+    # The last token predicts nothing. Keep it if that leaves an even length, which shards.
+    length = tokens.shape[1] // 2 * 2
+    targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1))) for x in (targets, weights))
+    rows = Rows(tokens, targets, weights, documents, positions)
+    return jax.tree.map(lambda x: x[:, :length], rows)
+
+
+def _known_keys(batch: Mapping[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The tokens, and the other arrays that the loss reads, each of their shape."""
+    if not isinstance(batch, Mapping) or not ("tokens" in batch or "input_ids" in batch):
+        raise ShardingError(
+            "The batch must be a dict with 'tokens' or 'input_ids', of shape [batch, seq]."
+        )
+    main = "tokens" if "tokens" in batch else "input_ids"
+    tokens, given, unread = as_tokens(batch[main]), {}, []
+    if tokens.shape[1] < 2:
+        raise ShardingError(
+            f"The batch has tokens {tokens.shape}. A row needs at least two tokens."
+        )
+    for name, value in batch.items():
+        if name == main or value is None:
+            continue
+        array = jnp.asarray(value) if name in _OWN_KEYS + _TRANSFORMERS_KEYS else None
+        if name == "position_ids" and array is not None and array.shape == (1, tokens.shape[1]):
+            array = jnp.broadcast_to(array, tokens.shape)
+        if array is not None and array.shape == tokens.shape:
+            given[name] = array
+        elif array is None or (main == "tokens" and name not in _OWN_KEYS):
+            unread.append(repr(name))  # It may be the caller's own, as a class's `labels` are.
+        else:
+            raise ShardingError(
+                f"The batch has tokens {tokens.shape} and {name} {array.shape}. Give each token "
+                f"one: {name} needs the tokens' shape."
+            )
+    if unread:
+        message = (
+            f"The loss does not read the batch's {', '.join(unread)}. Beside {main!r} it reads "
+            f"{', '.join(_OWN_KEYS + _TRANSFORMERS_KEYS)}, each of shape {tokens.shape}. Pass it "
+            "only those."
+        )
+        if main == "input_ids":  # transformers might read them, and so give another loss.
+            raise ShardingError(message)
+        warnings.warn(message, ShardingWarning, stacklevel=4)
+    return tokens, given
+
+
+def _without_labelled_padding(weights: jax.Array, is_real: jax.Array) -> jax.Array:
+    """transformers would train padding to predict padding. Traced, that can only be made NaN."""
+    is_wrong = (weights != 0) & ~is_real & ~_previous(is_real)
+    is_wrong &= jnp.arange(weights.shape[1]) > 0
+    if not isinstance(is_wrong, jax.core.Tracer) and is_wrong.any():
+        raise ShardingError(
+            f"The batch has labels where its attention_mask is 0. Set those to {IGNORED_LABEL}."
+        )
+    return jnp.where(is_wrong, jnp.nan, weights)
+
+
+def _previous(x: jax.Array) -> jax.Array:
+    return jnp.roll(x, 1, axis=1)
+
+
+def _starts(is_start: jax.Array) -> jax.Array:
+    """For each token, the position at which its document starts."""
+    return jax.lax.cummax(jnp.where(is_start, jnp.arange(is_start.shape[1]), 0), axis=1)
