@@ -6,7 +6,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ import safetensors
 from safetensors.numpy import save_file
 
 from jshard import ShardingError
+from jshard.data.template import ChatTemplate
+from jshard.data.tokenizer import Tokenizer
 from jshard.models.decoder import Decoder
 from jshard.models.family import Tensor
 from jshard.models.hub.config import settings_for
 from jshard.models.hub.places import tensors_of
-from jshard.models.hub.tokenizer_files import tokenizer_files
+from jshard.models.hub.text_files import text_files
 from jshard.models.lora import adapter_of, is_adapter
 from jshard.models.sharding import to_host
 from jshard.sharding.planner import float_dtype
@@ -38,7 +40,9 @@ def export(
     *,
     dtype: Any = None,
     source: files.Source | None = None,
-    tokenizer: files.Source | None = None,
+    tokenizer: files.Source | Tokenizer | None = None,
+    chat_template: files.Source | ChatTemplate | None = None,
+    stop: Iterable[int] = (),
     file_bytes: int = 2**31,
 ) -> Path:
     """Write `model`, from any mesh, to a new or empty folder: unpadded, and with LoRA merged.
@@ -51,6 +55,8 @@ def export(
       source: the checkpoint whose tokenizer and other settings are copied. By default, the one
         that the model was loaded from.
       tokenizer: "bytes", a tokenizer.json, a folder or a hub name, in place of the source's.
+      chat_template: a Jinja file, or a folder or hub name with one, in place of the tokenizer's.
+      stop: the tokens that training put after a text. They join those at which generation stops.
       file_bytes: about how much goes in one file, and so is held on the host at once.
     """
     if not isinstance(model, Decoder):
@@ -58,8 +64,8 @@ def export(
     folder, dtype = Path(folder).expanduser(), float_dtype("dtype", dtype)
     source = model.origin.source if source is None else source
     inherited = files.read_json(files.require_file(source, "config.json")) if source else {}
-    settings = settings_for(model.config, inherited)
-    extras = tokenizer_files(source, tokenizer)
+    extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config.vocabulary)
+    settings = settings_for(model.config, inherited) | tokens
     writer = _Writer(folder)
     processes.on_first(writer.begin)
     try:
@@ -181,11 +187,12 @@ class _Writer:
         extras = {**extras, "config.json": json.dumps(settings, indent=2).encode()}
         with disk.explained(f"write to {self._folder}"):
             for name, content in extras.items():
+                (self._partial / name).parent.mkdir(exist_ok=True)
                 (self._partial / name).write_bytes(content)
             for i, name in enumerate(names):
                 shutil.copymode(self._partial / "config.json", self._partial / str(i))
                 (self._partial / str(i)).rename(self._partial / name)
             for name in [*names, *extras]:
                 disk.sync(self._partial / name)
-            for name in [*names, *extras]:
+            for name in dict.fromkeys(Path(x).parts[0] for x in [*names, *extras]):
                 (self._partial / name).rename(self._folder / name)

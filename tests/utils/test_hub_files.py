@@ -108,7 +108,6 @@ def mirror(tmp_path, cache, monkeypatch):
 def test_a_file_that_is_missing_or_withheld_does_not_stop_an_export(mirror, tmp_path, capsys):
     mirror.update({"tokenizer.model": 403, "generation_config.json": 403})
     out = export(load(NAME), tmp_path / "out")
-    assert re.findall(r"Going on without (\S+)", capsys.readouterr().err) == [
-        "generation_config.json"
-    ]
+    named = re.findall(r"Going on without (\S+)", capsys.readouterr().err)
+    assert named == ["generation_config.json"]
     assert (out / "tokenizer.json").exists()
