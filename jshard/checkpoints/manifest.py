@@ -10,7 +10,7 @@ from typing import Any
 from jshard.utils.disk import explained, replacing
 from jshard.utils.errors import ShardingError
 
-VERSION = 1
+VERSION = 2
 _FILE = "jshard.json"
 
 
@@ -21,7 +21,7 @@ class Damaged(Exception):
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     step: int
-    arrays: dict[str, dict[str, Any]]  # by name: shape, dtype and checksum
+    arrays: dict[str, dict[str, Any]]  # by name: shape, dtype, checksum and, from 2, frozen
     rng: dict[str, Any] | None
     info: Any
 
@@ -38,7 +38,13 @@ def list_steps(folder: Path) -> list[int]:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    content = {"version": VERSION, **dataclasses.asdict(manifest)}
+    content = {
+        "version": VERSION,
+        "step": manifest.step,
+        "arrays": manifest.arrays,
+        "rng": manifest.rng,
+        "info": manifest.info,
+    }
     with replacing(path / _FILE) as file:
         file.write(json.dumps({**content, "crc32": _crc(content)}).encode())
 
@@ -57,7 +63,7 @@ def read_manifest(path: Path) -> Manifest:
         )
     if content.pop("crc32", None) != _crc(content):
         raise Damaged(f"its {_FILE} has changed since it was written")
-    return Manifest(*(content[field.name] for field in dataclasses.fields(Manifest)))
+    return Manifest(content["step"], content["arrays"], content["rng"], content["info"])
 
 
 def _crc(content: dict[str, Any]) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
+from jshard.checkpoints.frozen import MakeParams, take_frozen
 from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_manifest, step_path
-from jshard.checkpoints.sources import find_sources
+from jshard.checkpoints.sources import Source, Stored, find_sources
 from jshard.training.state import TrainState
-from jshard.utils import processes
+from jshard.utils import disk, processes
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
 
@@ -30,27 +32,36 @@ class Restored:
     rng: jax.Array | None
 
 
-def load(folder: str | os.PathLike[str], like: TrainState, *, step: int | None = None) -> Restored:
+def load(
+    folder: str | os.PathLike[str],
+    like: TrainState,
+    *,
+    step: int | None = None,
+    frozen: MakeParams | None = None,
+) -> Restored:
     """The newest whole checkpoint in `folder`, or that of `step`. It changes nothing there.
 
     `like` is a state or an `abstract_state`, on any mesh and ZeRO stage, scanned or not. With
-    `like.replace(opt_state=None)` the optimizer's state is not read.
+    `like.replace(opt_state=None)` the optimizer's state is not read. If the checkpoint left its
+    frozen weights out, `frozen()` is called for parameters that hold them, and they are checked.
     """
-    folder = Path(folder).expanduser().absolute()
+    folder = disk.named_path("folder", folder).absolute()
     steps = processes.on_first(lambda: list_steps(folder))
-    restored = restore_newest(folder, like, [s for s in steps if step in (None, s)])
+    restored = restore_newest(folder, like, [s for s in steps if step in (None, s)], frozen)
     if restored is None:
         others = f" of step {step}. It has steps {', '.join(map(str, steps))}" if steps else ""
         raise ShardingError(f"{folder} has no checkpoint{others}.")
     return restored
 
 
-def restore_newest(folder: Path, like: TrainState, steps: list[int]) -> Restored | None:
+def restore_newest(
+    folder: Path, like: TrainState, steps: list[int], frozen: MakeParams | None
+) -> Restored | None:
     for step in reversed(steps):
         path = step_path(folder, step)
         try:
             with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
-                return _restore(path, like)
+                return _restore(path, like, frozen)
         except Damaged as damage:
             message = f"The checkpoint {path} is damaged: {damage}."
         if step == steps[0]:
@@ -62,7 +73,7 @@ def restore_newest(folder: Path, like: TrainState, steps: list[int]) -> Restored
     return None
 
 
-def _restore(path: Path, like: TrainState) -> Restored:
+def _restore(path: Path, like: TrainState, frozen: MakeParams | None) -> Restored:
     slots = slots_of(like)
     manifest = _agreed(lambda: read_manifest(path))
     stored = {
@@ -77,21 +88,48 @@ def _restore(path: Path, like: TrainState) -> Restored:
             f"The checkpoint {path} is of a different model or optimizer: {error}. Restore it "
             "with those that it was saved with, or use another folder."
         ) from None
-    wanted = {name: source.read_as for source in sources for name in source.names}
+    left_out = {name for name, entry in stored.items() if entry.get("frozen")}
+    leaves, unchanged = _frozen(path, [x for x in sources if left_out & {*x.names}], stored, frozen)
+    sources = [source for source in sources if source.slots[0].name not in leaves]
+    wanted = {name: x.read_as for x in sources for name in x.names if name not in left_out}
     arrays = _agreed(lambda: storage.read(path, wanted))
     for name, found in checksums(arrays).items():
         if found != stored[name]["checksum"]:
             raise Damaged(f"{name} has changed since it was written")
+    arrays |= unchanged
 
     empty = (slot for slot in slots if slot.is_empty)
-    leaves = {s.name: paced(jnp.zeros_like(s.plain, device=s.plain.sharding)) for s in empty}
+    leaves |= {s.name: s.from_stored(_zeros(s.plain)) for s in empty}
     for source in sources:  # Popped, so that no more than one stack is ever held twice.
         converted = source.convert([arrays.pop(name) for name in source.names])
-        leaves.update(zip((slot.name for slot in source.slots), converted, strict=True))
-    state = jax.tree.unflatten(
-        jax.tree.structure(like), (s.from_stored(leaves[s.name]) for s in slots)
-    )
+        for slot, x in zip(source.slots, converted, strict=True):
+            leaves[slot.name] = slot.from_stored(x)
+    state = jax.tree.unflatten(jax.tree.structure(like), (leaves[slot.name] for slot in slots))
     return Restored(manifest.step, state, manifest.info, _rng(manifest))
+
+
+def _frozen(
+    path: Path, sources: Sequence[Source], stored: Stored, frozen: MakeParams | None
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    if not sources:
+        return {}, {}
+    if frozen is None:
+        raise ShardingError(
+            f"The checkpoint {path} holds only what was trained. To read it, pass frozen=, a "
+            "function that returns the parameters that the run began with."
+        )
+    params = frozen()
+    try:
+        return take_frozen(sources, stored, params)
+    except ShardingError as error:
+        raise ShardingError(
+            f"The checkpoint {path} was trained on a different base model: {error}. Give the "
+            "base that the run began with."
+        ) from None
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return paced(jnp.zeros_like(like, device=like.sharding))
 
 
 def _agreed(read: Any) -> Any:

@@ -37,6 +37,17 @@ class Source:
         layers = zip(jax.tree.leaves(paced(changed)), self.slots, strict=True)
         return [paced(jax.device_put(x, slot.plain.sharding)) for x, slot in layers]
 
+    def as_stored(self, leaves: list[jax.Array]) -> list[jax.Array]:
+        """The reverse of `convert`, from the leaves of a state."""
+        pairs = zip(self.slots, leaves, strict=True)
+        arrays = [dataclasses.replace(slot, leaf=x).to_stored() for slot, x in pairs]
+        wanted = self.slots[0].plain
+        if self.read_as.shape == wanted.shape:
+            return [arrays[0]] * len(self.names)
+        if self.read_as.ndim < wanted.ndim:
+            return list(paced(_jitted(jnp.unstack, self.read_as.sharding)(arrays[0])))
+        return [paced(_jitted(jnp.stack, self.read_as.sharding)(arrays))]
+
 
 def find_sources(slots: Sequence[Slot], stored: Stored) -> list[Source]:
     """It raises unless every leaf is stored in its shape and dtype, and nothing else is."""

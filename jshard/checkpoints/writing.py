@@ -12,6 +12,7 @@ import jax
 from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
+from jshard.checkpoints.frozen import Fingerprint, MakeParams
 from jshard.checkpoints.manifest import Manifest, list_steps, step_path, write_manifest
 from jshard.checkpoints.reading import Restored, restore_newest
 from jshard.training.state import TrainState
@@ -31,7 +32,7 @@ class Checkpoints:
 
     def __init__(self, folder: str | os.PathLike[str], *, keep: int = 3) -> None:
         require_count("keep", keep)
-        self.folder, self._keep = Path(folder).expanduser().absolute(), keep
+        self.folder, self._keep = disk.named_path("folder", folder).absolute(), keep
         self._lock: IO[bytes] | None = None
         self._writer = storage.Writer()
         self._pending: concurrent.futures.Future[None] | None = None
@@ -48,29 +49,38 @@ class Checkpoints:
         """The steps of the finished checkpoints, oldest first."""
         return list(self._steps)
 
-    def restore(self, like: TrainState) -> Restored | None:
+    def restore(self, like: TrainState, *, frozen: MakeParams | None = None) -> Restored | None:
         """The newest whole checkpoint, laid out like a state or an `abstract_state`, if any.
 
-        A damaged one is passed over with a warning, and is renamed at the next save.
+        A damaged one is passed over with a warning, and is renamed at the next save. `frozen` is as
+        for `load`.
         """
         self.wait()
-        restored = restore_newest(self.folder, like, self._steps)
+        restored = restore_newest(self.folder, like, self._steps, frozen)
         if restored:
             self._current = restored.step
             self._damaged += [step for step in self._steps if step > restored.step]
             self._steps = [step for step in self._steps if step <= restored.step]
         return restored
 
-    def save(self, state: TrainState, *, info: Any = None, rng: jax.Array | None = None) -> None:
+    def save(
+        self,
+        state: TrainState,
+        *,
+        info: Any = None,
+        rng: jax.Array | None = None,
+        frozen: Fingerprint | None = None,
+    ) -> None:
         """Start to write `state`, which may be donated as soon as this returns.
 
         `info` is anything that JSON holds, such as the data's position and the configuration.
-        `rng` is the key given to `make_train_step`.
+        `rng` is the key given to `make_train_step`. `frozen` is the `fingerprint` of weights that
+        can be had again elsewhere: those that still match it are left out.
         """
         if self._is_closed:
             raise ShardingError(f"{self.folder} was closed. Make a new Checkpoints to save there.")
         with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
-            self._save(state, _as_json(info), _key_as_json(rng))
+            self._save(state, _as_json(info), _key_as_json(rng), frozen or {})
 
     def check(self) -> None:
         """Raise now if the save in the background has failed. It never waits."""
@@ -99,7 +109,9 @@ class Checkpoints:
             self._pending = None
         self.close()
 
-    def _save(self, state: TrainState, info: Any, rng: dict[str, Any] | None) -> None:
+    def _save(
+        self, state: TrainState, info: Any, rng: dict[str, Any] | None, frozen: Fingerprint
+    ) -> None:
         slots = slots_of(state)
         self.wait()
         step = int(state.step)
@@ -115,6 +127,10 @@ class Checkpoints:
             name: {"shape": arrays[name].shape, "dtype": arrays[name].dtype.name, "checksum": total}
             for name, total in checksums(arrays).items()
         }
+        for name, total in frozen.items():
+            if name in entries and entries[name]["checksum"] == total:
+                entries[name]["frozen"] = True
+                del arrays[name]
         manifest = Manifest(step, entries, rng, info)
         processes.on_first(self._tidy)
         self._damaged = []

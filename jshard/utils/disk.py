@@ -22,6 +22,13 @@ def explained(action: str, fix: str = "") -> Iterator[None]:
         raise ShardingError(f"Cannot {action}: {error.strerror or error}. {fix}".strip()) from error
 
 
+def named_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """An empty string, as an unset variable leaves, would otherwise mean the working folder."""
+    if not os.fspath(path).strip():
+        raise ShardingError(f"{name}= is empty. Give it a path.")
+    return Path(path).expanduser()
+
+
 def make_writable(folder: Path, mode: int = 0o777) -> None:
     """Make `folder` if need be, and find out now if it cannot be written to."""
     folder.mkdir(mode=mode, parents=True, exist_ok=True)

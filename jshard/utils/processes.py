@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jshard.utils import watchdog
 from jshard.utils.errors import ShardingError
 
 _POLL_SECONDS = 1.0
@@ -41,6 +42,8 @@ def on_each(work: Callable[[], Any]) -> list[Any]:
     while True:
         concurrent.futures.wait([result], _POLL_SECONDS)
         reports = gather(_report(result))
+        if result.done():  # It waits for another process, which has a watchdog of its own.
+            watchdog.note_progress()
         for report in filter(None, reports):
             if "error" in report:
                 raise ShardingError(report["error"])

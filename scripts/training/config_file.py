@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,26 +10,37 @@ import typer
 
 from jshard import ShardingError
 from jshard.models import PRESETS
+from jshard.scripts.empty_paths import require_named
 from jshard.scripts.flags import is_given
 from jshard.utils.disk import explained
 from jshard.utils.errors import nearest
 from jshard.utils.settings_file import read_settings_text
+from jshard.utils.toml_text import parse_toml
 
 VERSION = 1
 MAX_CHARACTERS = 2**22
 _HEADING = "# jshard train writes this file anew at each start.\n"
 _FLAG_NAMES = {"settings": "set"}
 _PATHS = ("data", "validation_data")
-_NAMES_OR_PATHS = ("model", "tokenizer", "compile_cache", "auto_hardware")
+_NAMES_OR_PATHS = (
+    "model",
+    "adapter",
+    "tokenizer",
+    "chat_template",
+    "compile_cache",
+    "auto_hardware",
+)
 
 
 def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
     if path is None:
         return None
+    if path == Path():
+        raise ShardingError("--config names no file. Give it a path, or leave it out.")
     try:
         text = read_settings_text(path, MAX_CHARACTERS)
-        context.default_map = _defaults(tomllib.loads(text), context)
-    except (OSError, ValueError, RecursionError) as error:
+        context.default_map = _defaults(parse_toml(text), context)
+    except (OSError, ValueError) as error:
         raise ShardingError(
             f"Cannot read the config file {path}: {error}\nIt is UTF-8 TOML, with a line for each "
             'flag: model = "gpt2"'
@@ -82,6 +92,7 @@ def _as_typed(key: str, value: Any, option: Any, context: typer.Context) -> Any:
     if not all(isinstance(x, str | int | float) for x in values):
         raise ShardingError(f"{key} must be a string, a number, true or false")
     typed = list(map(str, values)) if option.multiple else str(value)
+    require_named(option, typed)
     try:
         option.process_value(context, typed)
     except typer.BadParameter as error:

@@ -154,7 +154,9 @@ def every_kind():
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_checkpoint_of_each_version_loads(version):
     expected = at_step(every_kind(), 5)
-    restored = load(ROOT / f"tests/fixtures/checkpoint_v{version}", expected)
+    restored = load(
+        ROOT / f"tests/fixtures/checkpoint_v{version}", expected, frozen=lambda: expected.params
+    )
     assert_close(restored.state, expected, atol=0)
     assert (restored.info, restored.rng) == ({"position": 40}, jax.random.key(7))
 

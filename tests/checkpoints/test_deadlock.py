@@ -20,7 +20,7 @@ from jshard.checkpoints import Checkpoints
 
 @jax.tree_util.register_pytree_with_keys_class
 class Padded(dict):
-    unpadded_shapes = {f"table{i}": (4095, 512) for i in range(3)}
+    unpadded_shapes = {f"table{i}": (1023, 256) for i in range(24)}
     def tree_flatten_with_keys(self):
         return [(jax.tree_util.DictKey(k), x) for k, x in self.items()], tuple(self)
     @classmethod
@@ -30,7 +30,7 @@ class Padded(dict):
 mesh = jshard.make_mesh(data=4)
 def put(x, *spec):
     return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
-params = Padded({f"table{i}": put(np.ones((4096, 512), "f"), "data") for i in range(3)})
+params = Padded({f"table{i}": put(np.ones((1024, 256), "f"), "data") for i in range(24)})
 params.update({f"a{i}": put(np.ones((4, 8), "f"), "data") for i in range(80)})
 with Checkpoints(sys.argv[1], keep=1) as checkpoints:
     for step in range(1, 7):
