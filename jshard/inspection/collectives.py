@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jshard.hardware.costs import collective_time
 from jshard.hardware.profiles import Hardware
 from jshard.inspection.groups import device_groups
 from jshard.inspection.hlo import Array, Instruction
@@ -44,8 +45,5 @@ def read_transfer(
     else:
         coordinates = zip(mesh, np.unravel_index(groups, sizes or 1), strict=False)
         axes = tuple(name for name, place in coordinates if np.ptp(place, axis=1).any())
-    devices = groups.shape[1]
-    share = {"all-reduce": 2 * (devices - 1) / devices, "collective-permute": 1}
-    moved = round(sum(x.bytes for x in arrays) * share.get(kind, (devices - 1) / devices))
-    latency, bandwidth = hardware.link(kind, groups)
-    return Transfer(kind, tuple(arrays), axes, devices, moved, latency + moved / bandwidth)
+    time = collective_time(hardware, kind, groups, sum(x.bytes for x in arrays))
+    return Transfer(kind, tuple(arrays), axes, groups.shape[1], round(time.received), time.seconds)

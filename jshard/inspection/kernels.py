@@ -5,6 +5,7 @@ import math
 import re
 
 from jshard.hardware.compile_only import STAND_IN_SCOPE, STAND_IN_TARGET
+from jshard.hardware.costs import attention_flops, kernel_seconds
 from jshard.hardware.profiles import Hardware
 from jshard.inspection.hlo import Array, Instruction, Module
 
@@ -32,7 +33,7 @@ class Kernel:
 
 
 def read_kernel(module: Module, instruction: Instruction, hardware: Hardware) -> Kernel:
-    memory_seconds = _bytes_touched(module, instruction) / hardware.memory_bandwidth
+    memory_seconds = kernel_seconds(hardware, _bytes_touched(module, instruction))
     parts = [kernel for x in _fused(module, instruction) if (kernel := _heavy(x, hardware))]
     if parts:
         seconds = max(memory_seconds, sum(part.seconds for part in parts))
@@ -55,18 +56,18 @@ def _heavy(instruction: Instruction, hardware: Hardware) -> Kernel | None:
     target, operands = instruction.target, [x.arrays[0] for x in instruction.operands if x.arrays]
     is_stand_in = target == STAND_IN_TARGET and STAND_IN_SCOPE in instruction.op_name
     if target.startswith("__cudnn$fmha") or is_stand_in:
-        # q is [batch, seq, heads, head_dim], and k has as many positions in self-attention.
-        flops: float = 4 * operands[0].size * operands[1].shape[1]
-        if is_stand_in or "CAUSAL" in instruction.attributes:
-            flops /= 2
-        if "Backward" in target or f"{STAND_IN_SCOPE}_backward" in instruction.op_name:
-            flops *= 2.5
-        return Kernel("attention", flops / hardware.attention_flops, flops, hero=instruction)
+        flops = attention_flops(
+            operands[0].shape,
+            operands[1].shape[1],
+            causal=is_stand_in or "CAUSAL" in instruction.attributes,
+            backward="Backward" in target or f"{STAND_IN_SCOPE}_backward" in instruction.op_name,
+        )
+        seconds = kernel_seconds(hardware, 0, "attention", flops)
+        return Kernel("attention", seconds, flops, hero=instruction)
     if flops := _matmul_flops(instruction, operands):
         wider = max(operands[:2], key=lambda x: x.bits)
-        # Tensor cores halve their rate with each doubling of the width.
-        rate = hardware.matmul_flops * 16 / max(8, wider.bits)
-        return Kernel("matmul", flops / rate, flops, wider.dtype, instruction)
+        seconds = kernel_seconds(hardware, 0, "matmul", flops, wider.bits)
+        return Kernel("matmul", seconds, flops, wider.dtype, instruction)
     is_opaque = instruction.opcode in ("custom-call", "convolution", "ragged-dot", "fft")
     if is_opaque and target not in _FREE_TARGETS:
         return Kernel("unknown", 0, hero=instruction)

@@ -1,71 +1,57 @@
-"""Which dimension of each value holds the batch's rows.
+"""Which dimension of each value is the batch dimension.
 
 This only guides where a sum is split. A wrong guess costs traffic, and never changes a result.
 """
 
-import math
+from collections.abc import Iterable, Iterator
 
+from jshard.ir.primitives import BARRIERS, factors_of
 from jshard.ir.program import Loop, Op, Program, Value
 
-Rows = dict[Value, int]
+BatchDims = dict[Value, int]
 
 
-def follow_rows(program: Program, rows: Rows) -> None:
-    """Extend `rows`, known for some inputs, to the whole program and its loops."""
+def find_batch_dims(program: Program, batch: Iterable[Value]) -> BatchDims:
+    """`batch` are the inputs whose first dimension it is."""
+    dims = {x: 0 for x in batch if x.shape}
+    _follow(program, dims)
+    return dims
+
+
+def _follow(program: Program, dims: BatchDims) -> None:
     for op in program.ops:
         if isinstance(op.run, Loop):
-            _follow_loop(op, op.run, rows)
-        elif op.name in ("barrier", "optimization_barrier"):
-            _copy(op.inputs, op.outputs, rows)
-        else:
-            for output in op.outputs:
-                dims = (
-                    _carried(op, i, rows[x], output) for i, x in enumerate(op.inputs) if x in rows
-                )
-                dim = next((dim for dim in dims if dim is not None), None)
-                if dim is not None:
-                    rows[output] = dim
+            _follow_loop(op, op.run, dims)
+        elif op.name in BARRIERS:
+            _copy(op.inputs, op.outputs, dims)
+        elif not dims.keys().isdisjoint(op.inputs):
+            dims.update(reversed(list(_carried(op, dims))))
 
 
-def _copy(sources: list[Value], targets: list[Value], rows: Rows, shift: int = 0) -> None:
+def _copy(sources: list[Value], targets: list[Value], dims: BatchDims, shift: int = 0) -> None:
     for source, target in zip(sources, targets, strict=True):
-        if source in rows and rows[source] + shift >= 0:
-            rows.setdefault(target, rows[source] + shift)
+        if source in dims and dims[source] + shift >= 0:
+            dims.setdefault(target, dims[source] + shift)
 
 
-def _follow_loop(op: Op, loop: Loop, rows: Rows) -> None:
+def _follow_loop(op: Op, loop: Loop, dims: BatchDims) -> None:
     body, stacks, carries = loop.body, loop.first_stack, loop.carry_count
-    _copy(op.inputs[:stacks], body.inputs[:stacks], rows)
-    _copy(op.inputs[stacks:], body.inputs[stacks:], rows, shift=-1)
-    follow_rows(body, rows)
-    # A carry that starts as a constant, like the first cotangent, has rows from the second turn.
-    _copy(body.outputs[:carries], body.inputs[loop.constant_count : stacks], rows)
-    follow_rows(body, rows)
-    _copy(body.outputs[:carries], op.outputs[:carries], rows)
-    _copy(body.outputs[carries:], op.outputs[carries:], rows, shift=1)
+    _copy(op.inputs[:stacks], body.inputs[:stacks], dims)
+    _copy(op.inputs[stacks:], body.inputs[stacks:], dims, shift=-1)
+    _follow(body, dims)
+    # A carry that starts as a constant, like the first cotangent, has one from its second value.
+    _copy(body.outputs[:carries], body.inputs[loop.constant_count : stacks], dims)
+    _follow(body, dims)
+    _copy(body.outputs[:carries], op.outputs[:carries], dims)
+    _copy(body.outputs[carries:], op.outputs[carries:], dims, shift=1)
 
 
-def _carried(op: Op, operand: int, dim: int, output: Value) -> int | None:
-    """Where dimension `dim` of an operand ends up in `output`."""
-    shape, params = op.inputs[operand].shape, op.params
-    if op.name == "transpose":
-        return params["permutation"].index(dim)
-    if op.name == "broadcast_in_dim":
-        return params["broadcast_dimensions"][dim]
-    if op.name in ("reshape", "squeeze"):
-        ahead = math.prod(shape[:dim])
-        starts = (
-            i for i, n in enumerate(output.shape) if n > 1 and math.prod(output.shape[:i]) == ahead
-        )
-        return next(starts, None)
-    if op.name == "dot_general":
-        contracted, batched = params["dimension_numbers"]
-        if dim in batched[operand]:
-            return list(batched[operand]).index(dim)
-        if dim in contracted[operand]:
-            return None
-        ahead = len(op.inputs[0].shape) - len(contracted[0]) if operand else len(batched[0])
-        return ahead + dim - sum(d < dim for d in (*contracted[operand], *batched[operand]))
-    if op.name.startswith(("reduce_", "argm")) and "axes" in params:
-        return None if dim in params["axes"] else dim - sum(d < dim for d in params["axes"])
-    return dim if output.shape[dim : dim + 1] == shape[dim : dim + 1] else None
+def _carried(op: Op, dims: BatchDims) -> Iterator[tuple[Value, int]]:
+    """Where each operand's ends up. With no rule, it is taken to stay where its size does."""
+    factors = factors_of(op)
+    for i, x, dim in ((i, x, dims[x]) for i, x in enumerate(op.inputs) if x in dims):
+        for j, y in enumerate(op.outputs):
+            if factors is None and y.shape[dim : dim + 1] == x.shape[dim : dim + 1]:
+                yield y, dim
+            elif factors and (factor := factors.operands[i][dim]) is not None:
+                yield from ((y, k) for k, own in enumerate(factors.results[j]) if own == factor)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jshard.hardware.compile_only import STAND_IN_TARGET
+from jshard.hardware.costs import attention_flops
 from jshard.ir.factors import Factors, Letters, Shape, labelled, whole
 from jshard.ir.program import Op
 
@@ -21,6 +22,7 @@ def dot(op: Op) -> Factors:
     result: list[Any] = [("batch", i) for i in range(len(batched[0]))]
     result += [label for labels in operands for label in labels if label[0] in (0, 1)]
     depth = math.prod(op.inputs[0].shape[dim] for dim in contracted[0])
+    operands += [[] for _ in op.inputs[2:]]  # FP8's scales
     return labelled(op, "matmul", operands, [result], 2 * math.prod(op.outputs[0].shape) * depth)
 
 
@@ -107,7 +109,7 @@ def attention(op: Op) -> Factors:
     q, k = (x.shape for x in op.inputs[:2])
     if len(q) != 4:
         return whole(op)
-    batch, length, heads, _ = q
+    batch, _, heads, _ = q
 
     def letters(shape: Shape) -> Letters:
         rows = 0 if shape[:1] == (batch,) else None
@@ -118,6 +120,6 @@ def attention(op: Op) -> Factors:
 
     is_backward = sum(x.shape in (q, k) for x in op.outputs) >= 3
     is_causal = is_stand_in(op) or "CAUSAL" in str(op.params.get("mask_type"))
-    flops = 4 * batch * length * heads * q[3] * k[1] * (2.5 if is_backward else 1)
+    flops = attention_flops(q, k[1], causal=is_causal, backward=is_backward)
     operands, results = (tuple(letters(x.shape) for x in xs) for xs in (op.inputs, op.outputs))
-    return Factors("attention", (batch, heads), operands, results, flops / (1 + is_causal))
+    return Factors("attention", (batch, heads), operands, results, flops)

@@ -3,20 +3,16 @@
 import math
 from collections.abc import Collection, Sequence
 
+from jshard.ir.primitives import SUMS, factors_of
 from jshard.ir.program import Loop, Op, Value
 
 
 def work(op: Op) -> float:
-    """The multiplications in a matmul, or in a loop's largest one. Otherwise zero."""
+    """The arithmetic in a matmul, or in a loop's largest one. Otherwise zero."""
     if isinstance(op.run, Loop):
         return max(map(work, op.run.body.ops), default=0)
-    if op.name == "dot_general":
-        contracted = op.params["dimension_numbers"][0][0]
-        return math.prod(op.outputs[0].shape) * math.prod(op.inputs[0].shape[i] for i in contracted)
-    if op.name == "conv_general_dilated":
-        kernel, outputs = op.inputs[1].shape, op.params["dimension_numbers"].rhs_spec[0]
-        return math.prod(op.outputs[0].shape) * math.prod(kernel) / max(1, kernel[outputs])
-    return 0
+    factors = factors_of(op) if op.name in SUMS else None
+    return factors.flops if factors else 0
 
 
 def activation_of(op: Op, ignored: Collection[Value]) -> Value | None:

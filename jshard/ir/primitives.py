@@ -1,4 +1,4 @@
-"""The factors of each of JAX's primitives that has a rule."""
+"""The one table of JAX's primitives: what each does to dimensions, and what else is true of it."""
 
 import math
 from collections.abc import Callable, Collection
@@ -9,29 +9,8 @@ from jshard.ir.factors import Factors, Shape, labelled, whole
 from jshard.ir.kernels import attention, convolution, dot, gather, is_stand_in, scatter
 from jshard.ir.program import Op
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma div
-    eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag
-    integer_pow is_finite le le_to lgamma log log1p logistic lt lt_to max min mul mulhi ne neg
-    nextafter not one_minus_square or polygamma population_count pow random_bits random_clone
-    random_fold_in random_seed random_split random_unwrap random_wrap real
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square sub tan tanh threefry2x32 xor zeta""".split()  # noqa: SIM905
-)
 
-
-def factors_of(op: Op) -> Factors | None:
-    """None if there is no rule for `op`."""
-    if op.name in _ELEMENTWISE:
-        return _aligned(op, "fused")
-    if op.name.startswith("dot_product_attention") or is_stand_in(op):
-        return attention(op)
-    rule = _RULES.get(op.name)
-    return rule(op) if rule else None
-
-
-def _aligned(op: Op, kind: str, fixed: Collection[int] = ()) -> Factors:
+def _aligned(op: Op, kind: str = "fused", fixed: Collection[int] = ()) -> Factors:
     """Dimension i of every array goes together, unless it is `fixed` or is broadcast."""
     shape = op.outputs[0].shape
 
@@ -112,69 +91,69 @@ def _stack(op: Op) -> Factors:
     return labelled(op, "fused", *((parts, [labels]) if op.name == "stack" else ([labels], parts)))
 
 
-_RULES: dict[str, Callable[[Op], Factors]] = {
-    name: rule
-    for names, rule in {
-        "dot_general": dot,
-        "conv_general_dilated": convolution,
-        "broadcast_in_dim": _broadcast,
-        "transpose": _transpose,
-        "reshape squeeze": _reshape,
-        "stack unstack": _stack,
-        "slice dynamic_slice dynamic_update_slice pad concatenate split tile": _resized,
-        "rev": _along("dimensions", "fused"),
-        "cumsum cumprod cummax cummin cumlogsumexp top_k": _along("axis"),
-        "sort": _along("dimension"),
-        "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor": _reduce,
-        "reduce argmax argmin": _reduce,
-        "reduce_window reduce_window_sum reduce_window_max reduce_window_min": _windowed,
-        "select_and_scatter_add select_and_gather_add": _windowed,
-        "gather": gather,
-        "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": scatter,
-    }.items()
-    for name in names.split()
-}
+_ELEMENTWISE = """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp clz complex conj cos cosh digamma div eq eq_to erf erf_inv
+    erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
+    lgamma log log1p logistic lt lt_to max min mul mulhi ne nextafter not one_minus_square or
+    polygamma population_count pow random_bits random_clone random_fold_in random_seed random_split
+    random_unwrap random_wrap real regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan tanh threefry2x32 xor
+    zeta"""
 
-
-IDENTITIES = ("alias", "copy", "name")
-
-
-VIEWS = frozenset(
-    {
-        *IDENTITIES,
-        "broadcast_in_dim",
-        "convert_element_type",
-        "reduce_precision",
-        "reshape",
-        "squeeze",
-        "stop_gradient",
-        "transpose",
-    }
+# Each row has the names of some primitives, the rule for their factors, and their traits:
+#   linear:   f(a + b) = f(a) + f(b), in all the operands together
+#   view:     only reads one array again, so it is cheaper to repeat than to keep
+#   identity: gives its operand, exactly
+#   free:     launches no kernel, and each result is the operand in the same position
+#   barrier:  no use of any result starts until every operand is ready
+#   sum:      gives a partial sum where a dimension that it adds up is split
+_TABLE: list[tuple[str, Callable[[Op], Factors] | None, str]] = [
+    (_ELEMENTWISE, _aligned, ""),
+    ("add add_any sub neg", _aligned, "linear"),
+    ("convert_element_type", _aligned, "linear view"),
+    ("dot_general", dot, "sum"),
+    ("conv_general_dilated", convolution, "sum"),
+    ("gather", gather, "sum"),
+    ("scatter-add", scatter, "sum"),
+    ("scatter scatter-sub scatter-mul scatter-min scatter-max", scatter, ""),
+    ("broadcast_in_dim", _broadcast, "linear view"),
+    ("transpose", _transpose, "linear view"),
+    ("reshape squeeze", _reshape, "linear view"),
+    ("stack", _stack, "linear"),
+    ("unstack", _stack, ""),
+    ("slice pad concatenate", _resized, "linear"),
+    ("dynamic_slice dynamic_update_slice split tile", _resized, ""),
+    ("rev", _along("dimensions", "fused"), "linear"),
+    ("cumsum cumprod cummax cummin cumlogsumexp top_k", _along("axis"), ""),
+    ("sort", _along("dimension"), ""),
+    ("reduce_sum", _reduce, "linear sum"),
+    ("reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor", _reduce, ""),
+    ("reduce argmax argmin", _reduce, ""),
+    ("reduce_window reduce_window_sum reduce_window_max reduce_window_min", _windowed, ""),
+    ("select_and_scatter_add select_and_gather_add", _windowed, ""),
+    ("alias copy name", None, "linear view identity free"),
+    ("reduce_precision stop_gradient", None, "view free"),
+    ("device_put layout_constraint stage", None, "free"),
+    ("barrier optimization_barrier", None, "barrier free"),
+    ("sharding_constraint", None, "linear"),
+]
+_RULES = {name: rule for names, rule, _ in _TABLE for name in names.split()}
+LINEAR, VIEWS, IDENTITIES, FREE, BARRIERS, SUMS = (
+    frozenset(x for names, _, traits in _TABLE if trait in traits.split() for x in names.split())
+    for trait in ("linear", "view", "identity", "free", "barrier", "sum")
 )
 
-# f(a + b) = f(a) + f(b), in all their operands together.
-_LINEAR = frozenset(
-    {
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "concatenate",
-        "copy",
-        "name",
-        "neg",
-        "pad",
-        "reduce_sum",
-        "reshape",
-        "sharding_constraint",
-        "slice",
-        "squeeze",
-        "transpose",
-    }
-)
+
+def factors_of(op: Op) -> Factors | None:
+    """None if there is no rule for `op`."""
+    if op.name.startswith("dot_product_attention") or is_stand_in(op):
+        return attention(op)
+    rule = _RULES.get(op.name)
+    return rule(op) if rule else None
 
 
 def is_linear(op: Op) -> bool:
     if op.name == "convert_element_type":  # A custom gradient may be quantizing.
         dtype = op.params["new_dtype"]
         return jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
-    return op.name in _LINEAR
+    return op.name in LINEAR

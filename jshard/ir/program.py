@@ -34,6 +34,15 @@ class Program:
     ops: list[Op]
     outputs: list[Value]
     constants: dict[Value, Any]
+    partial_outputs: frozenset[int] = frozenset()  # with a leading dimension yet to be summed
+
+    def copy(self) -> "Program":
+        """One that can be rewritten without changing this one. They share their values."""
+        ops = [dataclasses.replace(x, inputs=[*x.inputs], outputs=[*x.outputs]) for x in self.ops]
+        for op in ops:
+            if isinstance(op.run, Loop):
+                op.run = dataclasses.replace(op.run, body=op.run.body.copy())
+        return dataclasses.replace(self, inputs=[*self.inputs], ops=ops, outputs=[*self.outputs])
 
     def __call__(self, *args: Any) -> list[Any]:
         values = {**self.constants, **dict(zip(self.inputs, args, strict=True))}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jshard.ir.primitives import VIEWS, is_linear
+from jshard.ir.primitives import BARRIERS, VIEWS, is_linear
 from jshard.ir.program import Loop, Op, Program, Value
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -83,7 +83,7 @@ def _uses(program: Program, views: dict[Value, int]) -> Iterator[_Touch]:
         if isinstance(op.run, Loop):
             _copy(op.inputs, op.run.body.inputs, views)
             yield from _uses(op.run.body, views)
-        elif op.name in ("barrier", "optimization_barrier"):
+        elif op.name in BARRIERS:
             _copy(op.inputs, op.outputs, views)
         elif op.name in VIEWS or op.name == "sharding_constraint":
             _copy(op.inputs[:1], op.outputs, views)

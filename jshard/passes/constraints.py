@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jshard.ir.primitives import IDENTITIES
 from jshard.ir.program import Op, Program, Value
 from jshard.ir.weight_uses import WeightUse, find_weight_uses
+from jshard.passes.signature import Signature
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
 from jshard.sharding.specs import dims_of, spec_of
@@ -36,11 +37,12 @@ def rules_by_weight(plan: Plan) -> dict[tuple[int, str], list[Rule]]:
     return dict(found)
 
 
-def add_constraints(program: Program, plan: Plan, gradients: Sequence[int] = ()) -> None:
-    """Add to `program` a sharding constraint for each array that the plan's keys address."""
+def add_constraints(program: Program, signature: Signature) -> Program:
+    """Add a sharding constraint for each array that the plan's keys address."""
+    plan, gradients = signature.plan, signature.gradients
     if not has_weight_constraints(plan):
-        return
-    rules = rules_by_weight(plan)
+        return program
+    program, rules = program.copy(), rules_by_weight(plan)
     chosen: dict[Op, list[tuple[WeightUse, Rule, PartitionSpec]]] = collections.defaultdict(list)
     misfits: dict[Rule, tuple[str, tuple[int, ...]]] = {}
     for site in weight_uses(program, plan, gradients):
@@ -62,6 +64,7 @@ def add_constraints(program: Program, plan: Plan, gradients: Sequence[int] = ())
     for output, i in enumerate(gradients):
         if (i, "grad") in rules:
             _pin_gradient(program, output, rules[i, "grad"][0], plan, i)
+    return program
 
 
 def _insert(

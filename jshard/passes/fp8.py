@@ -7,29 +7,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.batch_dims import Rows
-from jshard.ir.primitives import VIEWS, is_linear
+from jshard.ir.primitives import BARRIERS, VIEWS, is_linear
 from jshard.ir.program import Loop, Op, Program, Value
-from jshard.passes.weights import Weight
+from jshard.passes.signature import Signature
 
 # Gradients need the range more than the precision.
 _FORWARD, _BACKWARD = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
-def quantize_matmuls(
-    program: Program, weights: Sequence[Weight], trained: Sequence[int], rows: Rows
-) -> None:
-    """Run in FP8 the matmuls that read a weight marked for it, or that make its gradient.
-
-    `program` takes `weights` first and the loss's scale last, and gives the gradients first.
-    """
+def quantize_matmuls(program: Program, signature: Signature) -> Program:
+    """In a train step, use FP8 for the matmuls that read a marked weight or make its gradient."""
+    weights, trained = signature.weights, signature.gradients
     chosen = {x for x, weight in zip(program.inputs, weights, strict=False) if weight.fp8}
-    if chosen:
-        gradients = [x for x, i in zip(program.outputs, trained, strict=False) if weights[i].fp8]
-        cotangents = {program.inputs[-1]}
-        _spread(program, cotangents)
-        _spread(program, chosen, through=VIEWS)
-        _rewrite(program, chosen, set(gradients), cotangents, rows)
+    if not chosen or not trained:
+        return program
+    program, cotangents = program.copy(), {program.inputs[-1]}
+    gradients = {x for x, i in zip(program.outputs, trained, strict=False) if weights[i].fp8}
+    _spread(program, cotangents)
+    _spread(program, chosen, through=VIEWS)
+    _rewrite(program, chosen, gradients, cotangents)
+    return program
 
 
 def _spread(program: Program, marked: set[Value], through: Collection[str] | None = None) -> None:
@@ -47,20 +44,20 @@ def _spread(program: Program, marked: set[Value], through: Collection[str] | Non
                 _spread(loop.body, marked, through)
                 copy(loop.body.outputs, loop.body.inputs[loop.constant_count : loop.first_stack])
             copy(loop.body.outputs, op.outputs)
-        elif op.name in ("barrier", "optimization_barrier"):
+        elif op.name in BARRIERS:
             copy(op.inputs, op.outputs)
         elif (through is None or op.name in through) and not marked.isdisjoint(op.inputs):
             marked.update(op.outputs)
 
 
 def _rewrite(
-    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value], rows: Rows
+    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value]
 ) -> None:
     for op in reversed(program.ops):
         if isinstance(loop := op.run, Loop):
             pairs = zip(op.outputs, loop.body.outputs, strict=True)
             gradients.update([inner for outer, inner in pairs if outer in gradients])
-            _rewrite(loop.body, weights, gradients, cotangents, rows)
+            _rewrite(loop.body, weights, gradients, cotangents)
         elif is_linear(op) and op.outputs[0] in gradients:
             gradients.update(op.inputs)
 
@@ -76,8 +73,6 @@ def _rewrite(
                 copies[x] = [Value(x.shape), Value()]
                 run = functools.partial(_quantize, _BACKWARD if x in cotangents else _FORWARD)
                 added.setdefault(position, []).append(Op("quantize", [x], copies[x], run))
-                if x in rows:
-                    rows[copies[x][0]] = rows[x]
         op.run = functools.partial(_matmul, op.params, [x in weights for x in op.inputs])
         largest = [copies[x][1] for x in op.inputs if x not in weights]
         op.inputs = [*(x if x in weights else copies[x][0] for x in op.inputs), *largest]

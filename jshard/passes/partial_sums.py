@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.ir.batch_dims import Rows
-from jshard.ir.primitives import is_linear
+from jshard.ir.batch_dims import BatchDims
+from jshard.ir.primitives import SUMS, factors_of, is_linear
 from jshard.ir.program import Loop, Op, Program, Value, single
 
 # By position: each operand's dimension of rows if the operation sums over them, or else None.
@@ -25,8 +25,8 @@ _Chain = dict[int, Sequence[int | None] | None]
 class SumSplitter:
     """Splits sums in `program`. Operations that this needs go into `added`, by position."""
 
-    def __init__(self, program: Program, rows: Rows) -> None:
-        self._program, self._rows = program, rows
+    def __init__(self, program: Program, batch_dims: BatchDims) -> None:
+        self._program, self._batch_dims = program, batch_dims
         ops = program.ops
         self.producers = {x: position for position, op in enumerate(ops) for x in op.outputs}
         self.uses = collections.Counter([*program.outputs, *(x for op in ops for x in op.inputs)])
@@ -72,7 +72,7 @@ class SumSplitter:
             if value not in self.producers:
                 continue
             op = self._program.ops[self.producers[value]]
-            dims, factors = _summed_rows(op, self._rows, shards), self._factors(op)
+            dims, factors = _summed_dims(op, self._batch_dims, shards), self._factors(op)
             if isinstance(op.run, Loop):
                 chain[self.producers[value]] = None
             elif dims or factors or is_linear(op):
@@ -101,7 +101,7 @@ class SumSplitter:
         if slot >= loop.carry_count:
             return False
         if loop not in self._bodies:
-            self._bodies[loop] = SumSplitter(loop.body, self._rows)
+            self._bodies[loop] = SumSplitter(loop.body, self._batch_dims)
         body, entry = self._bodies[loop], loop.constant_count + slot
         before, after = loop.body.inputs[entry], loop.body.outputs[slot]
         chain, reached = body._chain(after, shards)
@@ -119,29 +119,15 @@ def _is_zero(constant: Any) -> bool:
     return constant is not None and not isinstance(constant, jax.Array) and not np.any(constant)
 
 
-def _summed_rows(op: Op, rows: Rows, shards: int) -> Sequence[int | None] | None:
-    """If `op` sums over the batch's rows, their dimension in each operand."""
-
-    def holds_rows(operand: int, dim: int) -> bool:
-        x = op.inputs[operand]
-        return rows.get(x) == dim and x.shape[dim] % shards == 0
-
-    if op.name == "dot_general":
-        for left, right in zip(*op.params["dimension_numbers"][0], strict=True):
-            if holds_rows(0, left) or holds_rows(1, right):
-                return left, right, *[None] * (len(op.inputs) - 2)
-    elif op.name == "reduce_sum":
-        for dim in op.params["axes"]:
-            if holds_rows(0, dim):
-                return (dim,)
-    elif op.name == "scatter-add":
-        numbers = op.params["dimension_numbers"]
-        indices, updates = op.inputs[1:]
-        places = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
-        for dim, place in zip(range(len(indices.shape) - 1), places, strict=True):
-            is_summed = dim not in numbers.scatter_indices_batching_dims
-            if is_summed and (holds_rows(1, dim) or holds_rows(2, place)):
-                return None, dim, place
+def _summed_dims(op: Op, batch_dims: BatchDims, shards: int) -> Sequence[int | None] | None:
+    """If `op` sums over the batch dimension, where that is in each operand."""
+    # A convolution, once batched, would need a kernel for each shard. A lookup sums over its table.
+    if op.name not in SUMS - {"conv_general_dilated", "gather"} or not (factors := factors_of(op)):
+        return None
+    for x, letters in zip(op.inputs, factors.operands, strict=True):
+        factor = letters[batch_dims[x]] if x in batch_dims else None
+        if factor is not None and factors.is_summed(factor) and factors.sizes[factor] % shards == 0:
+            return [own.index(factor) if factor in own else None for own in factors.operands]
     return None
 
 
@@ -153,13 +139,13 @@ def _counted_once(x: jax.Array, shards: int) -> jax.Array:
 
 def _per_shard(
     run: Callable[..., Sequence[Any]],
-    row_dims: Sequence[int | None],
+    summed_dims: Sequence[int | None],
     is_partial: Sequence[bool],
     is_shared: Sequence[bool],
     shards: int,
 ) -> Callable[..., Sequence[Any]]:
     def addends(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
-        if (dim := row_dims[i]) is not None:
+        if (dim := summed_dims[i]) is not None:
             shape = (*x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :])
             return x.reshape(shape), dim
         if is_partial[i] or is_shared[i]:

@@ -15,15 +15,16 @@ import jax
 
 from jshard.ir.matmuls import activation_of, depends_on, end_of_kernel, work
 from jshard.ir.program import Op, Program, Value, barrier, single
+from jshard.passes.fallbacks import give_up
 from jshard.passes.lookups import fence_lookup
 from jshard.passes.views import Views, origin
 from jshard.passes.weights import Weight
 
 # A weight is not worth freeing unless it lies idle for more matmuls than this.
-_IDLE_MATMULS = 3
+IDLE_MATMULS = 3
 # Tensor parallelism's own collectives contend for the same matmuls, so there a gather is left free
 # to start this many times further ahead. Of 1, 4, 8, 12 and 100, this replayed fastest.
-_TENSOR_PARALLEL_LEAD = 8
+TENSOR_PARALLEL_LEAD = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Source:
             # Holding the index, not the slice, lets the slice fuse with the cast.
             last, inputs[-1] = inputs[-1], Value()
             release = [barrier([*held, last], [*held, inputs[-1]])]
-        return release, single("gather", inputs, target, self._gather)
+        return release, single("fetch", inputs, target, self._gather)
 
     def _gather(self, master: jax.Array, index: jax.Array | None = None) -> jax.Array:
         if index is not None:
@@ -77,7 +78,7 @@ class Prefetcher:
                 if value not in assigned:
                     uses[value].append(position)
             assigned.update(op.outputs)  # A loop may leave its whole stack, gathered.
-            count = _IDLE_MATMULS + 1 if op.name == "scan" else self._work[position] > 0
+            count = IDLE_MATMULS + 1 if op.name == "scan" else self._work[position] > 0
             matmuls_before.append(matmuls_before[-1] + count)
 
         visits = []
@@ -85,7 +86,7 @@ class Prefetcher:
             visits.append((positions[0], value))
             pairs = itertools.pairwise(positions)
             rests = [(matmuls_before[b] - matmuls_before[a + 1], b) for a, b in pairs]
-            if free and rests and max(rests)[0] > _IDLE_MATMULS:
+            if free and rests and max(rests)[0] > IDLE_MATMULS:
                 visits.append((max(rests)[1], value))
         return sorted(visits, key=lambda visit: visit[0])
 
@@ -102,6 +103,8 @@ class Prefetcher:
         start = self._start(position, self._work[position])
         release, gather = source.fetch(value, self._operands(start))
         self._releases[start or 0] += release
+        if source.weight.is_stack or start is None:
+            give_up(gather, "stack" if source.weight.is_stack else "first", source.weight.path)
         if start is not None and position < len(ops):
             # Of two matmuls that do not need each other, XLA might run the waiting one first.
             matmul = self._matmuls[bisect.bisect_left(self._matmuls, position) - 1]
@@ -116,7 +119,7 @@ class Prefetcher:
         start = self._start(len(ops), self._work[position])
         release, gather = source.fetch(target, self._operands(start))
         if start is None:
-            self._gathers[0].append(gather)
+            self._gathers[0].append(give_up(gather, "first", source.weight.path))
             return
         self._releases[start] += release
         # Nothing in this turn needs it, so XLA would leave it for after the last matmul.
@@ -144,7 +147,7 @@ class Prefetcher:
 
     def _start(self, position: int, needed: float) -> int | None:
         """The matmul from which as much work as `needed` is left before `position`."""
-        start, needed = None, needed * (_TENSOR_PARALLEL_LEAD if self._is_loose else 1)
+        start, needed = None, needed * (TENSOR_PARALLEL_LEAD if self._is_loose else 1)
         for start in reversed(self._matmuls[: bisect.bisect_left(self._matmuls, position)]):
             needed -= self._work[start]
             if needed <= 0:

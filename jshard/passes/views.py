@@ -1,19 +1,21 @@
 """Operations that only re-read a weight. They are done again after each gather, and not kept."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from jshard.ir.primitives import IDENTITIES, VIEWS
 from jshard.ir.program import Loop, Op, Program, Value, single
-from jshard.passes.weights import Weight
+from jshard.passes.signature import Signature
 from jshard.sharding.specs import dims_of
 
 Views = Mapping[Value, Op]  # by their results
 
 
-def follow_weights(program: Program, weights: Sequence[Weight]) -> None:
-    """Tell the operations that use the first inputs, which are `weights`, of their layouts."""
+def follow_weights(program: Program, signature: Signature) -> Program:
+    """Tell the operations that use weights of the weights' layouts."""
+    program, weights = program.copy(), signature.weights
     is_split = [[w.axes.size(names) > 1 for names in dims_of(w.used)] for w in weights]
     _follow(program, dict(zip(program.inputs, is_split, strict=False)))
+    return program
 
 
 def _follow(program: Program, is_split: dict[Value, list[bool]]) -> None:

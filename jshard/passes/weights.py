@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
+from jshard.sharding.specs import axes_in, dims_of, one_layer, spec_of
 
 # Below this a collective is all latency, so such arrays travel together, once a step.
 _SMALL_BYTES = 2**18
@@ -27,12 +27,14 @@ class Weight:
     reduce_dtype: Any
     is_gathered: bool
     is_small: bool
+    is_stack: bool
     fp8: bool
     axes: Axes
 
     @property
-    def used_bytes(self) -> int:
-        return shard_size(self.shape, self.used, self.axes) * self.dtype.itemsize
+    def is_worth_hiding(self) -> bool:
+        """Whether its gradient's sum is a collective of its own."""
+        return not self.is_small and self.axes.size(self.axes.gradient) > 1
 
     @property
     def layer(self) -> "Weight | None":
@@ -40,7 +42,9 @@ class Weight:
         if not self.shape or self.axes.size(dims_of(self.stored)[0]) > 1:
             return None
         stored, used = one_layer(self.stored), one_layer(self.used)
-        return dataclasses.replace(self, shape=self.shape[1:], stored=stored, used=used)
+        return dataclasses.replace(
+            self, shape=self.shape[1:], stored=stored, used=used, is_stack=False
+        )
 
     @property
     def partial_spec(self) -> PartitionSpec:
@@ -126,6 +130,7 @@ def weights_of(plan: Plan) -> list[Weight]:
             else plan.reduce_dtype,
             is_gathered=p.is_gathered(plan.axes),
             is_small=size < small,
+            is_stack=p.stacked,
             fp8=p.fp8,
             axes=plan.axes,
         )

@@ -7,15 +7,11 @@ whenever it has any.
 import math
 from collections.abc import Iterator
 
+from jshard.ir.primitives import LINEAR, SUMS
 from jshard.solver.graph import Graph, Node, Tensor
 
 _ADDITIONS = ("add", "add_any", "sub")
 _SCALINGS = ("mul", "div")
-_LINEAR = frozenset(
-    """broadcast_in_dim carry concatenate convert_element_type neg pad reduce_sum rev slice
-    stack""".split()  # noqa: SIM905
-)
-_SUMS = ("conv_general_dilated", "dot_general", "gather", "reduce_sum", "scatter-add")
 
 
 def settle(graph: Graph, shards: int) -> None:
@@ -78,7 +74,7 @@ def summed_slots(node: Node) -> list[int]:
     slots = range(len(node.inputs))
     if node.name in _SCALINGS:
         return [max(slots[: 1 + (node.name == "mul")], key=lambda i: _own_size(node.inputs[i]))]
-    is_linear = node.name in _LINEAR or node.name in _ADDITIONS or node.factors.kind == "view"
+    is_linear = node.name in LINEAR or node.name == "carry" or node.factors.kind == "view"
     return list(slots) if is_linear else []
 
 
@@ -113,7 +109,7 @@ def _mark_carriers(graph: Graph) -> None:
             node.name in (*_ADDITIONS, "convert_element_type") or node.factors.kind == "view"
         )
         sources = (x.producer for x in node.inputs)
-        if is_linear and all(s and (s in able or s.name in _SUMS) for s in sources):
+        if is_linear and all(s and (s in able or s.name in SUMS) for s in sources):
             able.add(node)
     for node in reversed(graph.nodes):
         if node in able and node.name != "enter":

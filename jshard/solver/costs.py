@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jshard.hardware.costs import kernel_seconds
 from jshard.passes.weights import Weight
 from jshard.sharding.plan import Plan
 from jshard.solver.fusion import size_of
@@ -104,7 +105,7 @@ class Prices:
         return float(np.interp(load, _ZERO_LOADS, _INTERLEAVED_SHARES)) * self._has_halves
 
     def _touch(self, count: float) -> Charge:
-        return Charge(count / self._hardware.memory_bandwidth)
+        return Charge(kernel_seconds(self._hardware, count))
 
     def operation(
         self, node: Node, traffic: int, is_backward: bool, is_fp8: bool, option: Option
@@ -118,11 +119,8 @@ class Prices:
             for x, layout in zip(arrays, (*option.operands, *option.results), strict=True)
         ]
         if kind in ("fused", "reduce"):
-            chip = hardware.chip
-            rate = chip.cores * chip.fpus_per_core * chip.clock_ghz * 1e9
-            arithmetic = max(math.prod(x.shape) for x in arrays) / rate
-            seconds = max(arithmetic, traffic / hardware.memory_bandwidth) / option.shards
-            yield Charge(seconds * runs)
+            flops = max(math.prod(x.shape) for x in arrays)
+            yield Charge(kernel_seconds(hardware, traffic, kind, flops) / option.shards * runs)
         elif kind == "boundary":
             yield self._touch(2 * min(sizes) * runs * _is_copied(node))
         elif kind == "lookup":
@@ -131,12 +129,10 @@ class Prices:
             written = sizes[2 if node.name.startswith("scatter") else 1]
             yield self._touch((3 * written + sizes[-1] * (not node.inputs[0].producer)) * runs)
         elif kind != "view":
-            # Tensor cores halve their rate with each doubling of the width.
             width = 1 if is_fp8 else max((x.itemsize for x in node.inputs[:2]), default=2)
-            rate = hardware.matmul_flops * 2 / max(1, width)
-            rate = hardware.attention_flops if kind == "attention" else rate
-            arithmetic = node.factors.flops / option.shards / rate
-            seconds = max(arithmetic, sum(sizes) / hardware.memory_bandwidth)
+            flops = node.factors.flops / option.shards
+            kind = "attention" if kind == "attention" else "matmul"
+            seconds = kernel_seconds(hardware, sum(sizes), kind, flops, 8 * width)
             yield Charge(seconds * runs, Stream.COVER + is_backward)
 
     def reshard(
@@ -147,7 +143,7 @@ class Prices:
         if moves and not place.is_stored:  # A collective ends the kernel that was computing it.
             yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
         for move in moves:
-            seconds = self._cluster.seconds(move) * runs
+            seconds = self._cluster.time(move).seconds * runs
             share = 0 if move.kind == "all-to-all" or place.is_weight else hidden_share
             is_sum = move.kind == "reduce-scatter" and not place.is_weight
             if (
@@ -182,7 +178,8 @@ class Prices:
             # Small arrays all travel together, at the start or the end of the step.
             turns = 1 if weight.is_small else usage.turns
             move, count = move._replace(bytes=move.bytes / turns), times * turns
-            seconds = cluster.seconds(move, with_latency=not weight.is_small) * count
+            time = cluster.time(move)
+            seconds = (time.transfer if weight.is_small else time.seconds) * count
             stream = Stream.HIDDEN if times == many else Stream.HIDDEN_ONCE
             is_exposed |= weight.is_small or not plan.overlap
             crowded = self._crowded_share * (usage.is_layer and move.kind != "all-gather")

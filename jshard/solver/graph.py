@@ -10,14 +10,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.ir.factors import Factors, Shape, lettered, whole
-from jshard.ir.primitives import factors_of
+from jshard.ir.primitives import BARRIERS, FREE, factors_of
 from jshard.ir.program import Loop, Op, Program, Value
 from jshard.ir.tracing import inner_programs
 
-_ALIASES = frozenset(
-    "alias barrier copy device_put layout_constraint name optimization_barrier reduce_precision "  # noqa: SIM905
-    "stage stop_gradient".split()
-)
 _PINS = ("sharding_constraint", "pin_gradient", "reshard")
 _WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
 
@@ -149,9 +145,9 @@ class Graph:
             return self._loop(op.run, inputs, span)
         if op.name in _PINS and inputs[0].producer and inputs[0].weight is None:
             return self._pin(op, inputs[0], span)
-        if op.name in _ALIASES or op.name in _PINS:  # The plan alone lays out a weight.
+        if op.name in FREE or op.name in _PINS:  # The plan alone lays out a weight.
             for x in inputs:
-                x.is_fenced |= op.name.endswith("barrier")
+                x.is_fenced |= op.name in BARRIERS
             return inputs
         if not any(x.producer for x in inputs):
             return [Tensor(x.shape, x.itemsize, span) for x in op.outputs]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from jshard.hardware.costs import CollectiveTime, collective_time
 from jshard.hardware.profiles import Hardware
 from jshard.sharding.axes import Axes
 from jshard.sharding.specs import Dims, dims_of, format_spec, spec_of
@@ -42,11 +43,11 @@ class Cluster:
     def __init__(self, axes: Axes, hardware: Hardware) -> None:
         self.axes, self.hardware, mesh = axes, hardware, axes.mesh
         self.sizes = {name: size for name, size in mesh.shape.items() if size > 1}
-        self.batch = tuple(name for name in axes.batch if name in self.sizes)
+        self.batch = axes.wide(axes.batch)
         ids = mesh.device_ids if isinstance(mesh, Mesh) else np.arange(mesh.size)
         # Ids may have gaps between processes, so only their order is used.
         self._devices = np.argsort(np.argsort(ids, axis=None)).reshape(mesh.axis_sizes)
-        self._links: dict[tuple[str, Names], tuple[float, float]] = {}
+        self._times: dict[Move, CollectiveTime] = {}
 
     def size(self, names: Sequence[str]) -> int:
         return math.prod(self.sizes[name] for name in names)
@@ -57,16 +58,13 @@ class Cluster:
     def elements(self, shape: Sequence[int], layout: Layout) -> float:
         return math.prod(shape) / self.size(layout.split)
 
-    def seconds(self, move: Move, *, with_latency: bool = True) -> float:
-        """The time that `jshard inspect` gives the same collective."""
-        key, devices = (move.kind, move.axes), self.size(move.axes)
-        if key not in self._links:
+    def time(self, move: Move) -> CollectiveTime:
+        if move not in self._times:
             dims = [self.axes.mesh.axis_names.index(name) for name in move.axes]
-            groups = np.moveaxis(self._devices, dims, range(-len(dims), 0)).reshape(-1, devices)
-            self._links[key] = self.hardware.link(move.kind, groups)
-        latency, bandwidth = self._links[key]
-        moved = move.bytes * (devices - 1) / devices * (2 if move.kind == "all-reduce" else 1)
-        return latency * with_latency + moved / bandwidth
+            groups = np.moveaxis(self._devices, dims, range(-len(dims), 0))
+            groups = groups.reshape(-1, self.size(move.axes))
+            self._times[move] = collective_time(self.hardware, move.kind, groups, move.bytes)
+        return self._times[move]
 
     def moves(
         self, shape: Sequence[int], itemsize: int, source: Layout, target: Layout

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jshard.ir.tracing import trace
 from jshard.ir.weight_uses import WeightUse
 from jshard.passes.constraints import add_constraints, weight_uses
+from jshard.passes.prefetch import TENSOR_PARALLEL_LEAD
+from jshard.passes.signature import Signature
 from jshard.passes.weights import weights_of
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
@@ -23,9 +25,6 @@ from jshard.training.batch import cast_floats, check_batch
 from jshard.training.gradients import check_trace
 from jshard.training.objective import Objective
 from jshard.utils.trees import PyTree
-
-# How many matmuls ahead ZeRO's rewrite starts a gather, with tensor parallelism and without.
-_LOOSE_LEAD, _LEAD = 8, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +51,7 @@ def trace_graph(
     with following(plan, for_solver=True):
         traced = trace(Objective(loss_fn, plan, plan.structure).gradients, used, rows, key, None)
     check_trace(traced, plan)
-    program = traced.program(is_final=True)
-    add_constraints(program, plan, plan.trained)
+    program = add_constraints(traced.program(is_final=True), Signature(plan, plan.trained))
 
     graph = Graph(program, len(used), len(jax.tree.leaves(rows)), plan.trained, unroll)
     settle(graph, plan.axes.batch_shards)
@@ -63,7 +61,7 @@ def trace_graph(
         [site for site in weight_uses(program, plan, plan.trained) if site.op in graph.of_op],
         Folding(graph, kins),
         Fusion(graph),
-        find_usage(graph, kins, _LOOSE_LEAD if plan.axes.tensor else _LEAD),
+        find_usage(graph, kins, TENSOR_PARALLEL_LEAD if plan.axes.tensor else 1),
         is_interleaved(graph),
         [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, rows)), strict=True)],
     )

@@ -6,11 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jshard.passes.prefetch import IDLE_MATMULS
 from jshard.solver.folding import Kin
 from jshard.solver.graph import Graph, Node, Span
-
-# As in ZeRO's rewrite, a weight is not freed for a shorter rest than this.
-_IDLE_MATMULS = 3
 
 
 class Visit(NamedTuple):
@@ -66,7 +64,7 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
             for k, (a, b) in enumerate(itertools.pairwise(nodes), 1)
         ]
         longest, cut = max(rests, default=(0, 0))
-        stretches = [nodes[:cut], nodes[cut:]] if longest > _IDLE_MATMULS else [nodes]
+        stretches = [nodes[:cut], nodes[cut:]] if longest > IDLE_MATMULS else [nodes]
         made = _made_at(graph.gradients[i]) if i in graph.gradients else graph.whole.end
         found.append(
             Usage(
@@ -85,12 +83,12 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
 
 def _rest(a: Node, b: Node, graph: Graph, matmuls: list[int]) -> int:
     if _outermost(a.span) is not _outermost(b.span):
-        return len(matmuls) + _IDLE_MATMULS
+        return len(matmuls) + IDLE_MATMULS
     if a.span.outer:
         return 0
     first, last = bisect.bisect_right(matmuls, a.position), bisect.bisect_left(matmuls, b.position)
-    nearest = graph.matmuls[first : min(last, first + _IDLE_MATMULS)]
-    return last - first + _IDLE_MATMULS * any(node.span.outer for node in nearest)
+    nearest = graph.matmuls[first : min(last, first + IDLE_MATMULS)]
+    return last - first + IDLE_MATMULS * any(node.span.outer for node in nearest)
 
 
 def _outermost(span: Span) -> Span:

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 
 from jshard.ir.tracing import trace
-from jshard.passes.constraints import add_constraints
-from jshard.passes.gathers import place_gathers
-from jshard.passes.views import follow_weights
+from jshard.passes.order import run_passes
+from jshard.passes.signature import Signature
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
@@ -35,12 +34,6 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
                 lambda used: fn(assemble(plan, structure, used), *args, **kwargs),
                 [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
             )
-            program = traced.program()
-            add_constraints(program, plan)
-            follow_weights(program, weights)
-            place_gathers(
-                program, dict(enumerate(weights)), free=plan.zero == 3, overlap=plan.overlap
-            )
-            return traced.unflatten(program(*leaves))
+            return traced.unflatten(run_passes(traced.program(), Signature(plan))(*leaves))
 
     return applied

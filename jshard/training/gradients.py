@@ -1,21 +1,18 @@
 """A batch's gradient, summed over microbatches and devices as the ZeRO stage says."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.batch_dims import follow_rows
 from jshard.ir.tracing import Traced, trace
 from jshard.nn.activations import check_overrides_matched
-from jshard.passes.constraints import add_constraints, has_weight_constraints
-from jshard.passes.fp8 import quantize_matmuls
-from jshard.passes.gathers import place_gathers
-from jshard.passes.lookups import delay_zeros
-from jshard.passes.reductions import place_reductions
-from jshard.passes.views import follow_weights
-from jshard.passes.weights import Weight, weights_of
+from jshard.passes.constraints import has_weight_constraints
+from jshard.passes.order import run_passes
+from jshard.passes.signature import Signature
+from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.training.batch import microbatch_inputs
 from jshard.training.losses import divisor
@@ -60,9 +57,9 @@ def compute_gradients(
     used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
     traced = trace(objective.gradients, used, *first)
     check_trace(traced, plan)
-    batch_arrays = len(jax.tree.leaves(batch))
+    signature = functools.partial(Signature, plan, plan.trained, len(jax.tree.leaves(batch)))
     if plan.microbatches == 1:
-        run = _Microbatch(traced, plan, weights, batch_arrays)
+        run = _Microbatch(traced, signature())
         return run.reduced(run(leaves, first)[0])
 
     # What outlives a microbatch is fetched once: small arrays now, and at stages 1 and 2 the rest
@@ -71,10 +68,10 @@ def compute_gradients(
     early = {i: weights[i].gather(leaves[i]) for i in plan.trained if i not in large}
     kept = sorted(large) if plan.zero < 3 else []
     leaves = replaced(leaves, early)
-    run = _Microbatch(traced, plan, weights, batch_arrays, fetched={*early, *kept})
+    run = _Microbatch(traced, signature(fetched={*early, *kept}))
     sums = run.zeros(leaves)
     if kept:
-        run_first = _Microbatch(traced, plan, weights, batch_arrays, fetched=early, returned=kept)
+        run_first = _Microbatch(traced, signature(fetched=early, returned=kept))
         result, gathered = run_first(leaves, first)
         sums, leaves = _add(sums, result), replaced(leaves, gathered)
 
@@ -111,53 +108,19 @@ def _add(sums: Gradients, new: Gradients) -> Gradients:
 
 
 class _Microbatch:
-    """The traced gradient with ZeRO's collectives in it.
+    """The traced gradient of one microbatch, with its collectives in it."""
 
-    It takes its leaves as they are stored, but for those that are `fetched` already. It gives back
-    the leaves in `returned` as it gathered them.
-    """
-
-    def __init__(
-        self,
-        traced: Traced,
-        plan: Plan,
-        weights: Sequence[Weight],
-        batch_arrays: int,
-        fetched: Collection[int] = (),
-        returned: Sequence[int] = (),
-    ) -> None:
-        self._traced, self._returned = traced, returned
-        self._trained = [weights[i] for i in plan.trained]
-        program = self._program = traced.program(is_final=has_weight_constraints(plan))
-        add_constraints(program, plan, plan.trained)
-        follow_weights(program, weights)
-        rows = {x: 0 for x in program.inputs[len(weights) :][:batch_arrays] if x.shape}
-        follow_rows(program, rows)
-        quantize_matmuls(program, weights, plan.trained, rows)
-
-        once_a_step = plan.microbatches > 1 and plan.zero < 2
-        gradients = dict(enumerate(self._trained))
-        late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
-        self._partial = place_reductions(program, gradients, rows, late, overlap=plan.overlap)
-        delay_zeros(program)
-        # NNX's transforms hand frozen weights back as they came, which must not gather them.
-        untrained = {
-            x: i
-            for i, x in enumerate(program.inputs[: len(weights)])
-            if not plan.placements[i].trainable
-        }
-        self._untouched = {k: untrained[x] for k, x in enumerate(program.outputs) if x in untrained}
-        program.outputs = [x for x in program.outputs if x not in untrained]
-        program.outputs += [program.inputs[i] for i in returned]
-        stored = {i: weight for i, weight in enumerate(weights) if i not in fetched}
-        place_gathers(program, stored, free=plan.zero == 3, overlap=plan.overlap)
+    def __init__(self, traced: Traced, signature: Signature) -> None:
+        self._traced, self._returned = traced, signature.returned
+        self._trained = [signature.weights[i] for i in signature.gradients]
+        is_final = has_weight_constraints(signature.plan)
+        self._program = run_passes(traced.program(is_final=is_final), signature)
+        self._partial = self._program.partial_outputs
 
     def __call__(
         self, leaves: Sequence[jax.Array], inputs: _Inputs
     ) -> tuple[Gradients, dict[int, jax.Array]]:
         outputs = self._program(*leaves, *jax.tree.leaves(inputs))
-        for position, i in self._untouched.items():
-            outputs.insert(position, leaves[i])
         count = len(outputs) - len(self._returned)
         values, (means, changed) = self._traced.unflatten(outputs[:count])
         gathered = dict(zip(self._returned, outputs[count:], strict=True))

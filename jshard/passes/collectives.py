@@ -1,0 +1,37 @@
+"""The pass that places every weight's gathers and every gradient's sum, each behind a matmul."""
+
+from jshard.ir.batch_dims import find_batch_dims
+from jshard.ir.program import Program
+from jshard.passes.gathers import place_gathers
+from jshard.passes.lookups import delay_zeros
+from jshard.passes.reductions import place_reductions
+from jshard.passes.signature import Signature
+
+
+def place_collectives(program: Program, signature: Signature) -> Program:
+    program, plan, weights = program.copy(), signature.plan, signature.weights
+    handed_back: dict[int, int] = {}
+    if signature.gradients:
+        _sum_gradients(program, signature)
+        # NNX's transforms hand frozen weights back as they came, which must not gather them.
+        leaves = zip(program.inputs, plan.placements, strict=False)
+        frozen = {x: i for i, (x, p) in enumerate(leaves) if not p.trainable}
+        handed_back = {k: frozen[x] for k, x in enumerate(program.outputs) if x in frozen}
+        program.outputs = [x for x in program.outputs if x not in frozen]
+    program.outputs += [program.inputs[i] for i in signature.returned]
+    stored = {i: weight for i, weight in enumerate(weights) if i not in signature.fetched}
+    place_gathers(program, stored, free=plan.zero == 3, overlap=plan.overlap)
+    for position, i in handed_back.items():
+        program.outputs.insert(position, program.inputs[i])
+    return program
+
+
+def _sum_gradients(program: Program, signature: Signature) -> None:
+    plan, weights = signature.plan, signature.weights
+    dims = find_batch_dims(program, program.inputs[len(weights) :][: signature.batch_arrays])
+    gradients = dict(enumerate(weights[i] for i in signature.gradients))
+    once_a_step = plan.microbatches > 1 and plan.zero < 2
+    late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
+    partial = place_reductions(program, gradients, dims, late, overlap=plan.overlap)
+    program.partial_outputs = frozenset(partial)
+    delay_zeros(program)

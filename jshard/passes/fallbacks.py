@@ -1,0 +1,47 @@
+"""Where a pass gives up hiding a collective, it says why in the operation's name.
+
+A name outlives JAX's caches of traces, so `inspect` finds it in any lowered step.
+"""
+
+import collections
+import re
+
+import jax
+
+from jshard.ir.program import Op
+from jshard.utils.patterns import fold
+
+_REASONS = {
+    "first": "No matmul comes before the first use of {}, so compute waits for the gather.",
+    "last": "No matmul follows the gradient of {}, so compute waits for its sum.",
+    "stack": "The stack {} is not a plain input of a scan, so all its layers are gathered at once.",
+    "unsplit": (
+        "The gradient of {} does not come by linear steps from a matmul, a sum or a lookup over "
+        "the batch. XLA chooses its collective, in every microbatch, and may not hide it."
+    ),
+    "late": (
+        "At ZeRO stages 0 and 1 with microbatches, the gradient of the scanned {} is summed after "
+        "the last backward pass, so compute waits for it."
+    ),
+}
+_SHOWN_PATHS = 4
+
+
+def give_up(op: Op, reason: str, path: str) -> Op:
+    """`op`, which moves the weight at `path` with no matmul to hide behind."""
+    assert reason in _REASONS
+    op.run = jax.named_scope(f"unhidden[{reason}:{fold(path)}]")(op.run)
+    return op
+
+
+def read_fallbacks(lowered: jax.stages.Lowered) -> list[str]:
+    """A sentence for each reason that occurs."""
+    paths = collections.defaultdict(set)
+    for reason, path in re.findall(r"unhidden\[(\w+):([^\]]*)", lowered.as_text(debug_info=True)):
+        paths[reason].add(path or "the weight")
+
+    def listed(names: list[str]) -> str:
+        rest = len(names) - _SHOWN_PATHS
+        return ", ".join(names[:_SHOWN_PATHS]) + f" and {rest} more" * (rest > 0)
+
+    return [text.format(listed(sorted(paths[x]))) for x, text in _REASONS.items() if x in paths]

@@ -1,0 +1,24 @@
+"""The passes, in the order in which they run. See docs/architecture.md."""
+
+from collections.abc import Callable
+
+from jshard.ir.program import Program
+from jshard.passes.collectives import place_collectives
+from jshard.passes.constraints import add_constraints
+from jshard.passes.fp8 import quantize_matmuls
+from jshard.passes.signature import Signature
+from jshard.passes.views import follow_weights
+
+PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
+    add_constraints,
+    follow_weights,
+    quantize_matmuls,
+    place_collectives,  # Last, since it needs to see every matmul as it will run.
+)
+
+
+def run_passes(program: Program, signature: Signature) -> Program:
+    """From a one-device program to one that takes its weights as they are stored."""
+    for rewrite in PASSES:
+        program = rewrite(program, signature)
+    return program
