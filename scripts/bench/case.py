@@ -26,11 +26,15 @@ class Case:
     def devices(self) -> int:
         return math.prod(abs(size) for size in parse_mesh(self.flags["mesh"]).values())
 
+    @staticmethod
+    def one_device() -> AbstractMesh:
+        return AbstractMesh((1,) * len(ROLES), ROLES)
+
     def outline(self) -> Job:
         """The same work on one device that is not there, for its config and its shapes."""
         same = ("model", "layers", "batch", "seq", "dtype")
         flags = JobFlags(**{name: x for name, x in self.flags.items() if name in same})
-        return make_job(flags, AbstractMesh((1,) * len(ROLES), ROLES))
+        return make_job(flags, self.one_device())
 
 
 @dataclasses.dataclass(frozen=True)

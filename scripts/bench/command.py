@@ -2,12 +2,8 @@
 
 import collections
 import dataclasses
-import datetime
-import importlib.metadata
 import itertools
 import json
-import os
-import platform
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,26 +16,24 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.models import PRESETS
-from jshard.scripts.bench import inputs, runner
+from jshard.scripts.bench import inputs, results_file, runner
 from jshard.scripts.bench.case import Case, Row
+from jshard.scripts.bench.jobs import default_dtype
 from jshard.scripts.bench.plot import save_plot
-from jshard.scripts.bench.results import MFU_CONVENTION, compared, format_results, with_rates
+from jshard.scripts.bench.results import compared, format_results, with_rates
 from jshard.scripts.bench.suites import SUITES
 from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
 from jshard.scripts.devices import DEFAULT_DEVICES, target_hardware
 from jshard.scripts.flags import AsJson, ClusterFlags
-from jshard.scripts.launching import place_or_launch
-from jshard.scripts.progress import silence
+from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import HostFlags
 from jshard.utils import disk
-from jshard.utils.log import log
+from jshard.utils.log import log, silence
 from jshard.utils.text import format_table
 
-FORMAT, VERSION = "jshard-bench", 1
 MAX_TOKENS = 2**27
-_PACKAGES = ("jshard", "jax", "jaxlib", "flax", "optax", "torch", "triton", "nvidia-cudnn-cu13")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,22 +54,29 @@ class BenchFlags:
     cpu_devices: Annotated[
         int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
     ] = None
+    show: Annotated[Path | None, Option(help="Print stored results, and run nothing.")] = None
 
 
 def bench_command(
     flags: BenchFlags, cluster: ClusterFlags, hosts: HostFlags, as_json: AsJson = False
 ) -> None:
-    """Measure jshard beside its peers. With --hardware, compile for absent GPUs and predict."""
+    """Measure jshard beside its peers. With --hardware, compile for that GPU and predict."""
     jax.config.update("jax_platforms", "cpu")  # The GPUs are the contenders'.
+    if flags.show:
+        if (flags, cluster, hosts) != (BenchFlags(show=flags.show), ClusterFlags(), HostFlags()):
+            raise ShardingError("--show runs nothing, so takes no other flag but --json.")
+        record, table = results_file.read_results(flags.show)
+        print(json.dumps(record) if as_json else table)
+        return
     if flags.suite not in (None, *SUITES):
         raise ShardingError(f"--suite {flags.suite} is not one of {', '.join(SUITES)}.")
-    place = place_or_launch(hosts, simulated=bool(flags.cpu_devices))
+    rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
     with tempfile.TemporaryDirectory() as scratch:
-        machine = _machine(flags, cluster, Path(scratch), place)
+        machine = _machine(flags, cluster, Path(scratch), rank)
         suite = flags.suite or ("cpu" if machine["platform"] == "cpu" else "gpu")
         cases = _cases(suite, flags, machine)
-        results = _run(cases, flags, machine, Path(scratch), place)
-        if place and place.process_id:  # Its workers take part, and process 0 reports.
+        results = _run(cases, flags, machine, Path(scratch), rank)
+        if rank and rank.process_id:  # Its workers take part, and process 0 reports.
             silence()
             collections.deque(() if flags.list_cases else results, maxlen=0)
             return
@@ -86,9 +87,10 @@ def bench_command(
         rows: list[Row] = []
         for row in results:
             rows = compared([*rows, row])
-            saved.write_text(json.dumps(_record(suite, machine, flags, rows)))
+            record = results_file.make_record(suite, machine, flags.data, rows)
+            saved.write_text(json.dumps(record))
 
-    title = f"The {suite} suite on {machine['device']}: {machine['basis']}"
+    title = results_file.title_of(record)
     save_plot(title, rows, saved.with_suffix(".png"))
     print(saved.read_text() if as_json else format_results(title, rows))
     log(f"Wrote {saved} and {saved.with_suffix('.png')}.")
@@ -97,13 +99,13 @@ def bench_command(
 
 
 def _machine(
-    flags: BenchFlags, cluster: ClusterFlags, folder: Path, place: Rank | None
+    flags: BenchFlags, cluster: ClusterFlags, folder: Path, rank: Rank | None
 ) -> dict[str, Any]:
     hardware = target_hardware(cluster)
     if hardware is None:
         cpu_devices = flags.cpu_devices or (1 if flags.suite == "cpu" else None)
-        return {"basis": "measured", **runner.attached_devices(cpu_devices, folder, place)}
-    if flags.cpu_devices or flags.suite == "cpu" or place:
+        return {"basis": "measured", **runner.attached_devices(cpu_devices, folder, rank)}
+    if flags.cpu_devices or flags.suite == "cpu" or rank:
         raise ShardingError(
             "--hardware and --devices predict for GPUs, in one process. Leave them out to measure."
         )
@@ -114,7 +116,8 @@ def _machine(
         "devices": cluster.devices or DEFAULT_DEVICES,
         "processes": 1,
         "peak_flops": hardware.peak_flops,
-        "absent": cluster.hardware or hardware.name,
+        "dtype": default_dtype(Case.one_device(), hardware),
+        "absent": cluster.hardware or hardware.name,  # the stored name for compile-only
     }
 
 
@@ -128,6 +131,11 @@ def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]
     cases, processes = list(SUITES[suite](machine["devices"], on_cpu)), machine["processes"]
     if "absent" in machine:
         cases = [case for case in cases if case.contender in PREDICTORS]
+    if processes > 1 and suite == "fsdp":
+        raise ShardingError(
+            "The fsdp suite runs on one host, and starts PyTorch's processes itself. Run it as "
+            "one process."
+        )
     if processes > 1:
         cases = [case for case in cases if case.devices == machine["devices"]]
     if not cases:
@@ -143,14 +151,15 @@ def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]
         changes = {name: getattr(flags, name) for name in ("model", "layers", "batch", "seq")}
         changes["cpu_devices"] = case.devices // processes if on_cpu else None
         given = {name: value for name, value in changes.items() if value}
-        return dataclasses.replace(case, flags={**kept, **given}, steps=flags.steps or case.steps)
+        work = {"dtype": machine["dtype"], **kept, **given}
+        return dataclasses.replace(case, flags=work, steps=flags.steps or case.steps)
 
     return [adapted(case) for case in cases if case.part in (flags.parts or parts)]
 
 
 def _list(cases: list[Case], as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"cases": [dataclasses.asdict(case) for case in cases]}))
+        print(json.dumps({"cases": [results_file.stored_case(case) for case in cases]}))
         return
     work = [" ".join(f"{name}={value}" for name, value in case.flags.items()) for case in cases]
     rows = [[case.part, case.name, text] for case, text in zip(cases, work, strict=True)]
@@ -170,7 +179,7 @@ def _run(
     flags: BenchFlags,
     machine: dict[str, Any],
     scratch: Path,
-    place: Rank | None,
+    rank: Rank | None,
 ) -> Iterator[Row]:
     for part, group in itertools.groupby(cases, lambda case: case.part):
         members, folder = list(group), scratch / part
@@ -180,7 +189,7 @@ def _run(
         for case in members:
             log(f"{part}: {case.name} ...")
             cluster = ClusterFlags(machine["absent"], case.devices) if "absent" in machine else None
-            row = runner.run_case(case, cluster, folder, flags.timeout, place)
+            row = runner.run_case(case, cluster, folder, flags.timeout, rank)
             yield with_rates(row, machine["peak_flops"])
 
 
@@ -192,21 +201,3 @@ def _tokens(case: Case, data: Path | None) -> np.ndarray:
             f"{MAX_TOKENS:,}. Time fewer --steps."
         )
     return inputs.text_batches(data, steps, job.batch, job.seq, job.config.vocabulary)
-
-
-def _record(
-    suite: str, machine: dict[str, Any], flags: BenchFlags, rows: list[Row]
-) -> dict[str, Any]:
-    found = (d for name in _PACKAGES for d in importlib.metadata.distributions(name=name))
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "suite": suite,
-        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "hardware": {**machine, "host": platform.platform(), "cores": os.cpu_count()},
-        "versions": {"python": platform.python_version(), **{d.name: d.version for d in found}},
-        "xla_flags": os.environ.get("XLA_FLAGS"),
-        "data": str(flags.data or "Python's library"),
-        "mfu_convention": MFU_CONVENTION,
-        "rows": [dataclasses.asdict(row) for row in rows],
-    }

@@ -1,4 +1,4 @@
-"""jshard's inference as a contender, measured or compiled for absent GPUs."""
+"""jshard's inference as a contender, measured or compiled for GPUs that are not attached."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
 from jshard.models.generation.sampling import Sampling
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
-from jshard.scripts.bench.jobs import absent_job, attached_job, predicted
+from jshard.scripts.bench.jobs import attached_job, compile_only_job, predicted
 from jshard.scripts.bench.timing import (
     COPY_BYTES,
     NEW_TOKENS,
@@ -65,11 +65,11 @@ def _copy_rate() -> float:
 
 
 def predict_forward(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    return predicted(inspect_inference(absent_job(case, cluster), "forward", case.tp))
+    return predicted(inspect_inference(compile_only_job(case, cluster), "forward", case.tp))
 
 
 def predict_decode(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    job = absent_job(case, cluster)
+    job = compile_only_job(case, cluster)
     prefill = inspect_inference(job, "prefill", case.tp)
     slots = slots_for(job.seq + NEW_TOKENS - 1, job.config.context)
     figures = predicted(inspect_inference(dataclasses.replace(job, seq=slots), "decode", case.tp))

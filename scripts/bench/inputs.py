@@ -19,6 +19,7 @@ from jshard.scripts.optimizers import decayed
 from jshard.utils.trees import PyTree
 
 LEARNING_RATE, WARM_UP_STEPS, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, 50, (0.9, 0.95), 0.1, 1.0
+EPSILON = 1e-8
 _WORD = re.compile(r" ?\w{1,16}|\s{1,16}|.")
 _POOL = 4_194_301  # A prime, so that no two rows of a matrix repeat each other.
 
@@ -27,7 +28,7 @@ def optimizer() -> optax.GradientTransformation:
     schedule = optax.linear_schedule(
         LEARNING_RATE / WARM_UP_STEPS, LEARNING_RATE, WARM_UP_STEPS - 1
     )
-    adamw = optax.adamw(schedule, *BETAS, weight_decay=WEIGHT_DECAY, mask=decayed)
+    adamw = optax.adamw(schedule, *BETAS, EPSILON, weight_decay=WEIGHT_DECAY, mask=decayed)
     return optax.chain(optax.clip_by_global_norm(CLIP_NORM), adamw)
 
 

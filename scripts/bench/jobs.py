@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from jax.sharding import AbstractMesh, Mesh
+
 import jshard
-from jshard.hardware.profiles import find_hardware
+from jshard.hardware.profiles import Hardware, find_hardware
 from jshard.scripts.bench.case import Case
 from jshard.scripts.devices import attached_mesh, compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.job import Job, make_job
+
+
+def default_dtype(mesh: Mesh | AbstractMesh, hardware: Hardware | None = None) -> str:
+    """What `jshard train` would compute in there. Every contender is then told the same."""
+    return make_job(JobFlags(layers=1), mesh, hardware=hardware).plan.compute_dtype.name
 
 
 def attached_job(case: Case) -> Job:
@@ -15,7 +22,7 @@ def attached_job(case: Case) -> Job:
     return make_job(flags, attached_mesh(flags))
 
 
-def absent_job(case: Case, cluster: ClusterFlags) -> Job:
+def compile_only_job(case: Case, cluster: ClusterFlags) -> Job:
     flags, hardware = JobFlags(**case.flags), find_hardware(cluster.hardware or "h100")
     return make_job(flags, compilable_mesh(flags, cluster, hardware), hardware=hardware)
 

@@ -23,9 +23,9 @@ _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|MemoryError|can't
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|error)\b.*", re.MULTILINE)
 
 
-def attached_devices(cpu_devices: int | None, folder: Path, place: Rank | None) -> dict[str, Any]:
+def attached_devices(cpu_devices: int | None, folder: Path, rank: Rank | None) -> dict[str, Any]:
     """What there is to run on. This process does not look, as it would then hold a GPU."""
-    answer = _ask({"cpu_devices": cpu_devices}, folder, 600, place)
+    answer = _ask({"cpu_devices": cpu_devices}, folder, 600, rank)
     if "status" in answer:
         raise ShardingError(f"JAX cannot start here: {answer['error']}")
     return answer
@@ -36,18 +36,18 @@ def run_case(
     cluster: ClusterFlags | None,
     folder: Path,
     timeout: float,
-    place: Rank | None = None,
+    rank: Rank | None = None,
 ) -> Row:
     """Measure `case` on the tokens in `folder`, or with a `cluster`, predict it."""
     request = {"case": dataclasses.asdict(case), "cluster": cluster and dataclasses.asdict(cluster)}
-    return Row(case, **_ask(request, folder, timeout, place))
+    return Row(case, **_ask(request, folder, timeout, rank))
 
 
 def _ask(
-    request: dict[str, Any], folder: Path, timeout: float, place: Rank | None
+    request: dict[str, Any], folder: Path, timeout: float, rank: Rank | None
 ) -> dict[str, Any]:
-    """With a `place`, the worker joins those of the other processes' commands."""
-    request = {**request, "place": place and dataclasses.asdict(place)}
+    """With a `rank`, the worker joins those of the other processes' commands."""
+    request = {**request, "rank": rank and dataclasses.asdict(rank)}
     (folder / "request.json").write_text(json.dumps(request))
     package_root = str(Path(jshard.__file__).parents[1])
     paths = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []

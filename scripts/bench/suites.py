@@ -18,7 +18,7 @@ WORKLOADS: dict[str, Flags] = {
 
 
 def _with_peers(part: str, flags: Flags, steps: int = 20) -> list[Case]:
-    flags = {"dtype": "bfloat16", **flags, **_ONE_DEVICE}
+    flags = {**flags, **_ONE_DEVICE}
     return [
         Case(part, "jshard", "jshard", flags, steps),
         Case(part, "hand-written JAX", "jax", flags, steps, is_baseline=True),
@@ -27,7 +27,7 @@ def _with_peers(part: str, flags: Flags, steps: int = 20) -> list[Case]:
 
 
 def _fp8(flags: Flags) -> list[Case]:
-    flags = {**flags, **_ONE_DEVICE, "dtype": "bfloat16"}
+    flags = {**flags, **_ONE_DEVICE}
     return [
         Case("fp8", "jshard", "jshard", flags, steps=300, is_baseline=True),
         Case("fp8", "jshard, FP8", "jshard", {**flags, "fp8": True}, steps=300),
@@ -47,14 +47,28 @@ def _gpu(devices: int, on_cpu: bool) -> Iterator[Case]:
 
 def _cpu(devices: int, on_cpu: bool) -> Iterator[Case]:
     yield from _with_peers("llama-tiny", _TINY)
-    yield from _fp8(_TINY)
+    yield from _fp8({**_TINY, "dtype": "bfloat16"})
     yield from _starts(_TINY)
 
 
-def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
-    """Llama-2-7B with two rows a GPU. Fewer than eight GPUs get as many layers as they hold."""
+def _sharded_work(devices: int, on_cpu: bool) -> Flags:
+    """Llama-2-7B with two sequences a GPU. Under eight GPUs get the layers that they hold."""
     work: Flags = {"model": "llama2-7b", "layers": min(32, 4 * devices), "seq": 4096}
-    work = {**(_TINY if on_cpu else work), "batch": 2 * devices}
+    return {**(_TINY if on_cpu else work), "batch": 2 * devices}
+
+
+def _fsdp(devices: int, on_cpu: bool) -> Iterator[Case]:
+    layouts = {"zero3": (1, 3), "zero2": (1, 2), **({} if devices % 2 else {"tensor": (2, 3)})}
+    for part, (model, zero) in layouts.items():
+        mesh = f"data={devices // model},model={model}"
+        flags = {**_sharded_work(devices, on_cpu), "mesh": mesh, "zero": zero}
+        peer = "PyTorch FSDP2" if model == 1 else "PyTorch FSDP2 + TP"
+        yield Case(part, "jshard", "jshard", flags, steps=10)
+        yield Case(part, peer, "torch-fsdp", flags, steps=10, is_baseline=True)
+
+
+def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
+    work = _sharded_work(devices, on_cpu)
 
     def case(part: str, mesh: str, zero: int, *switches: str, **more: Any) -> Case:
         name = ", ".join([mesh, f"ZeRO {zero}", *switches])
@@ -81,7 +95,7 @@ def _generation(devices: int, on_cpu: bool) -> Iterator[Case]:
         flags = {**everything, "batch": 1, "seq": 10, "dtype": "float16"}
         yield Case("forward", tp, "forward", flags, 100, is_baseline=tp == "compiler", tp=tp)
     for batch in (1, 32):
-        work = {"batch": batch, "seq": 128, "dtype": "float32" if on_cpu else "bfloat16"}
+        work = {"batch": batch, "seq": 128}
         part, alone = f"batch-{batch}", {**model, **_ONE_DEVICE, **work}
         yield Case(part, "jshard", "decode", alone, steps=5)
         yield Case(part, "PyTorch", "torch-decode", alone, steps=5, is_baseline=True)
@@ -92,6 +106,7 @@ def _generation(devices: int, on_cpu: bool) -> Iterator[Case]:
 
 SUITES: dict[str, Callable[[int, bool], Iterator[Case]]] = {
     "gpu": _gpu,
+    "fsdp": _fsdp,
     "layouts": _layouts,
     "generation": _generation,
     "cpu": _cpu,

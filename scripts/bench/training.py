@@ -1,4 +1,4 @@
-"""jshard and the JAX peer as contenders, measured or compiled for absent GPUs."""
+"""jshard and the JAX peer as contenders, measured or compiled for GPUs that are not attached."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 import jshard
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
-from jshard.scripts.bench.jobs import absent_job, attached_job, predicted
+from jshard.scripts.bench.jobs import attached_job, compile_only_job, predicted
 from jshard.scripts.bench.peers import jax_train
 from jshard.scripts.bench.timing import Step, jax_peak_bytes, time_training
 from jshard.scripts.devices import attached_mesh
@@ -45,10 +45,10 @@ def measure_jax(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def jax_step(job: Job) -> Step:
-    tx, on_gpu = inputs.optimizer(), jax.default_backend() == "gpu"
+    tx = inputs.optimizer()
     params = {path: jax.device_put(jax_train.flat(path, x)) for path, x in inputs.weights(job.plan)}
     state = params, tx.init(params)
-    jitted = jax_train.make_step(job.config, tx, job.plan.compute_dtype, on_gpu=on_gpu)
+    jitted = jax_train.make_step(job.config, tx, job.plan.compute_dtype, jax.devices()[0])
 
     def step(tokens: np.ndarray) -> Callable[[], float]:
         nonlocal state
@@ -68,7 +68,7 @@ def measure_start(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def predict_jshard(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    job, tx = absent_job(case, cluster), inputs.optimizer()
+    job, tx = compile_only_job(case, cluster), inputs.optimizer()
     state = jshard.abstract_state(job.create, tx, job.plan)
     return predicted(
         jshard.inspect(job.jitted_step(tx), state, job.batch_shapes, hardware=job.hardware)
@@ -76,12 +76,12 @@ def predict_jshard(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
 
 
 def predict_jax(case: Case, cluster: ClusterFlags) -> dict[str, Any]:
-    job, tx = absent_job(case, cluster), inputs.optimizer()
+    job, tx = compile_only_job(case, cluster), inputs.optimizer()
     shapes = {p.path: jax.ShapeDtypeStruct(p.shape, p.dtype) for p in job.plan.placements}
     params = jax.eval_shape(lambda x: {path: jax_train.flat(path, x[path]) for path in x}, shapes)
     tokens = job.batch_shapes["tokens"]
     state = jax.tree.map(
         lambda x: x.update(sharding=tokens.sharding), (params, jax.eval_shape(tx.init, params))
     )
-    step = jax_train.make_step(job.config, tx, job.plan.compute_dtype, on_gpu=True)
+    step = jax_train.make_step(job.config, tx, job.plan.compute_dtype, job.plan.axes.device)
     return predicted(jshard.inspect(step, state, tokens, hardware=job.hardware))

@@ -10,6 +10,7 @@ import jax
 
 from jshard.hardware.profiles import hardware_of
 from jshard.scripts.bench.case import Case
+from jshard.scripts.bench.jobs import default_dtype
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.training.cluster import Rank
@@ -21,6 +22,7 @@ CONTENDERS = {
     "jshard": "training:measure_jshard",
     "jax": "training:measure_jax",
     "torch": "peers.torch_train:measure",
+    "torch-fsdp": "peers.torch_fsdp:measure",
     "start": "training:measure_start",
     "forward": "decoding:measure_forward",
     "decode": "decoding:measure_decode",
@@ -44,6 +46,7 @@ def _attached(cpu_devices: int | None) -> dict[str, Any]:
         "devices": mesh.size,
         "processes": jax.process_count(),
         "peak_flops": profile and profile.peak_flops,
+        "dtype": default_dtype(mesh),
         "runtime": " ".join(device.client.platform_version.split()),
     }
 
@@ -61,6 +64,6 @@ def _answer(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     _folder = Path(sys.argv[1])
     _request = json.loads((_folder / "request.json").read_bytes())
-    with joined(_request["place"] and Rank(**_request["place"]), HostFlags.peer_timeout):
+    with joined(_request["rank"] and Rank(**_request["rank"]), HostFlags.peer_timeout):
         _result = _answer(_request, _folder)
     (_folder / "answer.json").write_text(json.dumps(_result))

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from jshard.models.llama.model import LlamaConfig, rope_frequencies
+from jshard.scripts.bench.peers.common import chunk_tokens, loss_scale, require_known
 
 Params = dict[str, jax.Array]
 
@@ -20,22 +21,26 @@ def flat(path: str, x: Any) -> Any:
     return x.reshape(len(x), -1) if path.endswith(("kernel", "embedding")) else x.reshape(-1)
 
 
-def make_step(config: Any, tx: optax.GradientTransformation, dtype: Any, *, on_gpu: bool) -> Any:
-    kernel = "cudnn" if on_gpu and dtype.itemsize == 2 else "xla"
+def make_step(config: Any, tx: optax.GradientTransformation, dtype: Any, device: Any) -> Any:
+    require_known(config)
+    on_gpu, scale = device.platform == "gpu", loss_scale(dtype.name)
+    has_cudnn = on_gpu and dtype.itemsize == 2 and float(device.compute_capability) >= 8
+    kernel = "cudnn" if has_cudnn else "xla"
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=kernel)
 
     def step(state: Any, tokens: jax.Array) -> Any:
         masters, opt_state = state
         params = optax.tree.cast(masters, dtype)
-        loss, gradients = jax.value_and_grad(_loss)(params, tokens, config, attend)
-        updates, opt_state = tx.update(optax.tree.cast(gradients, jnp.float32), opt_state, masters)
-        return (optax.apply_updates(masters, updates), opt_state), loss
+        loss, gradients = jax.value_and_grad(_loss)(params, tokens, config, attend, scale)
+        gradients = jax.tree.map(lambda x: x.astype(jnp.float32) / scale, gradients)
+        updates, opt_state = tx.update(gradients, opt_state, masters)
+        return (optax.apply_updates(masters, updates), opt_state), loss / scale
 
     options = {"xla_gpu_enable_triton_gemm": False} if on_gpu else {}
     return jax.jit(step, donate_argnums=0, compiler_options=options)
 
 
-def _loss(p: Params, tokens: jax.Array, config: Any, attend: Any) -> jax.Array:
+def _loss(p: Params, tokens: jax.Array, config: Any, attend: Any, scale: float) -> jax.Array:
     is_llama, length = isinstance(config, LlamaConfig), tokens.shape[1]
 
     def linear(name: str, x: jax.Array) -> jax.Array:
@@ -66,20 +71,59 @@ def _loss(p: Params, tokens: jax.Array, config: Any, attend: Any) -> jax.Array:
         h = jax.nn.silu(linear(f"{layer}/mlp/gate", h)) * up if is_llama else jax.nn.gelu(up)
         x += linear(f"{layer}/mlp/down", h)
 
-    head = p["embed/embedding"].T if config.tied else p["lm_head/kernel"]
-    ids = np.arange(head.shape[1])
-    logits = (norm("norm", x) @ head).astype(jnp.float32)
-    logits += np.where(ids < config.vocabulary, 0, -np.inf).astype(np.float32)
-    is_target = ids == jnp.roll(tokens, -1, axis=1)[..., None]
-    return jnp.mean(
-        (jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1))[:, :-1]
-    )
+    head = p["embed/embedding" if config.tied else "lm_head/kernel"]
+    weights = (jnp.arange(length) < length - 1) * (scale / (tokens.size - len(tokens)))
+    size = chunk_tokens(tokens.size, config.padded_vocabulary)
+
+    def chunks(y: jax.Array) -> jax.Array:
+        y = y.reshape(tokens.size, *y.shape[2:])
+        y = jnp.pad(y, [(0, -tokens.size % size), *[(0, 0)] * (y.ndim - 1)])
+        return y.reshape(-1, size, *y.shape[1:])
+
+    targets, weights = jnp.roll(tokens, -1, axis=1), jnp.broadcast_to(weights, tokens.shape)
+    return _head_loss(config, head, chunks(norm("norm", x)), chunks(targets), chunks(weights))
+
+
+def _head_forward(config: Any, head: jax.Array, *chunks: jax.Array) -> tuple[jax.Array, Any]:
+    """Both gradients are taken while a chunk's logits last, so no matmul is done twice."""
+    of_head, ids = "vd" if config.tied else "dv", jnp.arange(config.padded_vocabulary)
+
+    def body(by_head: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+        x, targets, weights = chunk
+        logits = jnp.einsum(f"td,{of_head}->tv", x, head).astype(jnp.float32)
+        if config.vocabulary < len(ids):
+            logits += jnp.where(ids < config.vocabulary, 0, -jnp.inf)
+        is_target, largest = ids == targets[:, None], logits.max(-1, keepdims=True)
+        log_total = jnp.log(jnp.exp(logits - largest).sum(-1, keepdims=True))
+        losses = (log_total + largest)[:, 0] - jnp.where(is_target, logits, 0).sum(-1)
+        by_logits = (jnp.exp(logits - largest - log_total) - is_target) * weights[:, None]
+        by_logits = by_logits.astype(x.dtype)
+        by_head += jnp.einsum(f"td,tv->{of_head}", x, by_logits, preferred_element_type=jnp.float32)
+        return by_head, ((losses * weights).sum(), jnp.einsum(f"tv,{of_head}->td", by_logits, head))
+
+    by_head, (losses, by_x) = jax.lax.scan(body, jnp.zeros(head.shape, jnp.float32), chunks)
+    return losses.sum(), (by_head.astype(head.dtype), by_x)
+
+
+def _head_backward(config: Any, gradients: Any, cotangent: jax.Array) -> Any:
+    return *(x * cotangent.astype(x.dtype) for x in gradients), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _head_loss(
+    config: Any, head: jax.Array, x: jax.Array, targets: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """The weighted cross-entropy of chunks of tokens, whose logits never exist together."""
+    return _head_forward(config, head, x, targets, weights)[0]
+
+
+_head_loss.defvjp(_head_forward, _head_backward)
 
 
 def _rotate(x: jax.Array, config: LlamaConfig) -> jax.Array:
     angles = jnp.arange(x.shape[1])[:, None, None, None] * rope_frequencies(config)
     pairs = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
-    turned = pairs * jnp.cos(angles) + pairs[..., ::-1, :] * (
+    rotated = pairs * jnp.cos(angles) + pairs[..., ::-1, :] * (
         jnp.sin(angles) * np.array([[-1], [1]])
     )
-    return turned.astype(x.dtype).reshape(x.shape)
+    return rotated.astype(x.dtype).reshape(x.shape)

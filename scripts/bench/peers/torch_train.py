@@ -3,33 +3,52 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.peers import torch_model
+from jshard.scripts.bench.peers.common import loss_scale
+from jshard.scripts.bench.peers.torch_loss import make_head_loss
+from jshard.scripts.bench.peers.torch_model import Weights
+from jshard.scripts.bench.peers.torch_split import ALONE, Split
 from jshard.scripts.bench.timing import Step, process_bytes, time_training
 from jshard.scripts.job import Job
 from jshard.scripts.optimizers import DECAYED
 
 _GPU_ATTENTION = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
+_FALLBACK_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Stages(NamedTuple):
+    """The model as compiled functions, each of a dict of weights and then of activations."""
+
+    embed: Callable[..., torch.Tensor]
+    block: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    loss: Callable[..., torch.Tensor]
 
 
 def measure(case: Case, folder: Path) -> dict[str, Any]:
     device, job = device_of(case), case.outline()
-    backend = _fastest_attention(job) if device == "cuda" else SDPBackend.FLASH_ATTENTION
-    step = make_step(job, device)
-    with sdpa_kernel(backend):
+    kernels = fastest_attention(job, device)
+    return time_step(make_step(job, device), kernels, device, folder)
+
+
+def time_step(step: Step, kernels: list[SDPBackend], device: str, folder: Path) -> dict[str, Any]:
+    if device == "cuda":  # Setting up is no part of a step.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    with sdpa_kernel(kernels):
         figures = time_training(step, np.load(folder / "tokens.npy"))
-    return {**figures, "peak_bytes": peak_bytes(device), "notes": {"attention": backend.name}}
+    attention = " or ".join(kernel.name for kernel in kernels)
+    return {**figures, "peak_bytes": peak_bytes(device), "notes": {"attention": attention}}
 
 
 def device_of(case: Case) -> str:
@@ -42,9 +61,55 @@ def peak_bytes(device: str) -> int:
 
 
 def make_step(job: Job, device: str, compile: Callable[..., Any] = torch.compile) -> Step:
-    config, dtype = job.config, getattr(torch, job.plan.compute_dtype.name)
-    outer, layers = torch_model.convert(config, inputs.weights(job.plan), device=device)
+    outer, layers = torch_model.convert(job.config, inputs.weights(job.plan), device=device)
     named = [(name, x.requires_grad_()) for group in (outer, *layers) for name, x in group.items()]
+    scale = loss_scale(job.plan.compute_dtype.name)
+    stages, update = make_stages(job, device, compile), make_update(named, scale)
+
+    def step(batch: np.ndarray) -> Callable[[], float]:
+        tokens = to_device(batch, device)
+        terms: tuple[torch.Tensor, ...] = (stages.embed(outer, tokens),)
+        for layer in layers:
+            terms = stages.block(layer, *terms)
+        loss = stages.loss(outer, tokens, *terms)
+        loss.backward()
+        update(torch.nn.utils.get_total_norm([x.grad for _, x in named if x.grad is not None]))
+        return reader(loss.detach() / scale)
+
+    return step
+
+
+def make_stages(job: Job, device: str, compile: Callable[..., Any], split: Split = ALONE) -> Stages:
+    config, dtype = job.config, getattr(torch, job.plan.compute_dtype.name)
+    rope = torch_model.rope_table(config, job.seq, device)
+    positions = torch.arange(job.seq, device=device)
+    compiled = functools.partial(compile, fullgraph=True, dynamic=False)
+    scale = loss_scale(job.plan.compute_dtype.name)
+    head_loss = make_head_loss(config.vocabulary, scale, split, compiled)
+
+    @compiled
+    def embed(w: Weights, tokens: torch.Tensor) -> torch.Tensor:
+        return torch_model.embed(w, tokens, positions, dtype, split)
+
+    @compiled  # once, for every layer
+    def block(w: Weights, *terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = functools.reduce(torch.add, terms)
+        return torch_model.block(config, w, x, rope, torch_model.causal_attention, split)
+
+    @compiled
+    def features(w: Weights, x: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
+        return split.gather(torch_model.norm(config, w, "norm", x + update))
+
+    def loss(w: Weights, tokens: torch.Tensor, *terms: torch.Tensor) -> torch.Tensor:
+        return head_loss(features(w, *terms), torch_model.head(config, w), tokens)
+
+    return Stages(embed, block, loss)
+
+
+def make_update(
+    named: Sequence[tuple[str, torch.Tensor]], scale: float
+) -> Callable[[torch.Tensor], None]:
+    """AdamW's step, given the global norm of gradients that are `scale` times too large."""
     groups = [
         {
             "params": [x for name, x in named if name.endswith(DECAYED) == is_decayed],
@@ -52,48 +117,29 @@ def make_step(job: Job, device: str, compile: Callable[..., Any] = torch.compile
         }
         for is_decayed in (True, False)
     ]
-    optimizer: Any = torch.optim.AdamW(groups, inputs.LEARNING_RATE, inputs.BETAS, fused=True)
+    optimizer: Any = torch.optim.AdamW(
+        groups, inputs.LEARNING_RATE, inputs.BETAS, inputs.EPSILON, fused=True
+    )
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / inputs.WARM_UP_STEPS)
     )
-    rope = torch_model.rope_table(config, job.seq, device)
-    positions = torch.arange(job.seq, device=device)
 
-    # One compiled block serves every layer.
-    compiled = functools.partial(compile, fullgraph=True, dynamic=False)
-    embed = compiled(lambda tokens: torch_model.embed(outer, tokens, positions, dtype))
-
-    @compiled
-    def block(w: torch_model.Weights, *terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x = functools.reduce(torch.add, terms)
-        return torch_model.block(config, w, x, rope, torch_model.causal_attention)
-
-    @compiled
-    def head_loss(tokens: torch.Tensor, x: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
-        targets = functional.pad(tokens[:, 1:], (0, 1), value=-100)  # which is ignored
-        logits = torch_model.logits(config, outer, x + update)
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-    def step(batch: np.ndarray) -> Callable[[], float]:
-        tokens = torch.from_numpy(batch).long()
-        tokens = tokens.pin_memory().to(device, non_blocking=True) if device == "cuda" else tokens
-        terms = (embed(tokens),)
-        for layer in layers:
-            terms = block(layer, *terms)
-        loss = head_loss(tokens, *terms)
-        loss.backward()
+    def update(norm: torch.Tensor) -> None:
         # The fused kernel divides by grad_scale, so clipping needs no pass of its own.
-        norm = torch.nn.utils.get_total_norm([x.grad for _, x in named if x.grad is not None])
-        optimizer.grad_scale = (norm / inputs.CLIP_NORM).clamp(min=1)
+        optimizer.grad_scale = (norm / inputs.CLIP_NORM).clamp(min=scale)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        return _reader(loss.detach())
 
-    return step
+    return update
 
 
-def _reader(loss: torch.Tensor) -> Callable[[], float]:
+def to_device(batch: np.ndarray, device: str) -> torch.Tensor:
+    tokens = torch.from_numpy(batch).long()
+    return tokens.pin_memory().to(device, non_blocking=True) if device == "cuda" else tokens
+
+
+def reader(loss: torch.Tensor) -> Callable[[], float]:
     """A function that waits for `loss`, and not for what is queued after it."""
     if not loss.is_cuda:
         return loss.item
@@ -107,12 +153,15 @@ def _reader(loss: torch.Tensor) -> Callable[[], float]:
     return read
 
 
-def _fastest_attention(job: Job) -> SDPBackend:
+def fastest_attention(job: Job, device: str, data: int = 1, model: int = 1) -> list[SDPBackend]:
+    """For one device of a mesh of these sizes."""
+    if device != "cuda":
+        return [SDPBackend.FLASH_ATTENTION]
     config: Any = job.config
     dtype = getattr(torch, job.plan.compute_dtype.name)
-    kv_heads = getattr(config, "kv_heads", config.heads)
+    kv_heads, batch = getattr(config, "kv_heads", config.heads), job.batch // data
     q, k, v = (
-        torch.randn(job.batch, job.seq, heads, config.head_dim, dtype=dtype, device="cuda")
+        torch.randn(batch, job.seq, heads // model, config.head_dim, dtype=dtype, device=device)
         .requires_grad_()
         .transpose(1, 2)
         for heads in (config.heads, kv_heads, kv_heads)
@@ -127,4 +176,4 @@ def _fastest_attention(job: Job) -> SDPBackend:
                     torch.autograd.grad(out, (q, k, v), out)
                 torch.cuda.synchronize()
             seconds[backend] = time.perf_counter() - started
-    return min(seconds, key=seconds.__getitem__, default=SDPBackend.EFFICIENT_ATTENTION)
+    return [min(seconds, key=seconds.__getitem__)] if seconds else _FALLBACK_ATTENTION

@@ -11,18 +11,22 @@ from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import make_job
 
 FAMILIES = ["llama-tiny", "gpt2-tiny"]
-TOKENS = np.random.default_rng(0).integers(0, 40, (4, 2, 16))
+TOKENS = np.random.default_rng(0).integers(0, 40, (4, 4, 15))
+
+
+# Steps long enough for the loss to show a wrong gradient, decay, clipping or schedule. With so
+# large an epsilon, Adam does not hide a gradient's scale.
+LONG_STRIDES = {"LEARNING_RATE": 0.02, "WARM_UP_STEPS": 3, "WEIGHT_DECAY": 5.0, "EPSILON": 0.003}
 
 
 @pytest.fixture(autouse=True)
 def _long_strides(monkeypatch):
-    """Steps long enough for the loss to show a wrong gradient, decay, clipping or schedule."""
-    for name, value in {"LEARNING_RATE": 0.01, "WARM_UP_STEPS": 3, "WEIGHT_DECAY": 5.0}.items():
+    for name, value in LONG_STRIDES.items():
         monkeypatch.setattr(inputs, name, value)
 
 
 def job(model):
-    return make_job(JobFlags(model=model, batch=2, seq=16), jshard.make_mesh())
+    return make_job(JobFlags(model=model, batch=4, seq=15), jshard.make_mesh())
 
 
 def losses(step):
@@ -70,6 +74,35 @@ def test_the_pytorch_decoder_writes_the_same_tokens(model, monkeypatch):
     theirs = make_decoder(job(model), "cpu", functools.partial(torch.compile, backend="eager"))
     for prompts in TOKENS[:2]:
         found, expected = (np.concatenate(list(decode(prompts))) for decode in (ours, theirs))
-        assert found.shape == (timing.NEW_TOKENS, 2)
+        assert found.shape == (timing.NEW_TOKENS, 4)
         assert len(np.unique(found)) > 10
         np.testing.assert_array_equal(found, expected)
+
+
+# The model, the mesh's data and model sizes, and the ZeRO stage.
+LAYOUTS = [("llama-tiny", 2, 2, 3), ("gpt2-tiny", 2, 2, 3), ("llama-tiny", 4, 1, 2)]
+
+
+def fsdp_losses():
+    """In each of four processes."""
+    import jax
+    import torch
+
+    from jshard.scripts.bench.peers.torch_fsdp import make_step
+
+    jax.config.update("jax_platforms", "cpu")
+    vars(inputs).update(LONG_STRIDES)
+    quickly = functools.partial(torch.compile, backend="aot_eager")
+    return [
+        losses(make_step(job(model), "cpu", *sizes, zero=zero, compile=quickly))
+        for model, *sizes, zero in LAYOUTS
+    ]
+
+
+@pytest.mark.hub
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_fsdp2_with_and_without_tensor_parallelism_in_real_processes():
+    from jshard.scripts.bench.peers.torch_processes import run_on_each
+
+    wanted = [expected(model) for model, *_ in LAYOUTS]
+    np.testing.assert_allclose(run_on_each(fsdp_losses, (), 4, "cpu"), [wanted] * 4, atol=1e-4)
