@@ -5,11 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from jshard.scripts.bench import inputs, results, runner, timing
+from jshard import ShardingError
+from jshard.scripts.bench import inputs, results, results_file, runner, timing
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.bench.plot import save_plot
 from jshard.scripts.bench.suites import SUITES, WORKLOADS
-from tests.helpers import python
+from tests.helpers import ROOT, python
 
 TINY = {"model": "llama-tiny", "mesh": "data=1", "batch": 2, "seq": 8, "cpu_devices": 1}
 
@@ -182,3 +183,25 @@ def test_the_generation_suite_in_two_processes(tmp_path):
     flags = {**TINY, "mesh": "data=1,model=2", "cpu_devices": 2, "layers": 1, "zero": 0}
     row = runner.run_case(Case("", "", "decode", flags, tp="manual"), None, tmp_path, 900)
     assert None not in (row.step_ms, row.prefill_ms, row.copy_bytes_per_s), row.error
+
+
+def test_results_of_format_1_open_whole():
+    record, table = results_file.read_results(ROOT / "tests/fixtures/bench_v1.json")
+    assert re.search(r"llama-tiny +jshard +ok +3\.0 .* 5,310 +2\.00x", table)
+    rows = [results_file.read_row(row) for row in record["rows"]]
+    again = results_file.make_record("cpu", record["hardware"], None, rows)
+    assert (again.keys(), again["rows"]) == (record.keys(), record["rows"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": "jshard-bench", "version": 2}', "format version 2"),
+        ('{"format": "jshard-bench", "version": 1, "suite": "c', "not a file of results"),
+        ("[]", "not a file of results"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(ShardingError, match=message):
+        results_file.read_results(tmp_path / "a.json")

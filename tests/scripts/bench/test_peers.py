@@ -1,5 +1,6 @@
 """jshard and its peers do the same work."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -106,3 +107,14 @@ def test_fsdp2_with_and_without_tensor_parallelism_in_real_processes():
 
     wanted = [expected(model) for model, *_ in LAYOUTS]
     np.testing.assert_allclose(run_on_each(fsdp_losses, (), 4, "cpu"), [wanted] * 4, atol=1e-4)
+
+
+def test_a_model_that_the_peers_would_get_wrong_is_refused():
+    config = dataclasses.replace(job("llama-tiny").config, window=8)
+    with pytest.raises(jshard.ShardingError, match="this model has window"):
+        training.jax_step(dataclasses.replace(job("llama-tiny"), config=config))
+
+
+def test_float16_gradients_are_scaled_and_unscaled():
+    half = make_job(JobFlags(batch=4, seq=15, dtype="float16"), jshard.make_mesh(data=1))
+    np.testing.assert_allclose(losses(training.jax_step(half)), expected("llama-tiny"), atol=0.01)
