@@ -1,0 +1,22 @@
+"""Tells the API reference that `jshard.models` lies in models/, beside the package's own folder."""
+
+from typing import Any
+
+import griffe
+
+
+class SiblingModels(griffe.Extension):
+    def on_package(self, *, pkg: griffe.Module, loader: griffe.GriffeLoader, **_: Any) -> None:
+        if pkg.name != "jshard":
+            return
+        root = pkg.filepath.parents[1]
+        for path in sorted((root / "models").rglob("*.py"), key=_packages_first):
+            *packages, name = path.relative_to(root).with_suffix("").parts
+            if name == "__init__":
+                name = packages.pop()
+            parent = pkg[packages] if packages else pkg
+            parent.set_member(name, griffe.visit(name, path, path.read_text(), parent=parent))
+
+
+def _packages_first(path: Any) -> tuple[int, bool]:
+    return len(path.parts), path.name != "__init__.py"
