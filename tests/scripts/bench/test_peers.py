@@ -89,13 +89,14 @@ def fsdp_losses():
     import jax
     import torch
 
-    from jshard.scripts.bench.peers.torch_fsdp import make_step
+    from jshard.scripts.bench.peers import torch_fsdp, torch_train
 
     jax.config.update("jax_platforms", "cpu")
     vars(inputs).update(LONG_STRIDES)
+    torch_fsdp.loss_scale = torch_train.loss_scale = lambda dtype: 64  # It must change nothing.
     quickly = functools.partial(torch.compile, backend="aot_eager")
     return [
-        losses(make_step(job(model), "cpu", *sizes, zero=zero, compile=quickly))
+        losses(torch_fsdp.make_step(job(model), "cpu", *sizes, zero=zero, compile=quickly))
         for model, *sizes, zero in LAYOUTS
     ]
 
@@ -115,6 +116,7 @@ def test_a_model_that_the_peers_would_get_wrong_is_refused():
         training.jax_step(dataclasses.replace(job("llama-tiny"), config=config))
 
 
-def test_float16_gradients_are_scaled_and_unscaled():
-    half = make_job(JobFlags(batch=4, seq=15, dtype="float16"), jshard.make_mesh(data=1))
-    np.testing.assert_allclose(losses(training.jax_step(half)), expected("llama-tiny"), atol=0.01)
+def test_a_loss_scale_changes_no_result(monkeypatch):
+    monkeypatch.setattr(training.jax_train, "loss_scale", lambda dtype: 64)
+    found = losses(training.jax_step(job("llama-tiny")))
+    np.testing.assert_allclose(found, expected("llama-tiny"), atol=1e-4)
