@@ -12,13 +12,13 @@ from typing import Any
 import typer
 
 from jshard.data.corpus import Reader
+from jshard.data.default_text import default_text
 from jshard.data.tokenizer import open_tokenizer
-from jshard.scripts import text_data
 
 
 def measure(megabytes: int, source: str, vocabulary: int) -> dict[str, Any]:
     """JSON Lines of the default text's paragraphs, over and over. The peak is the process's."""
-    paragraphs = text_data.default_text().read().split("\n\n")
+    paragraphs = default_text().read().split("\n\n")
     documents = ("\n\n".join(paragraphs[i : i + 16]) for i in range(0, len(paragraphs), 16))
     block = "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
     tokenizer = open_tokenizer(source, None, vocabulary)
