@@ -165,7 +165,7 @@ def _time(sizes: dict[str, int], batch: int, layers: int) -> list[str]:
     )
 
     request = make_request(*arguments, "h100", compute_dtype="bfloat16")
-    problem = Problem(request.sketch(request.plan()), request.plan(), request.hardware)
+    problem = Problem(request.trace(request.plan()), request.plan(), request.hardware)
     search = time.process_time()
     find_optimum(problem, request.memory, time.monotonic() + 60)
     search = time.process_time() - search

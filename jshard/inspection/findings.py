@@ -66,10 +66,10 @@ def _wide_matmuls(e: Evidence) -> Iterator[str]:
 
 
 def _stack_gathers(e: Evidence) -> Iterator[str]:
-    turns = {loop.trip_count for loop in e.replay.loops}
+    iterations = {loop.trip_count for loop in e.replay.loops}
     # XLA may have unrolled a loop by two.
     stacks = [w for w in e.inputs if w.role == "weights" and len(w.shape) > 2]
-    stacks = [w for w in stacks if {w.shape[0], w.shape[0] // 2} & turns]
+    stacks = [w for w in stacks if {w.shape[0], w.shape[0] // 2} & iterations]
     for x, transfer, array in e.large("all-gather"):
         for stack in stacks:
             if len(array.shape) != len(stack.shape) or array.shape[0] != stack.shape[0]:
@@ -145,7 +145,7 @@ _CHECKS: dict[str, tuple[Callable[[Evidence], Iterator[str]], str, str]] = {
         _stack_gathers,
         "A whole stack of layers is gathered at once, so nothing hides it and all of it is held.",
         "Keep the layer axis whole (make_plan's stacked=), and pass the stack to the scan as it "
-        "is, so that each turn gathers one layer.",
+        "is, so that each iteration gathers one layer.",
     ),
     "all-reduce-then-slice": (
         _sliced_all_reduces,
@@ -156,13 +156,13 @@ _CHECKS: dict[str, tuple[Callable[[Evidence], Iterator[str]], str, str]] = {
     "all-to-all": (
         _unplanned_all_to_alls,
         "The partitioner added an all-to-all to get from one layout to another.",
-        "Name the activations round it with jshard.constrain, and pin them to split the same "
+        "Name the activations round it with jshard.constrain, and have them split the same "
         "dimension over the same axis.",
     ),
     "full-rematerialization": (
         _rematerializations,
         "The partitioner could reshard an array only by first making it whole on every device.",
-        "Pin it and its neighbours to layouts that differ by one axis at a time.",
+        "Constrain it and its neighbours to layouts that differ by one axis at a time.",
     ),
     "replicated-state": (
         _replicated_state,

@@ -9,7 +9,7 @@ from jshard.inspection.collectives import Transfer, kind_of, read_transfer
 from jshard.inspection.hlo import Computation, Instruction, Module
 from jshard.inspection.kernels import FREE, Kernel, read_kernel
 
-# Past this many events, a loop's later turns are taken to repeat the one before.
+# Past this many events, a loop's later iterations are taken to repeat the one before.
 _MAX_EVENTS = 200_000
 
 
@@ -100,13 +100,13 @@ class Replay:
         if left is None:
             self.doubts[x], left = "its trip count is unknown; counted once", 1
         while left:
-            turns = left if len(self.events) > _MAX_EVENTS else 1
+            iterations = left if len(self.events) > _MAX_EVENTS else 1
             began = self.now
-            self._run(body, repeats * turns)
-            if skipped := (self.now - began) * (turns - 1):
+            self._run(body, repeats * iterations)
+            if skipped := (self.now - began) * (iterations - 1):
                 self.events.append(Event("compute", "other", self.now, skipped, x))
                 self.now += skipped
-            left -= turns
+            left -= iterations
 
     def _call(self, x: Instruction, repeats: int) -> None:
         if x.opcode == "fusion-start":

@@ -29,7 +29,7 @@ class WeightUse:
         return (self.op.outputs if self.is_result else self.op.inputs)[self.slot]
 
 
-class _Touch(NamedTuple):
+class _Access(NamedTuple):
     weight: int
     program: Program
     op: Op
@@ -41,15 +41,15 @@ def find_weight_uses(
 ) -> list[WeightUse]:
     """`weights` are among the inputs of `program`, and `gradients` among its outputs."""
     views = dict(weights)
-    uses = list(_uses(program, views))
-    makers = list(_makers(program, dict(gradients)))
+    accesses = list(_uses(program, views))
+    gradient_sums = list(_gradient_sums(program, dict(gradients)))
     # A custom derivative may take its gradients at once, in what JAX calls the forward pass.
-    early = {(m.weight, x) for m in makers if not m.op.is_backward for x in m.op.inputs}
+    early = {(m.weight, x) for m in gradient_sums if not m.op.is_backward for x in m.op.inputs}
     contractions: dict[tuple[int, Program], object] = {}
-    sites: list[WeightUse] = []
+    uses: list[WeightUse] = []
     cotangents: set[Value] = set()
     shapes = collections.defaultdict(set)
-    for weight, body, op, slots in uses:
+    for weight, body, op, slots in accesses:
         is_backward = op.is_backward
         if op.name == "dot_general" and slots and not is_backward:
             contracted = op.params["dimension_numbers"][0][1 - slots[0]]
@@ -60,23 +60,23 @@ def find_weight_uses(
         found += [
             WeightUse(weight, writes, body, op, i) for i, x in enumerate(op.outputs) if x.shape
         ]
-        for site in found:
-            shapes[weight, site.role].add(site.value.shape)
-        cotangents.update(site.value for site in found if site.role == "out_grad")
-        sites += found
+        for use in found:
+            shapes[weight, use.role].add(use.value.shape)
+        cotangents.update(use.value for use in found if use.role == "out_grad")
+        uses += found
 
-    for weight, body, op, slots in makers:
+    for weight, body, op, slots in gradient_sums:
         # JAX puts the cotangent first in a matmul, and last in a convolution or a scatter.
         usual = 0 if op.name == "dot_general" else len(op.inputs) - 1
         cotangent = next((slot for slot in slots if op.inputs[slot] in cotangents), usual)
         for slot in slots:
             role, like = ("out_grad", "out") if slot == cotangent else ("in", "in")
             if op.inputs[slot] not in views and op.inputs[slot].shape in shapes[weight, like]:
-                sites.append(WeightUse(weight, role, body, op, slot))
-    return sites
+                uses.append(WeightUse(weight, role, body, op, slot))
+    return uses
 
 
-def _uses(program: Program, views: dict[Value, int]) -> Iterator[_Touch]:
+def _uses(program: Program, views: dict[Value, int]) -> Iterator[_Access]:
     for op in program.ops:
         if views.keys().isdisjoint(op.inputs):
             continue
@@ -90,10 +90,10 @@ def _uses(program: Program, views: dict[Value, int]) -> Iterator[_Touch]:
         else:
             slots = [i for i, x in enumerate(op.inputs) if x.shape and x not in views]
             for weight in dict.fromkeys(views[x] for x in op.inputs if x in views):
-                yield _Touch(weight, program, op, slots)
+                yield _Access(weight, program, op, slots)
 
 
-def _makers(program: Program, gradients: dict[Value, int]) -> Iterator[_Touch]:
+def _gradient_sums(program: Program, gradients: dict[Value, int]) -> Iterator[_Access]:
     """The operations that sum a weight's gradient over the batch."""
     for op in reversed(program.ops):
         weight = next((gradients[x] for x in op.outputs if x in gradients), None)
@@ -103,11 +103,11 @@ def _makers(program: Program, gradients: dict[Value, int]) -> Iterator[_Touch]:
         shrinks = op.name == "reduce_sum" and _size(op.inputs[0]) > _size(op.outputs[0])
         if isinstance(op.run, Loop):
             _copy(op.outputs, op.run.body.outputs, gradients)
-            yield from _makers(op.run.body, gradients)
+            yield from _gradient_sums(op.run.body, gradients)
         elif shrinks or op.name in _PRODUCTS:
-            yield _Touch(weight, program, op, arrays)
+            yield _Access(weight, program, op, arrays)
         elif op.name == "scatter-add":
-            yield _Touch(weight, program, op, [2])
+            yield _Access(weight, program, op, [2])
         elif is_linear(op) or op.name in ("add", "mul", "div"):
             gradients.update((op.inputs[i], weight) for i in arrays)
 

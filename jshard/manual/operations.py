@@ -62,8 +62,8 @@ def row_parallel(
     if group is None:
         return jnp.tensordot(x, kernel, kernel.ndim - 1)
     kernel, x = group.parts("a kernel", kernel, 0), group.parts("the input", x, lead)
-    addends = _local_matmul(group, group.constrain(x, lead), kernel, lead, kernel_device=0)
-    return checkpoint_name(group.add_up(addends, sequence_parallel=sequence_parallel), MATMUL_NAME)
+    partials = _local_matmul(group, group.constrain(x, lead), kernel, lead, kernel_device=0)
+    return checkpoint_name(group.add_up(partials, sequence_parallel=sequence_parallel), MATMUL_NAME)
 
 
 def vocab_parallel_embed(
@@ -87,8 +87,8 @@ def vocab_parallel_embed(
     )
     found = jax.vmap(embed, (0, -1), -2)(parts, places)
     is_held = ((places >= 0) & (places < parts.shape[1]))[..., None]
-    addends = jnp.where(is_unknown[..., None], jnp.nan, jnp.where(is_held, found, 0))
-    return group.add_up(addends, sequence_parallel=sequence_parallel)
+    partials = jnp.where(is_unknown[..., None], jnp.nan, jnp.where(is_held, found, 0))
+    return group.add_up(partials, sequence_parallel=sequence_parallel)
 
 
 def vocab_parallel_cross_entropy(

@@ -1,4 +1,4 @@
-"""Named activations, which a plan's `"@name"` keys pin."""
+"""Named activations, which a plan's `"@name"` keys give sharding constraints."""
 
 from collections.abc import Collection
 
@@ -14,12 +14,12 @@ from jshard.utils.trees import PyTree, leaves_with_paths
 
 
 def constrain(x: jax.Array, name: str) -> jax.Array:
-    """Name the activation `x`, so that the key `"@name"` pins it. Outside a plan, the identity."""
+    """Name the activation `x`, for the key `"@name"` to constrain. Outside a plan, the identity."""
     scope = current_scope()
     if scope is None:
         return x
     spec = activation_spec(scope, name, x.shape)
-    return checkpoint_name(_pin(scope, name, x, spec), f"@{name}")
+    return checkpoint_name(_constraint(scope, name, x, spec), f"@{name}")
 
 
 def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
@@ -29,11 +29,11 @@ def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
     if scope is None or (spec is None and not scope.for_solver):
         return x
     identity = jax.custom_jvp(lambda x: x)
-    identity.defjvps(lambda tangent, *_: _pin(scope, name, tangent, spec))
+    identity.defjvps(lambda tangent, *_: _constraint(scope, name, tangent, spec))
     return identity(x)
 
 
-def _pin(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
+def _constraint(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
     if not scope.for_solver or not x.shape:
         return x if spec is None else scope.axes.constrain(x, spec)
     # An empty constraint shows the solver where its own would go, in the gradient as well.
@@ -45,7 +45,7 @@ def _pin(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> j
 
 
 def constrain_inputs(batch: PyTree) -> PyTree:
-    """Pin the arrays of a microbatch that keys like `"@batch/tokens"` address."""
+    """Constrain the arrays of a microbatch that keys like `"@batch/tokens"` address."""
     scope = current_scope()
     if scope is None or not any(rule.is_input for rule in scope.activations):
         return batch

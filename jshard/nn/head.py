@@ -131,7 +131,7 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax
     wide = jnp.promote_types(head.dtype, jnp.float32)
     of_x, of_head, of_logits = form.subscripts
 
-    def turn(by_head: jax.Array | None, chunk: _Chunk) -> tuple[jax.Array | None, Any]:
+    def iterate(by_head: jax.Array | None, chunk: _Chunk) -> tuple[jax.Array | None, Any]:
         chunk = _gathered(form, chunk)
         losses, by_logits = _losses(form, head, chunk)
         if by_head is not None:
@@ -142,7 +142,7 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax
         return by_head, (losses, constrain(by_x, "residual") if form.is_scattered else by_x)
 
     start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
-    by_head, (losses, by_x) = jax.lax.scan(turn, start, chunks)
+    by_head, (losses, by_x) = jax.lax.scan(iterate, start, chunks)
     total = (losses * chunks.weights).sum()
     pairs: Any = (by_head, head_tangent), (by_x, chunk_tangents.x), (losses, chunk_tangents.weights)
     terms = [jnp.sum(g.astype(wide) * t.astype(wide)) for g, t in pairs if not _is_zero(t)]

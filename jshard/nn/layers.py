@@ -29,29 +29,31 @@ def run_layers(
     A list of layers is unrolled. Anything else is a stack, a pytree whose leaves have a leading
     layer axis, and is scanned. Under a plan, weights are gathered ahead of their layer either way.
 
-    `remat` defaults to the plan's. Failing that a list saves everything, and a stack saves its
-    matmuls' outputs, since a scan has to copy all that it saves. What `block` writes to a layer's
-    NNX variables is kept.
+    `remat` (activation checkpointing) defaults to the plan's. Failing that a list saves everything,
+    and a stack its matmuls' outputs, since a scan has to copy all that it saves. What `block`
+    writes to a layer's NNX variables is kept.
 
-    `independent_rows` promises that `x` is arrays of the batch's rows, and that `block` treats each
-    row alone. Under tensor parallelism the rows then run as two halves, so that one half's
-    collectives hide behind the other's matmuls.
+    `independent_rows` promises that the first dimension of `x` is the batch, and that `block`
+    treats each example alone. Under tensor parallelism two half-batches are then interleaved, so
+    that one's collectives hide behind the other's matmuls.
 
     `trace_once` promises that `block` has no Python side effects. Like layers of a list then share
     one trace, as a stack's do, which shortens every start.
     """
     check_remat(remat)
     scope = current_scope()
-    if independent_rows and scope and _gains_from_halves(scope, x):
-        halves = [microbatch(x, i, 2) for i in range(2)]
-        halves = run_layers(
+    if independent_rows and scope and _gains_from_interleaving(scope, x):
+        half_batches = [microbatch(x, i, 2) for i in range(2)]
+        half_batches = run_layers(
             lambda layer, xs: [block(layer, x) for x in xs],
             layers,
-            halves,
+            half_batches,
             remat=remat,
             trace_once=trace_once,
         )
-        return jax.tree.map(lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *halves)
+        return jax.tree.map(
+            lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *half_batches
+        )
     is_list = isinstance(layers, list | nnx.List)
     policy = REMAT_POLICIES[remat or (scope and scope.remat) or ("none" if is_list else "matmuls")]
 
@@ -75,9 +77,9 @@ def run_layers(
     return x
 
 
-def _gains_from_halves(scope: Scope, x: PyTree) -> bool:
+def _gains_from_interleaving(scope: Scope, x: PyTree) -> bool:
     axes = scope.axes
-    divides = all(len(rows) % (2 * axes.batch_shards) == 0 for rows in jax.tree.leaves(x))
+    divides = all(len(y) % (2 * axes.batch_shards) == 0 for y in jax.tree.leaves(x))
     return scope.overlap and bool(axes.tensor) and divides
 
 

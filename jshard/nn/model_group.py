@@ -46,7 +46,7 @@ class Group:
         before = self._stream(x.shape, sequence_parallel)
         return self._on_shards(copy, before, self.spec(len(x), x.ndim - 1))(x)
 
-    def add_up(self, addends: jax.Array, *, sequence_parallel: bool) -> jax.Array:
+    def add_up(self, partials: jax.Array, *, sequence_parallel: bool) -> jax.Array:
         """`[batch, seq, device, width]` -> `[batch, seq, width]`, whole or split by sequence.
 
         Going back, the gradient is copied, or all-gathered.
@@ -59,8 +59,8 @@ class Group:
                 )
             return jax.lax.psum(x.squeeze(-2), self.axis)
 
-        after = self._stream((*addends.shape[:-2], addends.shape[-1]), sequence_parallel)
-        return self._on_shards(total, self.spec(len(addends), addends.ndim - 2), after)(addends)
+        after = self._stream((*partials.shape[:-2], partials.shape[-1]), sequence_parallel)
+        return self._on_shards(total, self.spec(len(partials), partials.ndim - 2), after)(partials)
 
     def cross_entropy(
         self, logits: jax.Array, targets: jax.Array, vocabulary: int
@@ -81,9 +81,9 @@ class Group:
         """An activation stays split along `dim`, so that the compiler has nothing to decide."""
         return self.axes.constrain(x, self.spec(len(x), dim))
 
-    def spec(self, rows: int, dim: int | None) -> PartitionSpec:
-        """Rows over the batch's axes if they divide, and dimension `dim` over the group."""
-        dims = [self.axes.batch if rows % self.axes.batch_shards == 0 else ()]
+    def spec(self, batch_size: int, dim: int | None) -> PartitionSpec:
+        """The batch over its axes if they divide it, and dimension `dim` over the group."""
+        dims = [self.axes.batch if batch_size % self.axes.batch_shards == 0 else ()]
         return spec_of(dims if dim is None else [*dims, *[()] * (dim - 1), [self.axis]])
 
     def require_even(self, name: str, shape: tuple[int, ...], dim: int) -> None:

@@ -45,25 +45,25 @@ def add_constraints(program: Program, signature: Signature) -> Program:
     program, rules = program.copy(), rules_by_weight(plan)
     chosen: dict[Op, list[tuple[WeightUse, Rule, PartitionSpec]]] = collections.defaultdict(list)
     misfits: dict[Rule, tuple[str, tuple[int, ...]]] = {}
-    for site in weight_uses(program, plan, gradients):
-        shape = site.value.shape
-        name = f"the array at {plan.placements[site.weight].path}:{site.role}"
+    for use in weight_uses(program, plan, gradients):
+        shape = use.value.shape
+        name = f"the array at {plan.placements[use.weight].path}:{use.role}"
         # One weight may serve operations of different ranks, as a tied embedding does.
-        for rule in rules.get((site.weight, site.role), ()):
+        for rule in rules.get((use.weight, use.role), ()):
             if len(rule.spec) in (0, len(shape)):
-                chosen[site.op].append((site, rule, rule.fit(name, shape, plan.axes)[0]))
+                chosen[use.op].append((use, rule, rule.fit(name, shape, plan.axes)[0]))
                 break
             misfits[rule] = name, shape
-    used = {rule for pins in chosen.values() for _, rule, _ in pins}
+    used = {rule for constraints in chosen.values() for _, rule, _ in constraints}
     for rule, (name, shape) in misfits.items():
         if rule not in used and rule.kind != "solver":
             rule.fit(name, shape, plan.axes)  # This raises, with the ranks.
 
-    for body in dict.fromkeys(pins[0][0].program for pins in chosen.values()):
+    for body in dict.fromkeys(constraints[0][0].program for constraints in chosen.values()):
         _insert(body, chosen, plan)
     for output, i in enumerate(gradients):
         if (i, "grad") in rules:
-            _pin_gradient(program, output, rules[i, "grad"][0], plan, i)
+            _constrain_gradient(program, output, rules[i, "grad"][0], plan, i)
     return program
 
 
@@ -78,21 +78,23 @@ def _insert(
             named[op.outputs[0]] = op.params["sharding"]
         elif op.name in IDENTITIES and op.inputs[0] in named:
             named[op.outputs[0]] = named[op.inputs[0]]
-        for site, rule, spec in chosen.get(op, ()):
-            old = site.value
+        for use, rule, spec in chosen.get(op, ()):
+            old = use.value
             new = Value(old.shape, old.itemsize)
-            if site.is_result:
-                op.outputs[site.slot] = new
-                added[position + 1].insert(0, _pin(new, old, rule, spec, plan))
+            if use.is_result:
+                op.outputs[use.slot] = new
+                added[position + 1].insert(0, _constraint(new, old, rule, spec, plan))
                 continue
             if copies.setdefault((old, spec), new) is new:
                 is_change = old in named and named[old].spec != plan.axes.sharding(spec).spec
-                added[position].append(_pin(old, new, rule, spec, plan, apart=is_change))
-            op.inputs[site.slot] = copies[old, spec]
+                added[position].append(_constraint(old, new, rule, spec, plan, apart=is_change))
+            op.inputs[use.slot] = copies[old, spec]
     program.insert(added)
 
 
-def _pin_gradient(program: Program, output: int, rule: Rule, plan: Plan, position: int) -> None:
+def _constrain_gradient(
+    program: Program, output: int, rule: Rule, plan: Plan, position: int
+) -> None:
     p = plan.placements[position]
     layer = rule.fit(f"the gradient of {p.path}", p.shape[p.stacked :], plan.axes)[0]
     spec = spec_of([*[()] * p.stacked, *dims_of(layer)])
@@ -100,11 +102,11 @@ def _pin_gradient(program: Program, output: int, rule: Rule, plan: Plan, positio
     if plan.axes.sharding(spec) not in map(plan.axes.sharding, (p.used, p.stored)):
         old = program.outputs[output]
         program.outputs[output] = Value(old.shape, old.itemsize)
-        program.ops.append(_pin(old, program.outputs[output], rule, spec, plan))
-        program.ops[-1].name = "pin_gradient"  # ZeRO drops a plain constraint on a gradient.
+        program.ops.append(_constraint(old, program.outputs[output], rule, spec, plan))
+        program.ops[-1].name = "gradient_constraint"  # ZeRO drops a plain constraint on a gradient.
 
 
-def _pin(
+def _constraint(
     source: Value,
     target: Value,
     rule: Rule,
@@ -115,11 +117,11 @@ def _pin(
 ) -> Op:
     """Given two constraints in a row, Shardy gives the array's later readers the second.
 
-    If a scan saves the array, its whole stack is then resharded at every turn. `apart` prevents it.
+    If a scan saves the array, its whole stack is resharded in every iteration, unless `apart`.
     """
 
-    def pin(x: jax.Array) -> list[jax.Array]:
+    def constrain(x: jax.Array) -> list[jax.Array]:
         return [plan.axes.constrain(jax.lax.optimization_barrier(x) if apart else x, spec)]
 
     params = {"sharding": plan.axes.sharding(spec), "rule": rule}
-    return Op("sharding_constraint", [source], [target], pin, params)
+    return Op("sharding_constraint", [source], [target], constrain, params)

@@ -33,7 +33,7 @@ def place_gathers(
     views = lift_views(program, sources)
     preamble += _enter_loops(program, sources, views, free=free, overlap=overlap)
     prefetcher = Prefetcher(program, sources, views)
-    for position, value in prefetcher.visits(free=free):
+    for position, value in prefetcher.residencies(free=free):
         prefetcher.gather(position, value, overlap=overlap)
     prefetcher.finish()
     program.ops[:0] = preamble
@@ -67,8 +67,8 @@ def _gather_in_loop(
 ) -> list[Op]:
     """Rewrite the loop `op`, whose inputs at `stacks` are weights. Returns what must precede it.
 
-    The stored stacks become constants, indexed by the turn. A weight that a turn needs before it
-    has any matmul to hide behind is gathered by the turn before, and carried.
+    The stored stacks become constants, indexed by the iteration. A weight that is needed before
+    there is any matmul to hide behind is gathered by the iteration before, and carried.
     """
     loop = op.run
     assert isinstance(loop, Loop)
@@ -86,7 +86,7 @@ def _gather_in_loop(
 
     prefetcher = Prefetcher(body, layers, lift_views(body, layers))
     firsts, currents, nexts = [], [], []
-    for position, value in prefetcher.visits(free=False):
+    for position, value in prefetcher.residencies(free=False):
         if prefetcher.follows_a_matmul(position) or not overlap:
             prefetcher.gather(position, value, overlap=overlap)
             continue
@@ -95,7 +95,7 @@ def _gather_in_loop(
         nexts.append(Value(value.shape))
         sources[firsts[-1]] = Source(layers[value].weight, masters[value], first_index)
         ahead = dataclasses.replace(layers[value], index=next_index)
-        prefetcher.gather_for_next_turn(position, ahead, nexts[-1])
+        prefetcher.gather_for_next_iteration(position, ahead, nexts[-1])
     prefetcher.finish()
 
     def rewire(old: list[Value], *added: list[Value]) -> list[Value]:
@@ -112,7 +112,11 @@ def _gather_in_loop(
     loop.carry_count += len(nexts)
 
     def count() -> list[jax.Array]:
-        turns = jnp.arange(loop.length, dtype=jnp.uint32)
-        return [turns, jnp.roll(turns, 1 if loop.reverse else -1), turns[-1 if loop.reverse else 0]]
+        iterations = jnp.arange(loop.length, dtype=jnp.uint32)
+        return [
+            iterations,
+            jnp.roll(iterations, 1 if loop.reverse else -1),
+            iterations[-1 if loop.reverse else 0],
+        ]
 
     return [Op("indices", [], [indices, next_indices, first_index], count)]

@@ -1,8 +1,8 @@
 """Gradients as partial sums, which no device has to send until it is told to.
 
-A weight's gradient ends in a sum over the batch's rows: a matmul, a reduction or a scatter. Giving
-that sum a leading dimension, one addend for each data shard, makes it local. It is the same sum in
-another order, so this holds for any loss, even one that couples its rows.
+A weight's gradient ends in a sum over the batch: a matmul, a reduction or a scatter. Giving that
+sum a leading dimension, one partial sum for each data shard, makes it local. It is the same sum in
+another order, so this holds for any loss, even one that couples its examples.
 """
 
 import collections
@@ -18,7 +18,7 @@ from jshard.ir.batch_dims import BatchDims
 from jshard.ir.primitives import SUMS, factors_of, is_linear
 from jshard.ir.program import Loop, Op, Program, Value, single
 
-# By position: each operand's dimension of rows if the operation sums over them, or else None.
+# By position: each operand's batch dimension if the operation sums over it, or else None.
 _Chain = dict[int, Sequence[int | None] | None]
 
 
@@ -34,7 +34,7 @@ class SumSplitter:
         self._bodies: dict[Loop, SumSplitter] = {}
 
     def split(self, gradient: Value, shards: int, given: Collection[Value] = ()) -> bool:
-        """Make `gradient` a partial sum, if it comes of sums over rows by linear steps."""
+        """Make `gradient` a partial sum, if it comes of sums over the batch by linear steps."""
         chain, reached = self._chain(gradient, shards)
         partials = set(given)
         for position, dims in sorted(chain.items()):
@@ -94,7 +94,7 @@ class SumSplitter:
         return not value.shape
 
     def _split_carry(self, position: int, total: Value, shards: int) -> bool:
-        """Keep a loop's running total as addends, if the loop only ever adds to it."""
+        """Keep a loop's running total as partial sums, if the loop only ever adds to it."""
         op = self._program.ops[position]
         loop, slot = op.run, op.outputs.index(total)
         assert isinstance(loop, Loop)
@@ -110,8 +110,8 @@ class SumSplitter:
             return False
         body.split(after, shards, [before])
         start, op.inputs[entry] = op.inputs[entry], Value(total.shape)
-        as_addends = functools.partial(_counted_once, shards=shards)
-        self.added[position].append(single("addends", [start], op.inputs[entry], as_addends))
+        as_partials = functools.partial(_counted_once, shards=shards)
+        self.added[position].append(single("partials", [start], op.inputs[entry], as_partials))
         return True
 
 
@@ -132,7 +132,7 @@ def _summed_dims(op: Op, batch_dims: BatchDims, shards: int) -> Sequence[int | N
 
 
 def _counted_once(x: jax.Array, shards: int) -> jax.Array:
-    """Addends of a term that owes nothing to the rows, such as a penalty's."""
+    """Partial sums of a term that owes nothing to the batch, such as a regularizer's."""
     is_first = (jnp.arange(shards) == 0).reshape(shards, *[1] * jnp.ndim(x))
     return jnp.where(is_first, x, jnp.zeros_like(x))
 
@@ -144,7 +144,7 @@ def _per_shard(
     is_shared: Sequence[bool],
     shards: int,
 ) -> Callable[..., Sequence[Any]]:
-    def addends(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
+    def per_shard(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
         if (dim := summed_dims[i]) is not None:
             shape = (*x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :])
             return x.reshape(shape), dim
@@ -153,7 +153,7 @@ def _per_shard(
         return _counted_once(x, shards), 0
 
     def split_run(*args: Any) -> Sequence[Any]:
-        operands, in_axes = zip(*(addends(i, x) for i, x in enumerate(args)), strict=True)
+        operands, in_axes = zip(*(per_shard(i, x) for i, x in enumerate(args)), strict=True)
         return jax.vmap(run, in_axes)(*operands)
 
     return split_run

@@ -67,7 +67,7 @@ class Prefetcher:
         self._gathers: dict[int, list[Op]] = collections.defaultdict(list)
         self._releases: dict[int, list[Op]] = collections.defaultdict(list)
 
-    def visits(self, *, free: bool) -> list[tuple[int, Value]]:
+    def residencies(self, *, free: bool) -> list[tuple[int, Value]]:
         """Where each weight is first needed and, with `free`, again after its longest rest."""
         program = self._program
         uses: dict[Value, list[int]] = collections.defaultdict(list)
@@ -81,14 +81,14 @@ class Prefetcher:
             count = IDLE_MATMULS + 1 if op.name == "scan" else self._work[position] > 0
             matmuls_before.append(matmuls_before[-1] + count)
 
-        visits = []
+        residencies = []
         for value, positions in uses.items():
-            visits.append((positions[0], value))
+            residencies.append((positions[0], value))
             pairs = itertools.pairwise(positions)
             rests = [(matmuls_before[b] - matmuls_before[a + 1], b) for a, b in pairs]
             if free and rests and max(rests)[0] > IDLE_MATMULS:
-                visits.append((max(rests)[1], value))
-        return sorted(visits, key=lambda visit: visit[0])
+                residencies.append((max(rests)[1], value))
+        return sorted(residencies, key=lambda residency: residency[0])
 
     def follows_a_matmul(self, position: int) -> bool:
         return bool(self._matmuls) and self._matmuls[0] < position
@@ -113,7 +113,7 @@ class Prefetcher:
                 return
         self._gathers[position].append(gather)
 
-    def gather_for_next_turn(self, position: int, source: Source, target: Value) -> None:
+    def gather_for_next_iteration(self, position: int, source: Source, target: Value) -> None:
         """Gather into `target`, behind a loop body's last matmuls, what `position` next needs."""
         ops = self._program.ops
         start = self._start(len(ops), self._work[position])
@@ -122,7 +122,7 @@ class Prefetcher:
             self._gathers[0].append(give_up(gather, "first", source.weight.path))
             return
         self._releases[start] += release
-        # Nothing in this turn needs it, so XLA would leave it for after the last matmul.
+        # Nothing in this iteration needs it, so XLA would leave it for after the last matmul.
         self._end_with(self._matmuls[-1], gather)
 
     def finish(self) -> None:

@@ -48,11 +48,11 @@ class Weight:
 
     @property
     def partial_spec(self) -> PartitionSpec:
-        """The layout of a gradient that has a leading dimension of one addend for each shard."""
+        """The layout of a gradient that has a leading dimension of one partial sum a shard."""
         return spec_of([self.axes.gradient, *dims_of(self.used)])
 
     def gather(self, master: jax.Array) -> jax.Array:
-        """stored -> used. Unless the cast is pinned to the shard, XLA gathers in float32."""
+        """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""
         with jax.named_scope(f"gather[{self.path}]"):
             cast = master if master.dtype == self.dtype else master.astype(self.dtype)
             return self.axes.constrain(self.axes.constrain(cast, self.stored), self.used)
@@ -64,8 +64,8 @@ class Weight:
     def scatter(self, partial: jax.Array) -> jax.Array:
         """The sum's first hop, and the one that shrinks it: a reduce-scatter, if ZeRO splits it."""
 
-        def first_hop(addends: jax.Array) -> jax.Array:
-            total = addends[0].astype(self.reduce_dtype)
+        def first_hop(partials: jax.Array) -> jax.Array:
+            total = partials[0].astype(self.reduce_dtype)
             for i, group in itertools.groupby(self._scatters, key=lambda scatter: scatter[1]):
                 names = tuple(name for name, _ in group)
                 total = jax.lax.psum_scatter(total, names, scatter_dimension=i, tiled=True)

@@ -6,7 +6,7 @@ from jshard.utils.trees import PyTree
 
 
 def microbatch(batch: PyTree, index: jax.Array | int, count: int) -> PyTree:
-    """Rows `index::count`: the same rows on every mesh, and already on the right devices."""
+    """Examples `index::count`: the same on every mesh, and already on the right devices."""
     if count == 1:
         return batch
 

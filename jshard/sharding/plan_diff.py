@@ -38,7 +38,7 @@ def _settings(plan: ModelLayout) -> dict[str, str]:
     names = ("zero", "microbatches", "remat", "compute_dtype", "reduce_dtype", "overlap")
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
-        "rows split over": "+".join(plan.axes.batch),
+        "batch split over": "+".join(plan.axes.batch),
         **{name: str(getattr(plan, name)) for name in names},
     }
 

@@ -37,10 +37,10 @@ def format_plan(plan: ModelLayout) -> str:
 
     sections = [_heading(plan), format_table(rows, right={1, 5})]
     if plan.activations:
-        pins = [
+        constraints = [
             [rule.pattern, format_layout(rule.spec, axes), rule.kind] for rule in plan.activations
         ]
-        sections.append(format_table([["activation", "layout", "from"], *pins]))
+        sections.append(format_table([["activation", "layout", "from"], *constraints]))
     sections.append(str(plan.prediction) if plan.prediction else _totals(plan))
     if notes:
         sections.append("\n".join(f"note: {printable(note)}" for note in notes))

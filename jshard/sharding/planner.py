@@ -56,12 +56,12 @@ def make_plan(
       mesh: from `make_mesh`, or your own. An `AbstractMesh` will do for a plan that is only read.
       rules: path patterns to PartitionSpecs. An axis that does not divide is dropped, with a note.
       overrides: like `rules` and ahead of them, but each must match and must divide.
-      zero: the ZeRO stage, 0 to 3.
-      microbatches: how many parts of a batch are run in turn.
+      zero: the ZeRO stage, 0 to 3. Stage 3 is FSDP.
+      microbatches: how many parts of a batch to run one after another (gradient accumulation).
       compute_dtype: what trainable weights and floating batch leaves are cast to.
       reduce_dtype: what gradients are summed in across devices; by default, `compute_dtype`.
-      remat: what `run_layers` saves for the backward pass: "none" (everything), "matmuls",
-        "attention" or "full" (only each layer's input).
+      remat: activation checkpointing, as what `run_layers` saves for the backward pass: "none"
+        (everything), "matmuls", "attention" or "full" (only each layer's input).
       overlap: False makes compute wait for each of ZeRO's collectives, for comparison.
       tx: an optimizer, only to count its state.
       trainable: patterns of the leaves to train, in place of what Flax says.
@@ -77,9 +77,9 @@ def make_plan(
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
     axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
-    if rows := [rule for rule in table if rule.pattern == BATCH_KEY]:
-        axes = axes.with_batch_over(axes_in(rows[0].spec))
-    weight_rules = [rule for rule in table if not rule.is_activation and rule not in rows]
+    if batch_rules := [rule for rule in table if rule.pattern == BATCH_KEY]:
+        axes = axes.with_batch_over(axes_in(batch_rules[0].spec))
+    weight_rules = [rule for rule in table if not rule.is_activation and rule not in batch_rules]
     activations = tuple(rule for rule in table if rule.is_activation)
 
     abstract = abstract_params(params)

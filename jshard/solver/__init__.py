@@ -1,7 +1,7 @@
 """Choose a Plan from a loss function's traced forward and backward computation.
 
-`sketch` traces it into a `graph`, whose operations `primitives` describes. `rows` settles the
-batch's axes, `folding` ties repeated layers, and `options` lists what a node may do on the others.
-`costs` and `memory` price that, `problem` gathers the prices, and `ilp` finds the optimum, which
-`table` writes as rules. See docs/solver.md.
+`traced_graph` traces it into a `graph`. `batch_dims` settles the batch's axes, `folding` ties
+repeated layers, and `options` lists what a node may do on the tensor axes. `costs` and
+`live_ranges` price that in time and memory, `problem` gathers the prices, and `ilp` finds the
+optimum, which `table` writes as rules. See docs/solver.md.
 """

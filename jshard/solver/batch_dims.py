@@ -1,7 +1,7 @@
-"""What is settled before the search: where the batch's rows lie, and where sums can wait.
+"""What is settled before the search: where the batch dimension lies, and where sums can wait.
 
-ZeRO's rewrite keeps each row on its own devices, so the batch's axes split an operation by its rows
-whenever it has any.
+Each example stays on its own devices, so the batch's axes split every operation that has a batch
+dimension along that dimension.
 """
 
 import math
@@ -16,19 +16,19 @@ _SCALINGS = ("mul", "div")
 
 def settle(graph: Graph, shards: int) -> None:
     if shards > 1:
-        _follow_rows(graph, shards)
+        _follow_batch(graph, shards)
     _mark_gradient_sums(graph)
     _mark_carriers(graph)
 
 
-def _follow_rows(graph: Graph, shards: int) -> None:
-    """Rows spread forward as far as they can, then back into what is broadcast to meet them."""
+def _follow_batch(graph: Graph, shards: int) -> None:
+    """It spreads forward as far as it can, then back into what is broadcast to meet it."""
     dims: dict[Tensor, int] = {}
 
     def choose(node: Node, factor: int | None) -> bool:
         if factor is None or node.factors.sizes[factor] % shards:
             return False
-        node.rows = factor
+        node.batch_factor = factor
         for x, letters in zip(node.outputs, node.factors.results, strict=True):
             if factor in letters:
                 dims[x] = letters.index(factor)
@@ -43,26 +43,26 @@ def _follow_rows(graph: Graph, shards: int) -> None:
         for x, letters in zip(node.outputs, node.factors.results, strict=True):
             for reader, slot in x.readers if x.weight is None else ():
                 wanted = reader.factors.operands[slot]
-                if reader.rows is not None and reader.rows in wanted:
-                    yield letters[wanted.index(reader.rows)]
+                if reader.batch_factor is not None and reader.batch_factor in wanted:
+                    yield letters[wanted.index(reader.batch_factor)]
 
     for node in graph.batch:
         choose(node, next(iter(node.factors.results[0]), None))
-    pending = [node for node in graph.nodes if node.weight is None and node.rows is None]
+    pending = [node for node in graph.nodes if node.weight is None and node.batch_factor is None]
     count = len(pending) + 1
     while len(pending) < count:
         count = len(pending)
         for node in pending:
             if not any(choose(node, factor) for factor in from_inputs(node)):
                 _resume(node, dims)
-        pending = [node for node in pending if node.rows is None]
+        pending = [node for node in pending if node.batch_factor is None]
         for node in reversed(pending if len(pending) == count else ()):
             any(choose(node, factor) for factor in from_readers(node))
-        pending = [node for node in pending if node.rows is None]
+        pending = [node for node in pending if node.batch_factor is None]
 
 
 def _resume(node: Node, dims: dict[Tensor, int]) -> None:
-    """After an operation that needs the rows whole, they are split again where they reappear."""
+    """After an operation that needs the batch whole, it is split again where it reappears."""
     for x in node.inputs:
         for result in node.outputs if x in dims else ():
             if result.shape[dims[x] : dims[x] + 1] == x.shape[dims[x] : dims[x] + 1]:
@@ -91,13 +91,13 @@ def _mark_gradient_sums(graph: Graph) -> None:
     while pending:
         x = pending.pop()
         node = x.producer
-        if not node or node.sums_rows or node.rows is not None:
+        if not node or node.sums_batch or node.batch_factor is not None:
             continue
         if len(x.readers) > 1 or x.weight is not None or not summed_slots(node):
             continue
         if node.rule:
             continue
-        node.sums_rows, node.pins = True, None
+        node.sums_batch, node.constraints = True, None
         pending += [node.inputs[slot] for slot in summed_slots(node)]
 
 
@@ -114,7 +114,9 @@ def _mark_carriers(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node in able and node.name != "enter":
             readers = [reader for x in node.outputs for reader, _ in x.readers]
-            if node.name == "pin":  # An all-reduce and then a slice become one reduce-scatter.
-                node.may_carry = all(reader.name == "pin" for reader in readers)
+            if (
+                node.name == "constraint"
+            ):  # An all-reduce and then a slice become one reduce-scatter.
+                node.may_carry = all(reader.name == "constraint" for reader in readers)
             else:
                 node.may_carry = node.name in _ADDITIONS or any(r.may_carry for r in readers)

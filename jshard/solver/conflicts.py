@@ -10,7 +10,7 @@ from jshard.utils.patterns import matches
 
 def find_conflicts(problem: Problem, choice: Choice) -> Iterator[str]:
     """A sentence for each place where two overrides meet, in one array or one operation."""
-    for node in problem.sketch.graph.nodes:
+    for node in problem.traced.graph.nodes:
         if node.name == "gradient" or (node.label and node.inputs[0].producer.label):
             continue  # A model names an array twice in order to change its layout there.
         causes = [_of_array(problem, x) for x in node.inputs]

@@ -1,4 +1,4 @@
-"""The time of each operation, each change of layout and each weight's upkeep, in one step."""
+"""The time in a step of each operation, each change of layout and each weight's update."""
 
 import enum
 import math
@@ -12,20 +12,20 @@ from jshard.passes.weights import Weight
 from jshard.sharding.plan import Plan
 from jshard.solver.fusion import size_of
 from jshard.solver.graph import Node, Tensor
-from jshard.solver.layouts import Cluster, Layout, Move
+from jshard.solver.layouts import Cluster, Collective, Layout
 from jshard.solver.options import Option
 from jshard.solver.usage import Usage
 
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
 CONTENTION = 0.02
-# Of the collectives in `run_layers`' halves, the share that XLA puts behind the other half. It
+# Of the collectives of interleaved half-batches, the share that XLA hides behind the other. It
 # falls as ZeRO's collectives fill the matmuls. A line through 22 replays of Llamas, on jax 0.10.
 _ZERO_LOADS, _INTERLEAVED_SHARES = (0, 0.55), (0.55, 0.1)
-# With no halves, this share of the layers' gradient sums is crowded out from behind its matmul by
+# Without interleaving, this share of the layers' gradient sums is crowded from behind its matmul by
 # tensor parallelism's collectives. In replays it runs from none, for an MLP, to most, for Llama.
 _CROWDED_SHARE = 0.5
 # Plans that won narrowly by an all-to-all have replayed slower, so one must win by this much more.
-_ALL_TO_ALL_DOUBT = 3
+_ALL_TO_ALL_PENALTY = 3
 
 
 class Stream(enum.IntEnum):
@@ -35,14 +35,14 @@ class Stream(enum.IntEnum):
     COVER = 1  # a matmul or attention, which collectives can hide behind
     HIDDEN = 3  # a collective that can hide in any microbatch
     HIDDEN_ONCE = 5  # one that has only the first forward pass, or the last backward one
-    DOUBT = 7  # no time at all, but it counts against a choice
+    PENALTY = 7  # no time at all, but it counts against a choice
 
 
 STREAMS = 8
 
 
-class Hold(float, enum.Enum):
-    """What makes the compiler change a layout at a given place, and the doubt for each second."""
+class Anchor(float, enum.Enum):
+    """What makes the compiler change a layout at a given place, and the penalty a second."""
 
     NAME = 0  # a name or a constraint in the model
     WEIGHT = 0.01  # a key like "kernel:in"
@@ -52,20 +52,20 @@ class Hold(float, enum.Enum):
 class Charge(NamedTuple):
     seconds: float
     stream: int = Stream.SERIAL
-    move: Move | None = None  # None for compute
+    move: Collective | None = None  # None for compute
     calls: int = 0
 
     @property
     def is_compute(self) -> bool:
-        return self.move is None and self.stream != Stream.DOUBT
+        return self.move is None and self.stream != Stream.PENALTY
 
 
-class Place(NamedTuple):
+class ReshardPoint(NamedTuple):
     """Where in the computation an array changes its layout."""
 
     is_stored: bool  # in memory, rather than inside a fused kernel
     is_backward: bool
-    hold: Hold
+    anchor: Anchor
     is_weight: bool  # or a weight's gradient
 
 
@@ -82,7 +82,7 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
     A pass hides as much as it has compute, and what is sent once a step gets one microbatch's rest.
     """
     base, excess = np.ones(STREAMS), np.zeros((2, 2, STREAMS))
-    base[Stream.HIDDEN : Stream.DOUBT] = CONTENTION
+    base[Stream.HIDDEN : Stream.PENALTY] = CONTENTION
     for phase in range(2):
         for row, share in zip(excess[phase], (1, 1 / microbatches), strict=True):
             row[Stream.COVER + phase], row[Stream.HIDDEN + phase] = -share, share
@@ -93,7 +93,7 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
 class Prices:
     def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
         self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
-        self._has_halves = is_interleaved and plan.overlap
+        self._is_interleaved = is_interleaved and plan.overlap
         self._crowded_share = _CROWDED_SHARE * (bool(plan.axes.tensor) and not is_interleaved)
         masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
         self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
@@ -101,8 +101,8 @@ class Prices:
     def hidden_share(self, least: np.ndarray) -> float:
         """Of the activations' collectives, given the least times of all else."""
         cover = max(least[Stream.COVER : Stream.HIDDEN].sum(), 1e-12)
-        load = least[Stream.HIDDEN : Stream.DOUBT].sum() / cover
-        return float(np.interp(load, _ZERO_LOADS, _INTERLEAVED_SHARES)) * self._has_halves
+        load = least[Stream.HIDDEN : Stream.PENALTY].sum() / cover
+        return float(np.interp(load, _ZERO_LOADS, _INTERLEAVED_SHARES)) * self._is_interleaved
 
     def _touch(self, count: float) -> Charge:
         return Charge(kernel_seconds(self._hardware, count))
@@ -119,7 +119,7 @@ class Prices:
             for x, layout in zip(arrays, (*option.operands, *option.results), strict=True)
         ]
         if kind in ("fused", "reduce"):
-            flops = max(math.prod(x.shape) for x in arrays)
+            flops: float = max(math.prod(x.shape) for x in arrays)
             yield Charge(kernel_seconds(hardware, traffic, kind, flops) / option.shards * runs)
         elif kind == "boundary":
             yield self._touch(2 * min(sizes) * runs * _is_copied(node))
@@ -136,30 +136,30 @@ class Prices:
             yield Charge(seconds * runs, Stream.COVER + is_backward)
 
     def reshard(
-        self, x: Tensor, place: Place, source: Layout, target: Layout, hidden_share: float
+        self, x: Tensor, point: ReshardPoint, source: Layout, target: Layout, hidden_share: float
     ) -> Iterator[Charge]:
         runs = x.span.repeat * self._plan.microbatches
         moves = list(self._cluster.moves(x.shape, x.itemsize, source, target))
-        if moves and not place.is_stored:  # A collective ends the kernel that was computing it.
+        if moves and not point.is_stored:  # A collective ends the kernel that was computing it.
             yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
         for move in moves:
             seconds = self._cluster.time(move).seconds * runs
-            share = 0 if move.kind == "all-to-all" or place.is_weight else hidden_share
-            is_sum = move.kind == "reduce-scatter" and not place.is_weight
+            share = 0 if move.kind == "all-to-all" or point.is_weight else hidden_share
+            is_sum = move.kind == "reduce-scatter" and not point.is_weight
             if (
                 move.kind != "all-reduce"
                 and not is_sum
                 and not set(move.axes) <= set(self._cluster.batch)
             ):
-                hold = Hold.NOTHING if place.is_weight else place.hold
-                yield Charge(seconds * hold.value, Stream.DOUBT)
+                anchor = Anchor.NOTHING if point.is_weight else point.anchor
+                yield Charge(seconds * anchor.value, Stream.PENALTY)
             if move.kind == "all-to-all":
-                yield Charge(seconds * _ALL_TO_ALL_DOUBT, Stream.DOUBT)
+                yield Charge(seconds * _ALL_TO_ALL_PENALTY, Stream.PENALTY)
             yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
-            yield Charge(seconds * share, Stream.HIDDEN + place.is_backward, move)
+            yield Charge(seconds * share, Stream.HIDDEN + point.is_backward, move)
             yield self._touch(2 * move.bytes * runs * move.is_strided)
 
-    def upkeep(
+    def weight_costs(
         self, i: int, weight: Weight, usage: Usage, cover: np.ndarray, option: Option
     ) -> Iterator[Charge]:
         """ZeRO's gathers and sums, the casts, and the optimizer's update.
@@ -174,10 +174,12 @@ class Prices:
         many = plan.microbatches
         room = list(cover * usage.share / many)  # in one microbatch
 
-        def send(move: Move, times: int, is_backward: bool, is_exposed: bool) -> Iterator[Charge]:
+        def send(
+            move: Collective, times: int, is_backward: bool, is_exposed: bool
+        ) -> Iterator[Charge]:
             # Small arrays all travel together, at the start or the end of the step.
-            turns = 1 if weight.is_small else usage.turns
-            move, count = move._replace(bytes=move.bytes / turns), times * turns
+            iterations = 1 if weight.is_small else usage.iterations
+            move, count = move._replace(bytes=move.bytes / iterations), times * iterations
             time = cluster.time(move)
             seconds = (time.transfer if weight.is_small else time.seconds) * count
             stream = Stream.HIDDEN if times == many else Stream.HIDDEN_ONCE
@@ -189,25 +191,27 @@ class Prices:
             yield Charge(hidden, stream + is_backward, move)
 
         is_freed = plan.zero == 3 and bool(spread) and not weight.is_small
-        for n, visit in enumerate(usage.visits if is_freed else usage.visits[:1]):
+        for n, residency in enumerate(usage.residencies if is_freed else usage.residencies[:1]):
             times = many if is_freed else 1
-            if weight.dtype != p.dtype or usage.turns > 1:
+            if weight.dtype != p.dtype or usage.iterations > 1:
                 yield self._touch(stored * (p.dtype.itemsize + weight.dtype.itemsize) * times)
             if spread:
-                gather = Move("all-gather", spread, used * weight.dtype.itemsize)
-                yield from send(gather, times, not visit.is_forward, usage.leads and n == 0)
+                gather = Collective("all-gather", spread, used * weight.dtype.itemsize)
+                yield from send(gather, times, not residency.is_forward, usage.leads and n == 0)
         if not p.trainable:
             return
 
         is_late = plan.zero < 2 or weight.is_small
         times, itemsize = 1 if is_late else many, weight.reduce_dtype.itemsize
-        is_exposed = usage.trails or (is_late and many > 1 and usage.turns > 1)
+        is_exposed = usage.trails or (is_late and many > 1 and usage.iterations > 1)
         if spread:
             yield from send(
-                Move("reduce-scatter", spread, used * itemsize), times, True, is_exposed
+                Collective("reduce-scatter", spread, used * itemsize), times, True, is_exposed
             )
         if rest := tuple(name for name in cluster.batch if name not in spread):
-            yield from send(Move("all-reduce", rest, stored * itemsize), times, True, is_exposed)
+            yield from send(
+                Collective("all-reduce", rest, stored * itemsize), times, True, is_exposed
+            )
         if many > 1:
             yield self._touch((used if is_late else stored) * (8 + itemsize) * many)
         yield self._touch(stored * 2 * (p.dtype.itemsize * (1 + self.state_ratio) + itemsize))
@@ -216,7 +220,7 @@ class Prices:
 def _is_copied(node: Node) -> bool:
     """A scan copies what it saves into a stack, and out again for a kernel that cannot slice."""
     if node.name == "stack":
-        return not node.sums_rows and node.inputs[0].weight is None
+        return not node.sums_batch and node.inputs[0].weight is None
     if node.name != "unstack" or node.inputs[0].weight is not None:
         return False
     return any(r.factors.kind in ("matmul", "attention") for r, _ in node.outputs[0].readers)

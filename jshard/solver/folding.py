@@ -17,14 +17,14 @@ _SHORT_CHAIN = 16
 _FAR = 10**9
 
 
-class Kin(NamedTuple):
+class WeightClass(NamedTuple):
     """What makes weights alike: a path with `*` for its layer, and all else that differs."""
 
     pattern: str
     details: tuple[Any, ...]
 
 
-def kin_of_weights(placements: Sequence[Placement]) -> list[Kin]:
+def classify_weights(placements: Sequence[Placement]) -> list[WeightClass]:
     parts = [re.split(r"(\d+)", p.path) for p in placements]
     layers: dict[str, dict[str, list[Any]]] = collections.defaultdict(dict)
     for p, pieces in zip(placements, parts, strict=True):
@@ -33,14 +33,14 @@ def kin_of_weights(placements: Sequence[Placement]) -> list[Kin]:
             layers["".join(pieces[:i])].setdefault(pieces[i], []).append(entry)
     roles = {prefix: _roles(siblings) for prefix, siblings in layers.items()}
 
-    kins = []
+    weight_classes = []
     for p, pieces in zip(placements, parts, strict=True):
         found = {i: roles["".join(pieces[:i])].get(pieces[i]) for i in range(1, len(pieces), 2)}
         pattern = "".join(x if found.get(i) is None else "*" for i, x in enumerate(pieces))
         own = p.shape, str(p.dtype), p.used, p.stored, p.trainable, p.source, p.fp8
-        kins.append(Kin(pattern, (*found.values(), *own)))
+        weight_classes.append(WeightClass(pattern, (*found.values(), *own)))
     positions = {p.path: i for i, p in enumerate(placements)}
-    return [kins[positions[p.tied_to or p.path]] for p in placements]
+    return [weight_classes[positions[p.tied_to or p.path]] for p in placements]
 
 
 def _roles(siblings: dict[str, list[Any]]) -> dict[str, Hashable]:
@@ -68,10 +68,10 @@ class Trail(NamedTuple):
 class Folding:
     """`classes` numbers the nodes, alike where they must choose alike."""
 
-    def __init__(self, graph: Graph, kins: Sequence[Kin]) -> None:
-        self.kins = kins
+    def __init__(self, graph: Graph, weight_classes: Sequence[WeightClass]) -> None:
+        self.weight_classes = weight_classes
         self._numbers: dict[Hashable, int] = {}
-        self._kin_numbers = [self._number(kin) for kin in kins]
+        self._class_numbers = [self._number(weight_class) for weight_class in weight_classes]
         self._forms = {node: self._number(_form(node)) for node in graph.nodes}
         self.before = self._trails(graph.nodes, _producers)
         self.after = self._trails(reversed(graph.nodes), _readers)
@@ -85,7 +85,7 @@ class Folding:
 
     def _key(self, node: Node) -> Hashable:
         if node.weight is not None:  # A weight and its gradient are laid out by one choice.
-            return "weight", self._kin_numbers[node.weight]
+            return "weight", self._class_numbers[node.weight]
         before, after = self.before[node], self.after[node]
         return before.label if before.distance == 0 else (before.label, after.label)
 
@@ -98,7 +98,7 @@ class Folding:
             if weight is None:
                 weight = next((x.weight for x in node.inputs if x.weight is not None), None)
             if weight is not None:
-                trails[node] = Trail(0, self._number((form, self._kin_numbers[weight])), weight)
+                trails[node] = Trail(0, self._number((form, self._class_numbers[weight])), weight)
                 continue
             nearest, way = Trail(_FAR, -1, None), 0
             for other, slot in neighbours(node):
@@ -111,7 +111,7 @@ class Folding:
 
 def _form(node: Node) -> Hashable:
     arrays = tuple((x.shape, x.itemsize, bool(x.producer)) for x in (*node.inputs, *node.outputs))
-    marks = node.pins, node.label, node.rows, node.sums_rows, node.may_carry
+    marks = node.constraints, node.label, node.batch_factor, node.sums_batch, node.may_carry
     return node.name, node.factors, arrays, marks
 
 

@@ -14,7 +14,7 @@ from jshard.ir.primitives import BARRIERS, FREE, factors_of
 from jshard.ir.program import Loop, Op, Program, Value
 from jshard.ir.tracing import inner_programs
 
-_PINS = ("sharding_constraint", "pin_gradient", "reshard")
+_CONSTRAINTS = ("sharding_constraint", "gradient_constraint", "reshard")
 _WEIGHT_VIEWS = ("broadcast_in_dim", "convert_element_type")
 
 
@@ -52,13 +52,13 @@ class Node:
     outputs: list[Tensor]
     span: Span
     position: int
-    pins: tuple[PartitionSpec, ...] | None = None  # of its inputs, then its outputs
-    rule: Any = None  # the key that pinned it
+    constraints: tuple[PartitionSpec, ...] | None = None  # of its inputs, then its outputs
+    rule: Any = None  # the key that constrained it
     label: str = ""  # its name, from jshard.constrain
     weight: int | None = None  # of a "weight" or "gradient" node
     has_rule: bool = True
-    rows: int | None = None  # the factor that the batch's axes split
-    sums_rows: bool = False  # it carries a gradient that is still partial on the batch's axes
+    batch_factor: int | None = None  # the factor that the batch's axes split
+    sums_batch: bool = False  # it carries a gradient that is still partial on the batch's axes
     may_carry: bool = False  # it may carry a partial sum on another axis
 
 
@@ -121,11 +121,11 @@ class Graph:
     def _identity(
         self, name: str, inputs: list[Tensor], results: list[Shape], itemsize: int, span: Span
     ) -> Node:
-        """A node whose arrays all have one layout, but for a leading dimension of turns."""
+        """A node whose arrays all have one layout, but for a leading dimension of iterations."""
         shapes = [*(x.shape for x in inputs), *results]
         rank = min(map(len, shapes))
         labels = [[*[None] * (len(shape) - rank), *range(rank)] for shape in shapes]
-        kind = "view" if name in ("enter", "pin") else "boundary"
+        kind = "view" if name in ("enter", "constraint") else "boundary"
         factors = lettered(kind, shapes, labels[: len(inputs)], labels[len(inputs) :])
         return self._node(name, factors, inputs, [Value(s, itemsize) for s in results], span)
 
@@ -143,9 +143,9 @@ class Graph:
     def _operation(self, op: Op, inputs: list[Tensor], span: Span) -> list[Tensor]:
         if isinstance(op.run, Loop):
             return self._loop(op.run, inputs, span)
-        if op.name in _PINS and inputs[0].producer and inputs[0].weight is None:
-            return self._pin(op, inputs[0], span)
-        if op.name in FREE or op.name in _PINS:  # The plan alone lays out a weight.
+        if op.name in _CONSTRAINTS and inputs[0].producer and inputs[0].weight is None:
+            return self._constraint(op, inputs[0], span)
+        if op.name in FREE or op.name in _CONSTRAINTS:  # The plan alone lays out a weight.
             for x in inputs:
                 x.is_fenced |= op.name in BARRIERS
             return inputs
@@ -162,22 +162,25 @@ class Graph:
         node = self._node(op.name, factors or whole(op, _flops(op)), inputs, op.outputs, span)
         self.of_op[op], node.has_rule = node, factors is not None
         if op.name == "shard_map":
-            node.pins, node.has_rule = (*op.params["in_specs"], *op.params["out_specs"]), True
+            node.constraints, node.has_rule = (
+                (*op.params["in_specs"], *op.params["out_specs"]),
+                True,
+            )
         elif factors and (factors.kind == "view" or op.name in _WEIGHT_VIEWS):
             node.outputs[0].weight = inputs[0].weight
         return node.outputs
 
-    def _pin(self, op: Op, x: Tensor, span: Span) -> list[Tensor]:
+    def _constraint(self, op: Op, x: Tensor, span: Span) -> list[Tensor]:
         """A constraint that names every dimension is kept, and a name may be given one."""
         spec = getattr(op.params.get("sharding") or op.params.get("dst_sharding"), "spec", None)
         is_whole = spec is not None and all(e is not PartitionSpec.UNCONSTRAINED for e in spec)
         name = op.params.get("scope", "")
         if not is_whole and not name.startswith("@"):
             return [x]
-        node = self._identity("pin", [x], [x.shape], x.itemsize, span)
+        node = self._identity("constraint", [x], [x.shape], x.itemsize, span)
         node.label, node.rule = name if name.startswith("@") else "", op.params.get("rule")
         if spec is not None and is_whole:
-            node.pins = spec, spec
+            node.constraints = spec, spec
         return node.outputs
 
     def _loop(self, loop: Loop, inputs: list[Tensor], outer: Span) -> list[Tensor]:
@@ -221,7 +224,7 @@ def _is_zero(constant: Any) -> bool:
 
 
 def _flops(op: Op) -> float:
-    """The arithmetic in an operation's bodies: a `cond`'s largest, or one turn of a `while`."""
+    """The arithmetic in an operation's bodies: a `cond`'s largest, or a `while`'s once."""
     if isinstance(op.run, Loop):
         return op.run.length * sum(map(_flops, op.run.body.ops))
     if factors := factors_of(op):

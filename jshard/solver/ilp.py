@@ -31,7 +31,7 @@ def count_variables(problem: Problem, allowed: Allowed) -> int:
     def layouts(end: End) -> int:
         return len({end.layouts[option] for option in allowed[end.owner]})
 
-    links = (link for link in problem.links if link.place)
+    links = (link for link in problem.links if link.point)
     return sum(layouts(link.source) * sum(map(layouts, link.targets)) for link in links)
 
 
@@ -65,7 +65,7 @@ class Model:
     def _add_link(self, link: Link) -> None:
         problem, sources = self._problem, self._by_layout(link.source)
         readers = [self._by_layout(end) for end in link.targets]
-        if link.place is None:
+        if link.point is None:
             for targets in readers:
                 self._add_tie(sources, targets)
             return
@@ -101,9 +101,9 @@ class Model:
         memory, row = self._problem.memory, np.zeros(len(self._times))
         counts = memory.counts(moment)
         for group in np.flatnonzero(counts).tolist():
-            if passage := memory.by_change.get(group):
-                for change, variable in self._sends[passage.link].items():
-                    row[variable] += counts[group] * passage.size(*change)
+            if buffer := memory.by_change.get(group):
+                for change, variable in self._sends[buffer.link].items():
+                    row[variable] += counts[group] * buffer.size(*change)
                 continue
             owner, sizes = memory.by_option[group]
             for option, variable in self._picks[owner].items():

@@ -1,4 +1,4 @@
-"""The operations whose layouts follow from a model's named activations, and so need no pin."""
+"""The operations whose layouts follow from named activations, and so need no constraint."""
 
 from collections.abc import Collection
 
@@ -10,11 +10,11 @@ from jshard.solver.links import Choice, is_named, takes_gradient
 from jshard.solver.problem import Problem
 
 
-def implied_nodes(problem: Problem, choice: Choice, pinnable: Collection[Node]) -> set[Node]:
+def implied_nodes(problem: Problem, choice: Choice, constrainable: Collection[Node]) -> set[Node]:
     """Names cut the graph into regions. Layouts spread through one in which none changes."""
     from scipy import sparse  # Most uses of jshard need not wait for this.
 
-    graph = problem.sketch.graph
+    graph = problem.traced.graph
     names = {node for node in graph.nodes if is_named(node, problem.names)}
     joined: list[tuple[int, int]] = []
     touching: set[Node] = set()
@@ -24,7 +24,7 @@ def implied_nodes(problem: Problem, choice: Choice, pinnable: Collection[Node]) 
             if x.producer is None:
                 continue
             source, ends = problem.option(x.producer, choice).results[x.slot], {x.producer, reader}
-            if not _comes_unasked(source, target, reader in pinnable):
+            if not _comes_unasked(source, target, reader in constrainable):
                 changing |= ends
             elif ends & names:
                 touching |= ends
@@ -35,12 +35,12 @@ def implied_nodes(problem: Problem, choice: Choice, pinnable: Collection[Node]) 
     matrix = sparse.coo_array((np.ones(len(joined)), tuple(edges)), shape=[graph.whole.end] * 2)
     _, regions = sparse.csgraph.connected_components(matrix, directed=False)
     reached, loose = ({regions[x.position] for x in each - names} for each in (touching, changing))
-    return {node for node in pinnable if regions[node.position] in reached - loose}
+    return {node for node in constrainable if regions[node.position] in reached - loose}
 
 
-def _comes_unasked(source: Layout, target: Layout, is_pinnable: bool) -> bool:
+def _comes_unasked(source: Layout, target: Layout, is_constrainable: bool) -> bool:
     """The partitioner sums a partial result by itself, and slices what is whole."""
     if source.dims == target.dims:
         return True
     pairs = zip(source.dims, target.dims, strict=True)
-    return not is_pinnable and all(after[: len(before)] == before for before, after in pairs)
+    return not is_constrainable and all(after[: len(before)] == before for before, after in pairs)

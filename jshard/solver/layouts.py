@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return f"{text} (partial on {'+'.join(self.partial)})" if self.partial else text
 
 
-class Move(NamedTuple):
+class Collective(NamedTuple):
     kind: str
     axes: Names
     bytes: float  # of the whole array that the group shares: a gather's result, or else the operand
@@ -47,7 +47,7 @@ class Cluster:
         ids = mesh.device_ids if isinstance(mesh, Mesh) else np.arange(mesh.size)
         # Ids may have gaps between processes, so only their order is used.
         self._devices = np.argsort(np.argsort(ids, axis=None)).reshape(mesh.axis_sizes)
-        self._times: dict[Move, CollectiveTime] = {}
+        self._times: dict[Collective, CollectiveTime] = {}
 
     def size(self, names: Sequence[str]) -> int:
         return math.prod(self.sizes[name] for name in names)
@@ -58,7 +58,7 @@ class Cluster:
     def elements(self, shape: Sequence[int], layout: Layout) -> float:
         return math.prod(shape) / self.size(layout.split)
 
-    def time(self, move: Move) -> CollectiveTime:
+    def time(self, move: Collective) -> CollectiveTime:
         if move not in self._times:
             dims = [self.axes.mesh.axis_names.index(name) for name in move.axes]
             groups = np.moveaxis(self._devices, dims, range(-len(dims), 0))
@@ -68,14 +68,16 @@ class Cluster:
 
     def moves(
         self, shape: Sequence[int], itemsize: int, source: Layout, target: Layout
-    ) -> Iterator[Move]:
+    ) -> Iterator[Collective]:
         """The collectives from `source` to `target`: first those that shrink the array."""
         before, after = _places(source), _places(target)
         local = [size / self.size(dim) for size, dim in zip(shape, source.dims, strict=True)]
 
-        def move(kind: str, names: Names, places: dict[str, tuple[int, Names]]) -> Move:
+        def move(kind: str, names: Names, places: dict[str, tuple[int, Names]]) -> Collective:
             inner = max((places[name][0] for name in names if name in places), default=0)
-            return Move(kind, names, math.prod(local) * itemsize, math.prod(local[:inner]) > 1)
+            return Collective(
+                kind, names, math.prod(local) * itemsize, math.prod(local[:inner]) > 1
+            )
 
         def shrink(names: Sequence[str]) -> None:
             for name in names:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jshard.solver.costs import Hold, Place
+from jshard.solver.costs import Anchor, ReshardPoint
 from jshard.solver.graph import Node, Tensor
 from jshard.solver.layouts import Layout
 from jshard.solver.options import Option
@@ -29,7 +29,7 @@ class Link:
     tensor: Tensor
     source: End
     targets: tuple[End, ...]
-    place: Place | None
+    point: ReshardPoint | None
     readers: Sequence[list[Node]] = ()  # of each array that it stands for
 
     def changes(self, choice: Choice) -> list[tuple[Layout, Layout]]:
@@ -38,14 +38,14 @@ class Link:
         return [(source, target) for target in targets if target != source]
 
 
-def find_names(sketch: TracedGraph, options: Options) -> dict[str, list[Node]]:
-    """A node of each class that a name pins, for the names that one spec can serve."""
+def find_names(traced: TracedGraph, options: Options) -> dict[str, list[Node]]:
+    """A node of each class that a name constrains, for the names that one spec can serve."""
     # Attention's keys and values may have too few heads to be laid out like its queries.
-    queries = (node.inputs[0] for node in sketch.graph.nodes if node.factors.kind == "attention")
+    queries = (node.inputs[0] for node in traced.graph.nodes if node.factors.kind == "attention")
     shapes = {x.producer.label: x.shape for x in queries if x.producer}
     found: dict[str, dict[int, Node]] = collections.defaultdict(dict)
-    for node, owner in sketch.folding.classes.items():
-        if node.label and not node.pins and not node.sums_rows:
+    for node, owner in traced.folding.classes.items():
+        if node.label and not node.constraints and not node.sums_batch:
             shape = node.inputs[0].shape
             if shapes.get(node.label, shape) == shape:
                 found[node.label].setdefault(owner, node)
@@ -56,40 +56,40 @@ def find_names(sketch: TracedGraph, options: Options) -> dict[str, list[Node]]:
     }
 
 
-def find_links(sketch: TracedGraph, options: Options, names: dict[str, list[Node]]) -> list[Link]:
-    graph, classes, fusion = sketch.graph, sketch.folding.classes, sketch.fusion
-    read = {(graph.of_op[s.op], s.slot) for s in sketch.sites if not s.is_result}
+def find_links(traced: TracedGraph, options: Options, names: dict[str, list[Node]]) -> list[Link]:
+    graph, classes, fusion = traced.graph, traced.folding.classes, traced.fusion
+    read = {(graph.of_op[s.op], s.slot) for s in traced.uses if not s.is_result}
 
-    def hold(reader: Node, slot: int) -> Hold:
+    def anchor(reader: Node, slot: int) -> Anchor:
         if is_named(reader, names):
-            return Hold.NAME
-        # A result is not pinned to another layout than its own, or XLA might move the weight.
-        return Hold.WEIGHT if (reader, slot) in read else Hold.NOTHING
+            return Anchor.NAME
+        # A result is not constrained to another layout than its own, or XLA might move the weight.
+        return Anchor.WEIGHT if (reader, slot) in read else Anchor.NOTHING
 
     kinds: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
     for node, owner in classes.items():
         for x in (x for x in node.outputs if x.readers):
-            readers = frozenset((classes[n], slot, hold(n, slot)) for n, slot in x.readers)
-            place = Place(
+            readers = frozenset((classes[n], slot, anchor(n, slot)) for n, slot in x.readers)
+            point = ReshardPoint(
                 is_stored=fusion.roots[x] in fusion.reads,
                 is_backward=x.readers[0][0].position >= graph.backward_start,
-                hold=Hold.NOTHING,
+                anchor=Anchor.NOTHING,
                 is_weight=x.weight is not None or all(takes_gradient(n) for n, _ in x.readers),
             )
-            kinds[owner, x.slot, x.span.repeat, readers, place].append(x)
+            kinds[owner, x.slot, x.span.repeat, readers, point].append(x)
 
     links = list(_ties(names, classes, options))
-    for (owner, _, _, readers, place), [x, *alike] in kinds.items():
+    for (owner, _, _, readers, point), [x, *alike] in kinds.items():
         source = End(owner, tuple(option.results[x.slot] for option in options[owner]))
         tied: list[End] = []
         loose: list[End] = []
         for reader, slot, held in sorted(readers):
             end = End(reader, tuple(option.operands[slot] for option in options[reader]))
             # Between ends that can always agree, the partitioner would never change the layout.
-            is_tie = held is Hold.NOTHING and set(end.layouts) == set(source.layouts)
+            is_tie = held is Anchor.NOTHING and set(end.layouts) == set(source.layouts)
             (tied if is_tie else loose).append(end)
-        place = place._replace(hold=min(held for _, _, held in readers))
-        for ends, at in ((tied, None), (loose, place)):
+        point = point._replace(anchor=min(held for _, _, held in readers))
+        for ends, at in ((tied, None), (loose, point)):
             owners = {end.owner for end in ends}
             nodes = [[n for n, _ in y.readers if classes[n] in owners] for y in (x, *alike)]
             links += [Link(x, source, tuple(ends), at, nodes)] * bool(ends)
@@ -97,12 +97,12 @@ def find_links(sketch: TracedGraph, options: Options, names: dict[str, list[Node
 
 
 def is_named(node: Node, names: Collection[str]) -> bool:
-    """Whether a constraint in the model, or a name that the plan will pin, holds its layout."""
-    return bool(node.pins) or node.label in names
+    """Whether a constraint in the model, or one that the plan gives a name, holds its layout."""
+    return bool(node.constraints) or node.label in names
 
 
 def takes_gradient(node: Node) -> bool:
-    return node.sums_rows or node.name == "gradient"
+    return node.sums_batch or node.name == "gradient"
 
 
 def _ties(

@@ -8,7 +8,7 @@ from jshard.passes.weights import Weight
 from jshard.sharding.plan import Plan
 from jshard.solver.fusion import size_of
 from jshard.solver.graph import Graph, Node, Span, Tensor
-from jshard.solver.layouts import Cluster, Layout, Move
+from jshard.solver.layouts import Cluster, Collective, Layout
 from jshard.solver.links import Link
 from jshard.solver.options import Option
 from jshard.solver.traced_graph import TracedGraph
@@ -17,7 +17,7 @@ from jshard.solver.usage import Usage
 KINDS = ("weights", "optimizer_state", "gradients", "compute_weights", "activations")
 
 
-class Holding(NamedTuple):
+class LiveRange(NamedTuple):
     """Memory that is held from one position to another, of a size that one node's option sets."""
 
     kind: str
@@ -28,7 +28,7 @@ class Holding(NamedTuple):
     end: int
 
 
-class Passage(NamedTuple):
+class ReshardBuffer(NamedTuple):
     """Memory that an array takes besides, if it changes its layout along a link."""
 
     link: Link
@@ -37,31 +37,31 @@ class Passage(NamedTuple):
     end: int
 
 
-def weight_holdings(
+def weight_live_ranges(
     graph: Graph, i: int, weight: Weight, usage: Usage, plan: Plan, cluster: Cluster, ratio: float
-) -> Iterator[Holding]:
+) -> Iterator[LiveRange]:
     """`ratio` is the optimizer state's size over the master weights'."""
     p, node, last = plan.placements[i], graph.weights[i], graph.whole.end
 
     def hold(
         kind: str, is_stored: bool, itemsize: float, start: int = 0, end: int = last
-    ) -> Holding:
+    ) -> LiveRange:
         def size(option: Option) -> float:
             layout = option.stored if is_stored and option.stored else option.results[0]
             return cluster.elements(p.shape, layout) * itemsize
 
-        return Holding(kind, node, (is_stored, itemsize), size, start, end)
+        return LiveRange(kind, node, (is_stored, itemsize), size, start, end)
 
     yield hold("weights", True, p.dtype.itemsize)
     if p.tied_to:
         return
     itemsize, many = weight.dtype.itemsize, plan.microbatches > 1
     if plan.zero == 3 and weight.is_gathered and not weight.is_small:
-        share = usage.turns if weight.layer else 1
-        for visit in usage.visits:
-            yield hold("compute_weights", False, itemsize / share, visit.start, visit.end)
-    elif usage.visits and (weight.is_gathered or weight.dtype != p.dtype):
-        start, end = (0, last) if many else (usage.visits[0].start, usage.visits[-1].end)
+        share = usage.iterations if weight.layer else 1
+        for residency in usage.residencies:
+            yield hold("compute_weights", False, itemsize / share, residency.start, residency.end)
+    elif usage.residencies and (weight.is_gathered or weight.dtype != p.dtype):
+        start, end = (0, last) if many else (usage.residencies[0].start, usage.residencies[-1].end)
         yield hold("compute_weights", False, itemsize, start, end)
     if usage.is_scanned and weight.is_gathered and not weight.is_small:
         # XLA gathers along the outermost dimension, and transposes the whole stack to make it so.
@@ -71,15 +71,17 @@ def weight_holdings(
             is_copied = any(move.is_strided for move in moves)
             return is_copied * cluster.elements(p.shape, option.stored) * p.dtype.itemsize
 
-        end = last if many or plan.zero == 3 else usage.visits[0].end
-        yield Holding("compute_weights", node, "transposed", transposed, 0, end)
+        end = last if many or plan.zero == 3 else usage.residencies[0].end
+        yield LiveRange("compute_weights", node, "transposed", transposed, 0, end)
     if not p.trainable:
         return
     yield hold("optimizer_state", True, p.dtype.itemsize * ratio)
     is_whole = many and plan.zero < 2
     if many:
         yield hold("gradients", not is_whole, max(4, itemsize))
-    if not many or usage.turns > 1:  # Otherwise each is added to the sum as soon as it is made.
+    if (
+        not many or usage.iterations > 1
+    ):  # Otherwise each is added to the sum as soon as it is made.
         yield hold("gradients", not is_whole, weight.reduce_dtype.itemsize, usage.gradient_at)
 
 
@@ -87,9 +89,9 @@ def _layer(layout: Layout) -> Layout:
     return Layout(layout.dims[1:])
 
 
-def activation_holdings(sketch: TracedGraph, cluster: Cluster) -> Iterator[Holding]:
-    graph, fusion = sketch.graph, sketch.fusion
-    for node, copies in zip(graph.batch, sketch.batch_copies, strict=True):
+def activation_live_ranges(traced: TracedGraph, cluster: Cluster) -> Iterator[LiveRange]:
+    graph, fusion = traced.graph, traced.fusion
+    for node, copies in zip(graph.batch, traced.batch_copies, strict=True):
         yield _activation(node.outputs[0], node, None, copies, 0, graph.whole.end, cluster)
     carried = {fusion.roots.get(node.inputs[1]) for node in graph.nodes if node.name == "carry"}
     for x, reads in fusion.reads.items():
@@ -108,7 +110,7 @@ def activation_holdings(sketch: TracedGraph, cluster: Cluster) -> Iterator[Holdi
         if node.name == "carry" and not x.slot:
             ends[node.span.end] = node, None
         holder: tuple[Node, int | None] = node, None
-        if node.factors.kind == "matmul" and all(n.name == "pin" for n, _ in x.readers):
+        if node.factors.kind == "matmul" and all(n.name == "constraint" for n, _ in x.readers):
             holder = x.readers[0]  # A partial sum is kept only once it is summed.
             yield _activation(x, node, None, 1, start, holder[0].position, cluster)
             start = holder[0].position + 1
@@ -126,11 +128,13 @@ def activation_holdings(sketch: TracedGraph, cluster: Cluster) -> Iterator[Holdi
             start = end + 1
 
 
-def passages(graph: Graph, link: Link, cluster: Cluster) -> Iterator[Passage]:
+def reshard_buffers(graph: Graph, link: Link, cluster: Cluster) -> Iterator[ReshardBuffer]:
     """A collective's result is there ahead of its readers, and XLA may transpose it for each."""
     x = link.tensor
 
-    def sized(copies: int, applies: Callable[[Move], bool]) -> Callable[[Layout, Layout], int]:
+    def sized(
+        copies: int, applies: Callable[[Collective], bool]
+    ) -> Callable[[Layout, Layout], int]:
         def size(source: Layout, target: Layout) -> int:
             is_held = any(map(applies, cluster.moves(x.shape, x.itemsize, source, target)))
             return is_held * copies * math.ceil(size_of(x) / cluster.size(target.split))
@@ -141,11 +145,11 @@ def passages(graph: Graph, link: Link, cluster: Cluster) -> Iterator[Passage]:
     stacked = sized(x.span.repeat, lambda move: move.is_strided and move.kind == "all-gather")
     for readers in link.readers:
         kernels = sorted({(graph.next_matmul(n.position) or n).position for n in readers})
-        yield Passage(link, result, readers[0].position, kernels[0])
-        yield from (Passage(link, transposed, position, position) for position in kernels)
-        named = (n for pin in readers if pin.name == "pin" for n, _ in pin.outputs[0].readers)
+        yield ReshardBuffer(link, result, readers[0].position, kernels[0])
+        yield from (ReshardBuffer(link, transposed, position, position) for position in kernels)
+        named = (n for r in readers if r.name == "constraint" for n, _ in r.outputs[0].readers)
         if not x.span.is_unrolled and any(n.name == "stack" for n in (*readers, *named)):
-            yield Passage(link, stacked, x.span.end, x.span.end)
+            yield ReshardBuffer(link, stacked, x.span.end, x.span.end)
 
 
 def _summed_by(graph: Graph, made: int) -> int:
@@ -161,16 +165,16 @@ def _shares_memory(x: Tensor, carried: set[Tensor | None]) -> bool:
     if node.name == "batch":
         return True
     if node.name == "stack":
-        return node.sums_rows  # A stack of gradients is counted with its weight.
+        return node.sums_batch  # A stack of gradients is counted with its weight.
     if node.name == "unstack":
         return all(reader.factors.kind in ("fused", "reduce") for reader, _ in x.readers)
     return x in carried and node.name != "carry" and not x.span.is_unrolled
 
 
 def _read_until(graph: Graph, x: Tensor, reader: Node) -> int:
-    """What a loop reads from outside lasts through all its turns."""
+    """What a loop reads from outside lasts through all its iterations."""
     made = x.producer.span.end if x.producer.name == "carry" else x.producer.position
-    if reader.name == "gradient" or (reader.name == "stack" and reader.sums_rows):
+    if reader.name == "gradient" or (reader.name == "stack" and reader.sums_batch):
         return _summed_by(graph, made + 1)
     if reader.name == "output":
         return made + 1
@@ -190,9 +194,9 @@ def _encloses(outer: Span, inner: Span) -> bool:
 
 def _activation(
     x: Tensor, node: Node, slot: int | None, copies: float, start: int, end: int, cluster: Cluster
-) -> Holding:
+) -> LiveRange:
     def size(option: Option) -> float:
         layout = option.results[x.slot] if slot is None else option.operands[slot]
         return copies * size_of(x) / cluster.size(layout.split)
 
-    return Holding("activations", node, (x.slot, slot, copies, size_of(x)), size, start, end)
+    return LiveRange("activations", node, (x.slot, slot, copies, size_of(x)), size, start, end)

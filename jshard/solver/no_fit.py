@@ -54,8 +54,8 @@ def _conflicting_overrides(request: Request, deadline: Callable[[], float]) -> l
 
 def _changes(least: Answer, asked: Request, kinds: dict[str, int]) -> Iterator[str]:
     plan = least.problem.plan
-    rows = max((x.shape[0] for x in jax.tree.leaves(asked.batch) if x.shape), default=1)
-    each = rows // plan.axes.batch_shards
+    batch_size = max((x.shape[0] for x in jax.tree.leaves(asked.batch) if x.shape), default=1)
+    each = batch_size // plan.axes.batch_shards
     if plan.zero < 3 and plan.axes.storage:
         yield f"use zero=3 rather than {plan.zero}"
     if kinds["activations"] * 10 > least.optimum.peak - asked.memory:

@@ -18,7 +18,7 @@ class Optimum(NamedTuple):
 
     choice: Choice
     seconds: float
-    objective: float  # the seconds, with doubt
+    objective: float  # the seconds, with penalties
     peak: int
     fits: bool
     gap: float | None = 0  # how much quicker the best could be, as a share; None if not known
@@ -35,17 +35,17 @@ def find_optimum(problem: Problem, limit: int, deadline: float) -> Optimum:
         return _improve(problem, everything, best, limit, deadline)
 
     # The last axis has the fastest links, so it chooses first.
-    settled, turn = 0, len(axes) - 1
+    settled, axis = 0, len(axes) - 1
     while settled < len(axes) and time.monotonic() < deadline:
-        found = _improve(problem, _along(problem, best.choice, turn), best, limit, deadline)
+        found = _improve(problem, _along(problem, best.choice, axis), best, limit, deadline)
         gain = 1 - (found.objective / best.objective if best.fits else found.peak / best.peak)
         settled = 1 if gain > 1e-4 or found.fits > best.fits else settled + 1
-        best, turn = found, (turn - 1) % len(axes)
+        best, axis = found, (axis - 1) % len(axes)
     return best._replace(gap=None)
 
 
 def evaluate(problem: Problem, choice: Choice, limit: int) -> Optimum:
-    peak, objective = problem.memory.peak(choice)[0], problem.seconds(choice, with_doubt=True)
+    peak, objective = problem.memory.peak(choice)[0], problem.seconds(choice, with_penalty=True)
     return Optimum(choice, problem.seconds(choice), objective, peak, peak <= limit)
 
 

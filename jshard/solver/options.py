@@ -27,15 +27,17 @@ class Option(NamedTuple):
 
 def operation_options(node: Node, cluster: Cluster) -> list[Option]:
     """The first option replicates on every free axis."""
-    if node.pins is not None:
-        return list(_pinned(node, cluster))
+    if node.constraints is not None:
+        return list(_constrained(node, cluster))
     factors, free = node.factors, cluster.axes.tensor
     choices = [REPLICATE, *range(len(factors.sizes)), *[CARRY] * node.may_carry]
     if node.name in ("batch", "key"):
         choices = [REPLICATE]
     options = []
     for picks in itertools.product(choices, repeat=len(free)):
-        splits: dict[int, Names] = {} if node.rows is None else {node.rows: cluster.batch}
+        splits: dict[int, Names] = (
+            {} if node.batch_factor is None else {node.batch_factor: cluster.batch}
+        )
         for name, pick in zip(free, picks, strict=True):
             splits[pick] = (*splits.get(pick, ()), name)
         splits.pop(REPLICATE, None)
@@ -58,7 +60,7 @@ def _option(
         return tuple(found)
 
     working = tuple(name for names in splits.values() for name in names)
-    waiting = cluster.batch if node.sums_rows else ()
+    waiting = cluster.batch if node.sums_batch else ()
     linear = summed_slots(node) if waiting else ()
     operands = [
         Layout(dims(x.shape, letters), (*(waiting if slot in linear else ()), *carried))
@@ -72,10 +74,12 @@ def _option(
     return Option(picks, tuple(operands), tuple(results), cluster.size(working))
 
 
-def _pinned(node: Node, cluster: Cluster) -> Iterator[Option]:
-    assert node.pins is not None
+def _constrained(node: Node, cluster: Cluster) -> Iterator[Option]:
+    assert node.constraints is not None
     arrays, count = [*node.inputs, *node.outputs], len(node.inputs)
-    layouts = [cluster.layout(s, len(x.shape)) for s, x in zip(node.pins, arrays, strict=True)]
+    layouts = [
+        cluster.layout(s, len(x.shape)) for s, x in zip(node.constraints, arrays, strict=True)
+    ]
     free = cluster.axes.tensor
     choices = [
         [REPLICATE, *[CARRY] * (node.may_carry and name not in layouts[0].split)] for name in free

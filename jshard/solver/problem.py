@@ -13,7 +13,7 @@ from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, over
 from jshard.solver.graph import Node
 from jshard.solver.layouts import Cluster, Layout
 from jshard.solver.links import Choice, Link, find_links, find_names, takes_gradient
-from jshard.solver.live_ranges import activation_holdings, passages, weight_holdings
+from jshard.solver.live_ranges import activation_live_ranges, reshard_buffers, weight_live_ranges
 from jshard.solver.options import Option, operation_options, weight_options
 from jshard.solver.timeline import Timeline
 from jshard.solver.traced_graph import TracedGraph
@@ -32,11 +32,11 @@ class Work:
 
 
 class Problem:
-    def __init__(self, sketch: TracedGraph, plan: Plan, hardware: Hardware) -> None:
-        self.sketch, self.plan = sketch, plan
+    def __init__(self, traced: TracedGraph, plan: Plan, hardware: Hardware) -> None:
+        self.traced, self.plan = traced, plan
         self.cluster = Cluster(plan.axes, hardware)
-        self.classes = sketch.folding.classes
-        self._prices = Prices(plan, self.cluster, sketch.is_interleaved)
+        self.classes = traced.folding.classes
+        self._prices = Prices(plan, self.cluster, traced.is_interleaved)
         self._weights = weights_of(plan)
         self._times: dict[Hashable, np.ndarray] = {}
         self.options: list[list[Option]] = []
@@ -47,11 +47,13 @@ class Problem:
                     if node.weight is None
                     else weight_options(plan.placements[node.weight], self.cluster)
                 )
-        self.names = find_names(sketch, self.options)
-        self.links = find_links(sketch, self.options, self.names)
+        self.names = find_names(traced, self.options)
+        self.links = find_links(traced, self.options, self.names)
         self.own_times = [np.zeros((len(options), STREAMS)) for options in self.options]
         self.work = self._add_work(self._operations())
-        self.work += self._add_work(self._upkeep(self._least_times()[Stream.COVER : Stream.HIDDEN]))
+        self.work += self._add_work(
+            self._weight_costs(self._least_times()[Stream.COVER : Stream.HIDDEN])
+        )
         self._hidden_share = self._prices.hidden_share(self._least_times())
         self.memory = self._find_memory()
 
@@ -60,25 +62,25 @@ class Problem:
         return self.options[owner][choice[owner]]
 
     def is_possible(self, link: Link, source: Layout, target: Layout) -> bool:
-        """Only ZeRO's rewrite can make a whole value one shard's addend."""
-        if link.place is None:
+        """Only the passes can make a whole value a partial sum, and only on the batch's axes."""
+        if link.point is None:
             return source == target
         return all(n in source.partial or n in self.cluster.batch for n in target.partial)
 
     def link_charges(self, link: Link, source: Layout, target: Layout) -> Iterator[Charge]:
-        if link.place:
+        if link.point:
             yield from self._prices.reshard(
-                link.tensor, link.place, source, target, self._hidden_share
+                link.tensor, link.point, source, target, self._hidden_share
             )
 
     def link_times(self, link: Link, source: Layout, target: Layout) -> np.ndarray:
         x = link.tensor
-        key = x.shape, x.itemsize, x.span.repeat, link.place, source, target
+        key = x.shape, x.itemsize, x.span.repeat, link.point, source, target
         if key not in self._times:
             self._times[key] = by_stream(self.link_charges(link, source, target))
         return len(link.readers) * self._times[key]
 
-    def seconds(self, choice: Choice, *, with_doubt: bool = False) -> float:
+    def seconds(self, choice: Choice, *, with_penalty: bool = False) -> float:
         """The predicted time of a step, or infinity if it cannot be run so.
 
         The search minimizes it `with_doubt`.
@@ -90,7 +92,7 @@ class Problem:
                     return np.inf
                 times = times + self.link_times(link, source, target)
         base, excess = overlap_terms(self.plan.microbatches)
-        base[Stream.DOUBT] = with_doubt
+        base[Stream.PENALTY] = with_penalty
         return float(base @ times + np.maximum(0, (excess @ times).max(axis=1)).sum())
 
     def compute_seconds(self, choice: Choice) -> float:
@@ -107,32 +109,34 @@ class Problem:
     def _is_fp8(self, node: Node) -> bool:
         weights = [x.weight for x in node.inputs]
         if self.makes_gradient(node):
-            weights = [self.sketch.folding.after[node].weight]
+            weights = [self.traced.folding.after[node].weight]
         return any(i is not None and self.plan.placements[i].fp8 for i in weights)
 
     def _least_times(self) -> np.ndarray:
         return np.sum([times.min(axis=0) for times in self.own_times], axis=0)
 
     def _operations(self) -> Iterator[tuple[Hashable, Node, Price]]:
-        sketch = self.sketch
+        traced = self.traced
         for node in self.classes:
             if node.weight is None:
                 facts = (
-                    sketch.fusion.traffic.get(node, 0),
-                    node.position >= sketch.graph.backward_start,
+                    traced.fusion.traffic.get(node, 0),
+                    node.position >= traced.graph.backward_start,
                     node.name == "dot_general" and self._is_fp8(node),
                 )
                 price = functools.partial(self._prices.operation, node, *facts)
                 yield (node.span.repeat, facts), node, price
 
-    def _upkeep(self, cover: np.ndarray) -> Iterator[tuple[Hashable, Node, Price]]:
+    def _weight_costs(self, cover: np.ndarray) -> Iterator[tuple[Hashable, Node, Price]]:
         """`cover` is the least time that each pass's matmuls and attention can take."""
-        for i, usage in enumerate(self.sketch.usage):
+        for i, usage in enumerate(self.traced.usage):
             if not self.plan.placements[i].tied_to:
-                passes = tuple(visit.is_forward for visit in usage.visits)
-                price = functools.partial(self._prices.upkeep, i, self._weights[i], usage, cover)
+                passes = tuple(residency.is_forward for residency in usage.residencies)
+                price = functools.partial(
+                    self._prices.weight_costs, i, self._weights[i], usage, cover
+                )
                 key = passes, usage.share, usage.leads, usage.trails
-                yield key, self.sketch.graph.weights[i], price
+                yield key, self.traced.graph.weights[i], price
 
     def _add_work(self, priced: Iterable[tuple[Hashable, Node, Price]]) -> list[Work]:
         """Nodes of one class and one key are priced once."""
@@ -146,18 +150,18 @@ class Problem:
         return list(found.values())
 
     def _find_memory(self) -> Timeline:
-        sketch, timeline = self.sketch, Timeline()
-        holdings = list(activation_holdings(sketch, self.cluster))
-        for i, (weight, usage) in enumerate(zip(self._weights, sketch.usage, strict=True)):
-            holdings += weight_holdings(
-                sketch.graph, i, weight, usage, self.plan, self.cluster, self._prices.state_ratio
+        traced, timeline = self.traced, Timeline()
+        ranges = list(activation_live_ranges(traced, self.cluster))
+        for i, (weight, usage) in enumerate(zip(self._weights, traced.usage, strict=True)):
+            ranges += weight_live_ranges(
+                traced.graph, i, weight, usage, self.plan, self.cluster, self._prices.state_ratio
             )
-        for holding in holdings:
-            owner = self.classes[holding.node]
-            timeline.add(holding, owner, self.options[owner])
+        for live in ranges:
+            owner = self.classes[live.node]
+            timeline.add(live, owner, self.options[owner])
         for link in self.links:
-            if link.place and not link.place.is_weight:
-                for passage in passages(sketch.graph, link, self.cluster):
-                    timeline.add_passage(passage)
+            if link.point and not link.point.is_weight:
+                for buffer in reshard_buffers(traced.graph, link, self.cluster):
+                    timeline.add_buffer(buffer)
         timeline.close()
         return timeline

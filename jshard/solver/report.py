@@ -36,7 +36,7 @@ def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
         CollectiveCost(kind, axes, size, round(count), ms, name)
         for (kind, axes, size, name), (count, ms) in counts.items()
     ]
-    unknown = (node.name for node in problem.sketch.graph.nodes if not node.has_rule)
+    unknown = (node.name for node in problem.traced.graph.nodes if not node.has_rule)
     return Prediction(
         hardware=hardware.name,
         step_ms=optimum.seconds * 1e3,
@@ -66,15 +66,15 @@ def _charges(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iter
 
 def name_of(problem: Problem, node: Node) -> str:
     """An operation is known by its weight, or else by the nearest one."""
-    folding = problem.sketch.folding
+    folding = problem.traced.folding
     before, after = folding.before[node], folding.after[node]
 
     def path(weight: int | None) -> str:
-        return "the batch" if weight is None else folding.kins[weight].pattern
+        return "the batch" if weight is None else folding.weight_classes[weight].pattern
 
     if node.weight is not None:
         return f"{path(node.weight)}: ZeRO and update"
-    phase = "backward" if node.position >= problem.sketch.graph.backward_start else "forward"
+    phase = "backward" if node.position >= problem.traced.graph.backward_start else "forward"
     if node.factors.kind == "attention":
         return f"attention, {phase}"
     if node.factors.kind in ("matmul", "lookup", "update"):
@@ -90,7 +90,7 @@ def reasons(problem: Problem, choice: Choice) -> dict[int, str]:
     """For each weight that a matmul or a lookup reads, the kind of parallelism it was given."""
     found: dict[int, str] = {}
     batch = problem.cluster.batch
-    for node in problem.sketch.graph.nodes:
+    for node in problem.traced.graph.nodes:
         if node.factors.kind not in ("matmul", "lookup"):
             continue
         option = problem.option(node, choice)

@@ -50,13 +50,13 @@ class Request:
                 warnings.simplefilter("ignore", ShardingWarning)
             return make_plan(self.abstract, self.mesh, rules, self.overrides, **self.settings)
 
-    def sketch(self, plan: Plan) -> TracedGraph:
+    def trace(self, plan: Plan) -> TracedGraph:
         return trace_graph(self.loss_fn, self.batch, plan, self.has_key, unroll=self.unroll)
 
     def answer(self, deadline: Callable[[], float]) -> "Answer":
         """`deadline` is asked once the tracing is done."""
         plan = self.plan()
-        problem = Problem(self.sketch(plan), plan, self.hardware)
+        problem = Problem(self.trace(plan), plan, self.hardware)
         return Answer(self, problem, find_optimum(problem, self.memory, deadline()))
 
 

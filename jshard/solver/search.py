@@ -14,7 +14,7 @@ from jshard.sharding.remat import REMAT_POLICIES
 from jshard.solver.optimum import evaluate, find_optimum
 from jshard.solver.problem import Problem
 from jshard.solver.request import Answer, Request
-from jshard.solver.solve import rank, row_choices
+from jshard.solver.solve import batch_axis_choices, rank
 from jshard.utils.errors import ShardingError
 
 # A way of recomputing is not tried where its compute alone is this much slower than the best step.
@@ -31,12 +31,12 @@ class Space:
     zeros: Sequence[int] = (3, 2, 1)
     remats: Sequence[str] = tuple(REMAT_POLICIES)
     microbatches: int | None = None
-    may_widen: bool = False  # whether the model axis may split the batch's rows too
+    may_widen: bool = False  # whether the model axis may split the batch too
 
 
-def mesh_shapes(devices: int, per_host: int, rows: int) -> list[list[AbstractMesh]]:
+def mesh_shapes(devices: int, per_host: int, batch_size: int) -> list[list[AbstractMesh]]:
     """Tensor parallelism stays in a host if it can, and ZeRO spans 1, 4, 16 ... or all hosts."""
-    models = [n for n in _divisors(devices) if rows % (devices // n) == 0]
+    models = [n for n in _divisors(devices) if batch_size % (devices // n) == 0]
     groups = []
     for model in [n for n in models if per_host % n == 0 or devices <= per_host] or models[:2]:
         spans = {devices, *(per_host * 4**i for i in range(devices.bit_length()))}
@@ -53,7 +53,7 @@ def search(request: Request, space: Space, time_limit: float) -> list[Answer]:
     seen = {remat: _Seen() for remat in space.remats}
     for group in space.meshes:
         try:
-            ways = list(row_choices(dataclasses.replace(request, mesh=group[0])))
+            ways = list(batch_axis_choices(dataclasses.replace(request, mesh=group[0])))
             for way in ways if space.may_widen else ways[:1]:
                 for remat in space.remats:
                     times = [a.optimum.seconds for a in answers if a.optimum.fits]
@@ -77,7 +77,7 @@ class _Seen:
     """What one remat has come to so far, on any mesh. This only spares hopeless traces."""
 
     compute: float = 0  # the least
-    row_bytes: float = 0  # the least activations for one row of a microbatch, over all its devices
+    example_bytes: float = 0  # the least activations of one example, over all its devices
 
 
 class _Family:
@@ -86,7 +86,7 @@ class _Family:
     def __init__(self, request: Request, space: Space, seen: _Seen, time_limit: float) -> None:
         self._request, self._space, self._seen, self._time_limit = request, space, seen, time_limit
         self._solved: dict[int, Answer] = {}
-        self._rows = max(x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape)
+        self._batch_size = max(x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape)
 
     def answers(self, meshes: Sequence[AbstractMesh], *, must: bool) -> list[Answer]:
         """For each way of storing, the fewest microbatches that fit. More only add traffic."""
@@ -98,7 +98,7 @@ class _Family:
                 plan = variant.changed(microbatches=1).plan()
                 if zero != space.zeros[0] and not plan.axes.storage:
                     continue
-                counts = _divisors(max(1, self._rows // plan.axes.batch_shards))
+                counts = _divisors(max(1, self._batch_size // plan.axes.batch_shards))
                 counts = [space.microbatches] if space.microbatches else counts
                 if answer := self._fewest(variant, plan, counts, must=must and not found):
                     # With one microbatch, stages 1 and 2 are the same program.
@@ -112,12 +112,12 @@ class _Family:
         def may_fit(count: int) -> bool:
             state = dataclasses.replace(plan, microbatches=count).bytes_per_device
             held = sum(state.values()) - state["gradients"] * (count == 1)
-            activations = self._seen.row_bytes * self._rows / count / plan.mesh.size
+            activations = self._seen.example_bytes * self._batch_size / count / plan.mesh.size
             return held / split + _HOPE * activations <= variant.memory
 
         split = plan.axes.size(plan.axes.tensor)  # The solver may yet split the state so.
         answers = []
-        if not self._seen.row_bytes or must:
+        if not self._seen.example_bytes or must:
             answers.append(self._answer(variant, counts[-1]))
         for count in filter(may_fit, counts):
             answers.append(self._answer(variant, count))
@@ -129,15 +129,17 @@ class _Family:
         """Variants share a trace and, as far as they are ranked, the choice made for the first."""
         request = variant.changed(microbatches=microbatches)
         plan, known = request.plan(), self._solved.get(microbatches)
-        sketch = known.problem.sketch if known else request.sketch(plan)
-        problem = Problem(sketch, plan, request.hardware)
+        traced = known.problem.traced if known else request.trace(plan)
+        problem = Problem(traced, plan, request.hardware)
         if known and _same_options(problem, known.problem):
             return Answer(request, problem, evaluate(problem, known.optimum.choice, request.memory))
         # Squeezing into memory is left to the microbatches.
         free = find_optimum(problem, 2**62, time.monotonic() + self._time_limit)
         held = problem.memory.by_kind(free.choice)["activations"] * plan.mesh.size
         seen = self._seen
-        seen.row_bytes = min(held * microbatches / self._rows, seen.row_bytes or math.inf)
+        seen.example_bytes = min(
+            held * microbatches / self._batch_size, seen.example_bytes or math.inf
+        )
         seen.compute = min(problem.compute_seconds(free.choice), seen.compute or math.inf)
         answer = Answer(request, problem, free._replace(fits=free.peak <= request.memory))
         self._solved[microbatches] = answer

@@ -109,15 +109,15 @@ def solve_request(request: Request, time_limit: float) -> Plan:
     if not _is_number(time_limit) or time_limit < 0:
         raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
     deadline = functools.cache(lambda: time.monotonic() + time_limit)
-    ways = [min(_with_remats(way, deadline), key=rank) for way in row_choices(request)]
+    ways = [min(_with_remats(way, deadline), key=rank) for way in batch_axis_choices(request)]
     best, notes = ways[0], []
     for other in ways[1:]:
         gain = 1 - other.optimum.seconds / best.optimum.seconds
         if rank(other) < rank(best) and (gain > _WORTH_NEW_ROLES or not best.optimum.fits):
             best, other = other, best
-        rows = "+".join(other.problem.cluster.batch) or "no axis"
+        names = "+".join(other.problem.cluster.batch) or "no axis"
         cost = f"take {other.optimum.seconds * 1e3:.2f} ms" if other.optimum.fits else "not fit"
-        notes.append(f"With the batch's rows split over {rows}, a step would {cost}.")
+        notes.append(f"With the batch split over {names}, a step would {cost}.")
     if not best.optimum.fits:
         raise no_fit(best, request, deadline)
     if best.problem.plan.remat != request.settings.get("remat"):
@@ -130,7 +130,7 @@ def rank(answer: Answer) -> tuple[bool, float]:
     return not optimum.fits, optimum.seconds if optimum.fits else optimum.peak
 
 
-def row_choices(request: Request) -> Iterator[Request]:
+def batch_axis_choices(request: Request) -> Iterator[Request]:
     """The mesh as it is, and then with its other axes given to the batch too, as in plain FSDP."""
     plan = request.plan()
     yield request
@@ -139,10 +139,10 @@ def row_choices(request: Request) -> Iterator[Request]:
     given += read_table(request.rules, "rule", axes)
     if not free or any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):
         return
-    rows = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
+    sizes = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
     # ZeRO would spread a weight over these axes too, where an override has said that it is not.
-    is_pinned = any(not rule.is_activation for rule in given)
-    if rows and rows[0] % (plan.mesh.size * plan.microbatches) == 0 and not is_pinned:
+    is_constrained = any(not rule.is_activation for rule in given)
+    if sizes and sizes[0] % (plan.mesh.size * plan.microbatches) == 0 and not is_constrained:
         rules = {BATCH_KEY: spec_of([(*axes.batch, *free)]), **request.rules}
         yield dataclasses.replace(request, rules=rules)
 

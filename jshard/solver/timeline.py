@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jshard.solver.links import Choice
-from jshard.solver.live_ranges import KINDS, Holding, Passage
+from jshard.solver.live_ranges import KINDS, LiveRange, ReshardBuffer
 from jshard.solver.options import Option
 
 
@@ -14,19 +14,19 @@ class Timeline:
 
     def __init__(self) -> None:
         self.by_option: dict[int, tuple[int, np.ndarray]] = {}  # a class, and each option's bytes
-        self.by_change: dict[int, Passage] = {}
+        self.by_change: dict[int, ReshardBuffer] = {}
         self._kinds: list[str] = []
         self._groups: dict[Hashable, int] = {}
         self._intervals: list[tuple[int, int, int]] = []
 
-    def add(self, holding: Holding, owner: int, options: Sequence[Option]) -> None:
-        group = self._add((owner, holding.key), holding.kind, holding.start, holding.end)
+    def add(self, live: LiveRange, owner: int, options: Sequence[Option]) -> None:
+        group = self._add((owner, live.key), live.kind, live.start, live.end)
         if group not in self.by_option:
-            self.by_option[group] = owner, np.ceil([holding.size(option) for option in options])
+            self.by_option[group] = owner, np.ceil([live.size(option) for option in options])
 
-    def add_passage(self, passage: Passage) -> None:
-        group = self._add((passage.link, passage.size), "activations", passage.start, passage.end)
-        self.by_change[group] = passage
+    def add_buffer(self, buffer: ReshardBuffer) -> None:
+        group = self._add((buffer.link, buffer.size), "activations", buffer.start, buffer.end)
+        self.by_change[group] = buffer
 
     def _add(self, key: Hashable, kind: str, start: int, end: int) -> int:
         group = self._groups.setdefault((kind, key), len(self._kinds))
@@ -47,8 +47,8 @@ class Timeline:
         held = np.zeros(len(self._kinds))
         for group, (owner, sizes) in self.by_option.items():
             held[group] = sizes[choice[owner]]
-        for group, passage in self.by_change.items():
-            held[group] = sum(passage.size(*change) for change in passage.link.changes(choice))
+        for group, buffer in self.by_change.items():
+            held[group] = sum(buffer.size(*change) for change in buffer.link.changes(choice))
         return held
 
     def peak(self, choice: Choice) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
 from jshard.solver.batch_dims import settle
-from jshard.solver.folding import Folding, kin_of_weights
+from jshard.solver.folding import Folding, classify_weights
 from jshard.solver.fusion import Fusion
 from jshard.solver.graph import Graph
 from jshard.solver.usage import Usage, find_usage, is_interleaved
@@ -30,7 +30,7 @@ from jshard.utils.trees import PyTree
 @dataclasses.dataclass(frozen=True)
 class TracedGraph:
     graph: Graph
-    sites: list[WeightUse]
+    uses: list[WeightUse]
     folding: Folding
     fusion: Fusion
     usage: list[Usage]
@@ -43,27 +43,29 @@ def trace_graph(
 ) -> TracedGraph:
     """`plan` holds the settings and the user's constraints. `batch` is the whole batch's shapes."""
     check_batch(batch, plan.axes, plan.microbatches)
-    rows = jax.eval_shape(
+    inputs = jax.eval_shape(
         lambda x: cast_floats(microbatch(x, 0, plan.microbatches), plan.compute_dtype), batch
     )
     key = jax.eval_shape(jax.random.key, jnp.uint32(0)) if has_key else None
     used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights_of(plan)]
     with following(plan, for_solver=True):
-        traced = trace(Objective(loss_fn, plan, plan.structure).gradients, used, rows, key, None)
-    check_trace(traced, plan)
-    program = add_constraints(traced.program(is_final=True), Signature(plan, plan.trained))
+        gradient = trace(
+            Objective(loss_fn, plan, plan.structure).gradients, used, inputs, key, None
+        )
+    check_trace(gradient, plan)
+    program = add_constraints(gradient.program(is_final=True), Signature(plan, plan.trained))
 
-    graph = Graph(program, len(used), len(jax.tree.leaves(rows)), plan.trained, unroll)
+    graph = Graph(program, len(used), len(jax.tree.leaves(inputs)), plan.trained, unroll)
     settle(graph, plan.axes.batch_shards)
-    kins = kin_of_weights(plan.placements)
+    weight_classes = classify_weights(plan.placements)
     return TracedGraph(
         graph,
-        [site for site in weight_uses(program, plan, plan.trained) if site.op in graph.of_op],
-        Folding(graph, kins),
+        [use for use in weight_uses(program, plan, plan.trained) if use.op in graph.of_op],
+        Folding(graph, weight_classes),
         Fusion(graph),
-        find_usage(graph, kins, TENSOR_PARALLEL_LEAD if plan.axes.tensor else 1),
+        find_usage(graph, weight_classes, TENSOR_PARALLEL_LEAD if plan.axes.tensor else 1),
         is_interleaved(graph),
-        [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, rows)), strict=True)],
+        [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, inputs)), strict=True)],
     )
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jshard.passes.prefetch import IDLE_MATMULS
-from jshard.solver.folding import Kin
+from jshard.solver.folding import WeightClass
 from jshard.solver.graph import Graph, Node, Span
 
 
-class Visit(NamedTuple):
+class Residency(NamedTuple):
     """One stretch for which ZeRO 3 holds a weight gathered."""
 
     start: int
@@ -20,8 +20,8 @@ class Visit(NamedTuple):
 
 
 class Usage(NamedTuple):
-    visits: tuple[Visit, ...]
-    turns: int  # how many slices a scan takes of it
+    residencies: tuple[Residency, ...]
+    iterations: int  # how many slices a scan takes of it
     is_layer: bool  # one of several alike, stacked or not
     is_scanned: bool  # by a scan that does not merely stand for unrolled layers
     share: float  # its part of the arithmetic that reads weights
@@ -30,19 +30,19 @@ class Usage(NamedTuple):
     trails: bool  # no matmul comes after its gradient
 
 
-def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
+def find_usage(graph: Graph, weight_classes: Sequence[WeightClass], lead: int) -> list[Usage]:
     """`lead` is how many matmuls ahead of its use a gather may start."""
     matmuls = [node.position for node in graph.matmuls]
     uses: dict[int, list[Node]] = collections.defaultdict(list)
-    turns: dict[int, int] = {}
+    iterations: dict[int, int] = {}
     for node in graph.nodes:
         for weight in {x.weight for x in node.inputs if x.weight is not None}:
             if node.name == "unstack" and node.factors.kind == "boundary":
-                turns[weight] = node.inputs[0].shape[0]
+                iterations[weight] = node.inputs[0].shape[0]
             elif node.name != "output" and all(x.weight is None for x in node.outputs):
                 uses[weight].append(node)
 
-    def visit(nodes: list[Node], is_sliced: bool) -> Visit:
+    def residency(nodes: list[Node], is_sliced: bool) -> Residency:
         start, end = nodes[0].position, nodes[-1].position
         if not is_sliced:
             start, end = _extent(nodes[0])[0], _extent(nodes[-1])[1]
@@ -51,12 +51,12 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
         # XLA starts no collective ahead of a loop to finish it after.
         loops = [n.span for n in earlier if not n.span.holds(start) and not n.span.is_unrolled]
         ahead = max([earlier[0].position if earlier else 0, *(span.end for span in loops)])
-        if is_sliced and ahead < nodes[0].span.start:  # The turn before fetches it.
+        if is_sliced and ahead < nodes[0].span.start:  # The iteration before fetches it.
             ahead, end = nodes[0].span.start, nodes[-1].span.end
-        return Visit(ahead, end, start < graph.backward_start)
+        return Residency(ahead, end, start < graph.backward_start)
 
     flops = {i: sum(n.factors.flops * n.span.repeat for n in nodes) for i, nodes in uses.items()}
-    found, all_flops, alike = [], max(1, sum(flops.values())), collections.Counter(kins)
+    found, all_flops, alike = [], max(1, sum(flops.values())), collections.Counter(weight_classes)
     for i in range(len(graph.weights)):
         nodes = uses[i]
         rests = [
@@ -68,14 +68,15 @@ def find_usage(graph: Graph, kins: Sequence[Kin], lead: int) -> list[Usage]:
         made = _made_at(graph.gradients[i]) if i in graph.gradients else graph.whole.end
         found.append(
             Usage(
-                visits=tuple(visit(each, i in turns) for each in stretches if each),
-                turns=turns.get(i, 1),
-                is_layer=i in turns or alike[kins[i]] > 1,
-                is_scanned=i in turns and any(not node.span.is_unrolled for node in nodes),
+                residencies=tuple(residency(each, i in iterations) for each in stretches if each),
+                iterations=iterations.get(i, 1),
+                is_layer=i in iterations or alike[weight_classes[i]] > 1,
+                is_scanned=i in iterations and any(not node.span.is_unrolled for node in nodes),
                 share=flops.get(i, 0) / all_flops,
-                leads=i not in turns and not (nodes and matmuls and matmuls[0] < nodes[0].position),
+                leads=i not in iterations
+                and not (nodes and matmuls and matmuls[0] < nodes[0].position),
                 gradient_at=made,
-                trails=i not in turns and not (matmuls and matmuls[-1] > made),
+                trails=i not in iterations and not (matmuls and matmuls[-1] > made),
             )
         )
     return found
@@ -113,7 +114,7 @@ def _made_at(gradient: Node) -> int:
 
 
 def is_interleaved(graph: Graph) -> bool:
-    """Whether most matmuls have a twin that does not wait for them, as `run_layers`' halves do."""
+    """Whether most matmuls have a twin that does not wait for them, as half-batches do."""
     depths: dict[Node, int] = {}
     twins: dict[tuple[int, int], list[float]] = collections.defaultdict(list)
     for node in graph.nodes:

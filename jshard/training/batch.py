@@ -1,4 +1,4 @@
-"""Batches: their rows split over the devices, and into microbatches."""
+"""Batches: split over the devices, and into microbatches."""
 
 from typing import Any
 
@@ -18,12 +18,12 @@ from jshard.utils.trees import PyTree, leaves_with_paths
 
 
 def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
-    """Split the rows of every array in `batch` over `replica` and `data`. Scalars are replicated.
+    """Split the first dimension of every array over the batch's axes. Scalars are replicated.
 
-    With `local=True` each process gives its own rows, as many as every other process and none the
-    same, on any mesh. Together they make the global batch.
+    With `local=True` each process gives its own examples, as many as every other process and
+    none the same, on any mesh. Together they make the global batch.
 
-    Given shapes, or a mesh of absent devices, it returns shapes to compile a step with.
+    Given shapes, or a mesh of compile-only devices, it returns shapes to compile a step with.
     """
     axes = plan.axes
     axes.require_devices()
@@ -110,7 +110,7 @@ def constrain_batch(batch: PyTree, axes: Axes) -> PyTree:
 def microbatch_inputs(
     batch: PyTree, key: jax.Array | None, index: jax.Array | int, plan: Plan
 ) -> tuple[PyTree, jax.Array | None]:
-    """The rows and the key that the loss gets for one microbatch."""
+    """The examples and the key that the loss gets for one microbatch."""
     rows = constrain_batch(microbatch(batch, index, plan.microbatches), plan.axes)
     return rows, None if key is None else jax.random.fold_in(key, index)
 

@@ -75,18 +75,18 @@ def compute_gradients(
         result, gathered = run_first(leaves, first)
         sums, leaves = _add(sums, result), replaced(leaves, gathered)
 
-    def turn(sums: Gradients, index: jax.Array) -> tuple[Gradients, None]:
+    def iterate(sums: Gradients, index: jax.Array) -> tuple[Gradients, None]:
         return _add(sums, run(replaced(leaves, sums.changed), inputs(index))[0]), None
 
-    # The barrier keeps a loop of one turn, which XLA unrolls, from running beside the first.
+    # The barrier keeps a loop of one iteration, which XLA unrolls, from running beside the first.
     indices = jnp.arange(bool(kept), plan.microbatches, dtype=jnp.uint32)
     sums, indices = jax.lax.optimization_barrier((sums, indices))
     if plan.zero < 2 and plan.overlap and run.can_hide_late_sums:
         # The step's one reduction can hide only behind a backward pass that is out of the loop.
-        sums, _ = jax.lax.scan(turn, sums, indices[:-1])
-        sums, _ = turn(*jax.lax.optimization_barrier((sums, indices[-1])))
+        sums, _ = jax.lax.scan(iterate, sums, indices[:-1])
+        sums, _ = iterate(*jax.lax.optimization_barrier((sums, indices[-1])))
     else:
-        sums, _ = jax.lax.scan(turn, sums, indices)
+        sums, _ = jax.lax.scan(iterate, sums, indices)
     count = divisor(sums.means["loss"].count)
     return run.reduced(sums._replace(values=[total / count for total in sums.values]))
 

@@ -45,7 +45,7 @@ def make_train_step(
         what it would on one device, given a whole microbatch.
       tx: any optax optimizer. It sees the parameter tree with None for each untrained leaf.
       plan: the layout, the ZeRO stage, and the defaults of the next two.
-      microbatches: how many parts of the batch to run in turn.
+      microbatches: how many parts of the batch to run one after another (gradient accumulation).
       compute_dtype: what trainable weights and floating batch leaves are cast to, or None.
       rng: if given, `loss_fn` gets a third argument: a new key for each step and microbatch.
       skip_nonfinite: whether a loss or gradient that is not finite leaves the state as it was, on

@@ -12,7 +12,7 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         return {}
     # cuBLAS takes a following addition into its kernel, and needs no autotuning of tiles.
     options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
-    # Merged matmuls cost a concatenation and slices, lose FP8 and biases, and undo the halves.
+    # Merged matmuls cost a concatenation and slices, and lose FP8, biases and interleaving.
     options["xla_gpu_dot_merger_threshold_mb"] = 0
     # XLA turns this scheduler on by itself only for the GPUs that it has a cost model of.
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
@@ -22,7 +22,7 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         # Collectives over two axes may have to share one matmul.
         options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
     if plan.axes.tensor:
-        # Merged, the two halves' collectives would have nothing left to hide behind.
+        # Merged, the half-batches' collectives would have nothing left to hide behind.
         options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21
     return options

@@ -34,12 +34,12 @@ SIZES = st.sampled_from([4, 6, 16, 64, 512])
 
 def problem_of(loss_fn, params, batch, on, hardware=SLOW_CHIP, **options):
     request = make_request(loss_fn, params, batch, on, hardware, **options)
-    return Problem(request.sketch(request.plan()), request.plan(), hardware)
+    return Problem(request.trace(request.plan()), request.plan(), hardware)
 
 
 def search_exhaustively(problem, allowed, limit):
     choices = (c for c in itertools.product(*allowed) if problem.memory.peak(c)[0] <= limit)
-    return min((problem.seconds(c, with_doubt=True) for c in choices), default=math.inf)
+    return min((problem.seconds(c, with_penalty=True) for c in choices), default=math.inf)
 
 
 @settings(max_examples=15)
