@@ -56,6 +56,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 2
+            inherited_members: true
             separate_signature: true
             show_if_no_docstring: true
             show_root_heading: true

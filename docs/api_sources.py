@@ -1,5 +1,6 @@
 """Tells the API reference that `jshard.models` lies in models/, beside the package's own folder."""
 
+from pathlib import Path
 from typing import Any
 
 import griffe
@@ -15,8 +16,18 @@ class SiblingModels(griffe.Extension):
             if name == "__init__":
                 name = packages.pop()
             parent = pkg[packages] if packages else pkg
-            parent.set_member(name, griffe.visit(name, path, path.read_text(), parent=parent))
+            module = griffe.visit(
+                name,
+                path,
+                path.read_text(encoding="utf-8"),
+                parent=parent,
+                extensions=loader.extensions,
+                docstring_parser=loader.docstring_parser,
+                docstring_options=loader.docstring_options,
+                modules_collection=loader.modules_collection,
+            )
+            parent.set_member(name, module)
 
 
-def _packages_first(path: Any) -> tuple[int, bool]:
+def _packages_first(path: Path) -> tuple[int, bool]:
     return len(path.parts), path.name != "__init__.py"
