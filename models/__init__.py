@@ -4,12 +4,13 @@ from jshard.models.decoder import loss
 from jshard.models.families import create, rules
 from jshard.models.family import Tensor
 from jshard.models.generation.generate import generate
-from jshard.models.hub import export, load
+from jshard.models.hub import export, load, load_adapter
 from jshard.models.llama import llama_like
 from jshard.models.lora import add_lora
 from jshard.models.policy import Policy, Replacement, Transform
 from jshard.models.registry import PRESETS, register
 from jshard.models.sharding import shard, unshard
+from jshard.models.vocabulary import grow_vocabulary
 
 __all__ = [
     "PRESETS",
@@ -21,8 +22,10 @@ __all__ = [
     "create",
     "export",
     "generate",
+    "grow_vocabulary",
     "llama_like",
     "load",
+    "load_adapter",
     "loss",
     "register",
     "rules",

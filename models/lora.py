@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,8 +16,10 @@ from jshard.models.decoder import Decoder
 from jshard.models.projections import Adapter, Dense
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.dispatch import paced
 from jshard.utils.errors import nearest, require_count
 from jshard.utils.patterns import fold, matches
+from jshard.utils.selection import select
 from jshard.utils.trees import Leaf, describe_leaves, is_variable
 
 LAYERS, DEFAULT_RANK = "layers/**/kernel", 16
@@ -35,11 +37,13 @@ def add_lora(
     alpha: float | None = None,
     dtype: Any = None,
     seed: int = 0,
+    train: str | Iterable[str] = (),
 ) -> Decoder:
     """A frozen copy of `model` that adds `alpha / rank * a @ b` to each matrix in `targets`.
 
     `b` starts at zero, so it computes what `model` does. `alpha` defaults to twice the rank. The
     frozen weights are cast to `dtype`, which should be the compute dtype: no step casts them.
+    `train` names weights that are not frozen, such as an embedding that has grown.
     """
     if not isinstance(model, Decoder):
         raise ShardingError(
@@ -49,25 +53,32 @@ def add_lora(
     require_count("rank", rank)
     if alpha is not None and not 0 < alpha < math.inf:
         raise ShardingError(f"alpha={alpha} must be a positive number.")
-    if _adapted(model):
+    if has_lora(model):
         raise ShardingError(
             "This model has LoRA already. Export it, which merges that, and load it."
         )
     chosen, dtype = _select(model, targets), float_dtype("dtype", dtype)
+    frozen = freeze(model, dtype, select("train", train, describe_leaves(model)))
+    for leaf in chosen:
+        a, b = paced(_initial(leaf, input_dims(model, leaf), rank, seed))
+        scale = (alpha or 2 * rank) / rank
+        owner_of(frozen, leaf.path).lora = Adapter(a, b, scale, stacked=leaf.stacked)
+    return frozen
 
-    def freeze(variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
+
+def freeze(model: Decoder, dtype: Any, trained: Collection[str]) -> Decoder:
+    """A copy in which only the paths in `trained` train, in float32. The rest are in `dtype`."""
+
+    def convert(keys: Any, variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
         if not isinstance(variable, nnx.Param):
             return variable
         value = variable.get_raw_value()
-        return Frozen(value if dtype is None else value.astype(dtype), **variable.get_metadata())
+        is_trained = jax.tree_util.keystr(keys, simple=True, separator="/") in trained
+        wanted = jnp.promote_types(value.dtype, jnp.float32) if is_trained else dtype
+        value = value if wanted is None else paced(value.astype(wanted))
+        return (nnx.Param if is_trained else Frozen)(value, **variable.get_metadata())
 
-    frozen = jax.tree.map(freeze, model, is_leaf=is_variable)
-    for leaf in chosen:
-        module = _owner(frozen, leaf.path)
-        inputs = len(module.in_features) if isinstance(module, Dense) else 1
-        a, b = _initial(leaf, inputs, rank, seed)
-        module.lora = Adapter(a, b, (alpha or 2 * rank) / rank, stacked=leaf.stacked)
-    return frozen
+    return jax.tree.map_with_path(convert, model, is_leaf=is_variable)
 
 
 def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[str, PartitionSpec]:
@@ -85,7 +96,26 @@ def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[st
 
 def adapter_of(model: Decoder, leaf: Leaf) -> Adapter | None:
     is_matrix = leaf.path.endswith(("/kernel", "/embedding"))
-    return getattr(_owner(model, leaf.path), "lora", None) if is_matrix else None
+    return getattr(owner_of(model, leaf.path), "lora", None) if is_matrix else None
+
+
+def has_lora(model: Decoder) -> bool:
+    return bool(_adapted(model))
+
+
+def matrices_of(model: Decoder) -> list[Leaf]:
+    """The weights that can have LoRA."""
+    return [
+        leaf
+        for leaf in describe_leaves(model)
+        if leaf.path.endswith(("/kernel", "/embedding"))
+        and isinstance(owner_of(model, leaf.path), Dense | nnx.Embed)
+    ]
+
+
+def input_dims(model: Decoder, leaf: Leaf) -> int:
+    module = owner_of(model, leaf.path)
+    return len(module.in_features) if isinstance(module, Dense) else 1
 
 
 def is_adapter(path: str) -> bool:
@@ -101,7 +131,7 @@ def _adapted(model: Decoder) -> list[tuple[Leaf, Adapter]]:
     return [(x, adapter) for x in describe_leaves(model) if (adapter := adapter_of(model, x))]
 
 
-def _owner(model: Decoder, path: str) -> Any:
+def owner_of(model: Decoder, path: str) -> Any:
     def child(node: Any, name: str) -> Any:
         return node[int(name)] if name.isdecimal() else getattr(node, name)
 
@@ -109,13 +139,7 @@ def _owner(model: Decoder, path: str) -> Any:
 
 
 def _select(model: Decoder, targets: str | Iterable[str]) -> list[Leaf]:
-    matrices = [
-        leaf
-        for leaf in describe_leaves(model)
-        if leaf.path.endswith(("/kernel", "/embedding"))
-        and isinstance(_owner(model, leaf.path), Dense | nnx.Embed)
-    ]
-    chosen = {}
+    matrices, chosen = matrices_of(model), {}
     for pattern in [targets] if isinstance(targets, str) else list(targets) or [""]:
         found = {x.path: x for x in matrices if matches(pattern, x.path, stacked=x.stacked)}
         if not found:

@@ -1,16 +1,13 @@
 """Write a model as a folder that transformers loads."""
 
-import collections
 import functools
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -20,16 +17,17 @@ from jshard import ShardingError
 from jshard.data.template import ChatTemplate
 from jshard.data.tokenizer import Tokenizer
 from jshard.models.decoder import Decoder
-from jshard.models.family import Tensor
-from jshard.models.hub.config import settings_for
-from jshard.models.hub.places import tensors_of
+from jshard.models.hub.adapter_config import FILE as ADAPTER_CONFIG
+from jshard.models.hub.adapter_export import adapter_files
+from jshard.models.hub.adapter_places import WEIGHTS as ADAPTER_WEIGHTS
+from jshard.models.hub.config import read_config, settings_for
 from jshard.models.hub.text_files import text_files
-from jshard.models.lora import adapter_of, is_adapter
-from jshard.models.sharding import to_host
+from jshard.models.hub.weights import narrowed, whole_tensors
+from jshard.models.lora import is_adapter
 from jshard.sharding.planner import float_dtype
 from jshard.utils import disk, processes
 from jshard.utils import hub_files as files
-from jshard.utils.trees import Leaf, describe_leaves, leaves_with_paths
+from jshard.utils.trees import describe_leaves
 
 _PARTIAL = ".partial"
 
@@ -38,6 +36,7 @@ def export(
     model: Decoder,
     folder: str | os.PathLike[str],
     *,
+    adapter: bool = False,
     dtype: Any = None,
     source: files.Source | None = None,
     tokenizer: files.Source | Tokenizer | None = None,
@@ -50,6 +49,7 @@ def export(
     Args:
       model: from `load` or `create`, or a train state's `params`. Every process must call this.
       folder: gets its config.json last, so a folder with one is whole.
+      adapter: write only the LoRA, as PEFT loads it, and the tokenizer.
       dtype: of the files. By default nothing is rounded: a tensor goes back in the dtype that it
         was loaded from if that holds its values exactly, and otherwise in its own.
       source: the checkpoint whose tokenizer and other settings are copied. By default, the one
@@ -65,14 +65,24 @@ def export(
     source = model.origin.source if source is None else source
     inherited = files.read_json(files.require_file(source, "config.json")) if source else {}
     extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config.vocabulary)
-    settings = settings_for(model.config, inherited) | tokens
     writer = _Writer(folder)
+    groups: Iterable[dict[str, np.ndarray]]
+    if adapter:
+        vocabulary = read_config(source).vocabulary if source else None
+        tensors, settings = adapter_files(model, vocabulary)
+        settings["base_model_name_or_path"] = source and os.fspath(source)
+        groups = [{name: narrowed(name, x, dtype) for name, x in tensors.items()}]
+        finish = functools.partial(writer.finish_adapter, settings, extras)
+    else:
+        settings = settings_for(model.config, inherited) | tokens
+        groups = _in_files(_tensors(model, dtype), file_bytes)
+        finish = functools.partial(writer.finish_model, settings, extras)
     processes.on_first(writer.begin)
     try:
-        for tensors in _in_files(_tensors(model, dtype), file_bytes):
+        for tensors in groups:
             processes.on_first(functools.partial(writer.add, tensors))
             tensors.clear()
-        processes.on_first(lambda: writer.finish(settings, extras))
+        processes.on_first(finish)
     finally:
         if processes.is_first():
             shutil.rmtree(folder / _PARTIAL, ignore_errors=True)
@@ -88,53 +98,9 @@ def require_empty(folder: Path) -> None:
 
 def _tensors(model: Decoder, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
     leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
-    arrays, wanted = dict(leaves_with_paths(model)), tensors_of(leaves, model.config)
-    parts: dict[str, list[tuple[Tensor, Leaf, int]]] = collections.defaultdict(list)
-    for leaf in leaves:
-        for layer, tensor in enumerate(wanted[leaf.path]):
-            parts[tensor.name].append((tensor, leaf, layer))
-
-    def value(leaf: Leaf, layer: int) -> np.ndarray:
-        def fetch(x: jax.Array) -> np.ndarray:
-            return to_host(x[layer] if leaf.stacked else x)
-
-        weight = fetch(arrays[leaf.path])
-        if adapter := adapter_of(model, leaf):
-            a, b = (fetch(x[...]).astype(np.float32) for x in (adapter.a, adapter.b))
-            return weight.astype(np.float32) + adapter.scale * np.tensordot(a, b, 1)
-        return weight
-
-    for name, pieces in parts.items():
-        whole = _fused([(tensor, value(leaf, layer)) for tensor, leaf, layer in pieces])
-        spelling, loaded_from = model.origin.tensors.get(name, (name, whole.dtype))
-        with np.errstate(over="ignore"):
-            narrow = whole.astype(loaded_from if dtype is None else dtype, copy=False)
-        if dtype is None:
-            is_exact = narrow is whole or narrow.astype(whole.dtype).tobytes() == whole.tobytes()
-            narrow = narrow if is_exact else whole
-        elif np.isinf(narrow).sum() > np.isinf(whole).sum():
-            raise ShardingError(f"{name} has values too large for {dtype}. Choose a wider dtype.")
-        yield spelling, narrow
-
-
-def _fused(pieces: list[tuple[Tensor, np.ndarray]]) -> np.ndarray:
-    """The stored tensor that these parameters are parts of."""
-    whole = np.zeros(
-        pieces[0][0].shape, functools.reduce(jnp.promote_types, (x.dtype for _, x in pieces))
-    )
-    for tensor, value in pieces:
-        view = tensor.inward(whole)
-        is_padded = view.size != math.prod(value.shape)
-        value = value[tuple(map(slice, view.shape))] if is_padded else value.reshape(view.shape)
-        if tensor.outward:
-            whole[...] = tensor.outward(value)
-        elif np.may_share_memory(view, whole):
-            view[...] = value
-        else:
-            raise ShardingError(
-                f"The Tensor {tensor.name} is not read by a view, so needs outward=."
-            )
-    return whole
+    for name, whole in whole_tensors(model, leaves, merge=True):
+        spelling, loaded_from = model.origin.tensors.get(name, (name, None))
+        yield spelling, narrowed(name, whole, dtype, loaded_from)
 
 
 def _in_files(
@@ -173,7 +139,11 @@ class _Writer:
             self._dtype = jnp.promote_types(self._dtype or array.dtype, array.dtype)
             self._bytes += array.nbytes
 
-    def finish(self, settings: dict[str, Any], extras: dict[str, bytes]) -> None:
+    def finish_adapter(self, settings: dict[str, Any], extras: dict[str, bytes]) -> None:
+        config = json.dumps(settings, indent=2).encode()
+        self._publish([ADAPTER_WEIGHTS], {**extras, ADAPTER_CONFIG: config})
+
+    def finish_model(self, settings: dict[str, Any], extras: dict[str, bytes]) -> None:
         count = len(self._names)
         names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
         if count == 1:
@@ -184,13 +154,16 @@ class _Writer:
             extras = {**extras, "model.safetensors.index.json": json.dumps(index).encode()}
         # transformers loads in this dtype, so it must hold every tensor.
         settings = {**settings, "dtype": str(self._dtype), "torch_dtype": str(self._dtype)}
-        extras = {**extras, "config.json": json.dumps(settings, indent=2).encode()}
+        self._publish(names, {**extras, "config.json": json.dumps(settings, indent=2).encode()})
+
+    def _publish(self, names: list[str], extras: dict[str, bytes]) -> None:
+        """`names` are for the files of tensors. The last of `extras` is the last to appear."""
         with disk.explained(f"write to {self._folder}"):
             for name, content in extras.items():
                 (self._partial / name).parent.mkdir(exist_ok=True)
                 (self._partial / name).write_bytes(content)
             for i, name in enumerate(names):
-                shutil.copymode(self._partial / "config.json", self._partial / str(i))
+                shutil.copymode(self._partial / [*extras][-1], self._partial / str(i))
                 (self._partial / str(i)).rename(self._partial / name)
             for name in [*names, *extras]:
                 disk.sync(self._partial / name)

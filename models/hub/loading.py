@@ -26,6 +26,7 @@ from jshard.sharding.plan import check_shapes
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.specs import one_layer
 from jshard.utils import hub_files as files
+from jshard.utils.dispatch import paced
 from jshard.utils.trees import Leaf, describe_leaves
 
 _HEAD = "lm_head.weight"
@@ -64,7 +65,7 @@ def load(
             if leaf.stacked and sharding:
                 sharding = NamedSharding(sharding.mesh, one_layer(sharding.spec))
             layers = [_place(found[x.name], x, shape, dtype, sharding) for x in wanted[leaf.path]]
-            arrays.append(_stacker(stack)(layers) if leaf.stacked else layers[0])
+            arrays.append(paced(_stacker(stack)(layers)) if leaf.stacked else layers[0])
     model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
     is_folder = Path(source).expanduser().is_dir()
     model.origin = Origin(

@@ -40,7 +40,7 @@ class Stored:
 def find_tensors(source: files.Source, family: Family) -> dict[str, Stored]:
     """Each weight in the checkpoint, by its full name."""
     found: dict[str, Stored] = {}
-    for stored in (each for path in files.weight_files(source) for each in _read_header(path)):
+    for stored in (each for path in files.weight_files(source) for each in read_header(path)):
         is_full = stored.name.startswith((family.prefix, "lm_head."))
         name = stored.name if is_full else family.prefix + stored.name
         if name in found:
@@ -57,7 +57,7 @@ def narrowest_dtype(source: files.Source, config: Config) -> Any:
     return functools.reduce(jnp.promote_types, dtypes)
 
 
-def _read_header(path: Path) -> list[Stored]:
+def read_header(path: Path) -> list[Stored]:
     """safetensors checks the file, but neither gives offsets nor names what a short file lacks."""
     try:
         with path.open("rb") as file:
@@ -78,7 +78,7 @@ def _read_header(path: Path) -> list[Stored]:
         ]
         size = path.stat().st_size
         if cut := [x.name for x in sorted(tensors, key=lambda x: x.start) if x.end > size]:
-            raise ValueError(f"it ends too soon, and so truncates {_listed(cut, ', ')}")
+            raise ValueError(f"it ends too soon, and so truncates {listed(cut, ', ')}")
         with safetensors.safe_open(path, framework="numpy"):
             return tensors
     except (
@@ -107,7 +107,7 @@ def check_tensors(
             faults.append(f"{name} is {stored.dtype}, not one of {', '.join(DTYPES)}")
     if faults:
         raise ShardingError(
-            f"The weights of {source} do not fit its config.json: {_listed(faults, '; ')}."
+            f"The weights of {source} do not fit its config.json: {listed(faults, '; ')}."
         )
 
 
@@ -120,6 +120,6 @@ def are_equal(one: Stored, other: Stored) -> bool:
     return all(np.array_equal(one.map()[each], other.map()[each]) for each in rows)
 
 
-def _listed(items: list[str], separator: str) -> str:
+def listed(items: list[str], separator: str) -> str:
     more = [f"and {len(items) - _MOST_NAMED} more"] * (len(items) > _MOST_NAMED)
     return separator.join([*items[:_MOST_NAMED], *more])

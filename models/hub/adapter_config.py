@@ -1,0 +1,173 @@
+"""PEFT's adapter_config.json: which modules have LoRA, and at what rank and scale."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jshard.models.family import Settings, require
+from jshard.utils import hub_files as files
+from jshard.utils.errors import ShardingError, require_count
+
+FILE = "adapter_config.json"
+MATCH_SECONDS = 1.0  # A regular expression can take for ever, even on a module's name.
+
+_HONOURED = (
+    *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+    *("modules_to_save", "ensure_weight_tying", "init_lora_weights", "lora_dropout"),
+    *("base_model_name_or_path", "revision"),
+)
+# Bookkeeping, how it was initialized, and settings of features that are refused when they are on.
+# PEFT itself corrects fan_in_fan_out by the kind of each layer.
+_WITHOUT_EFFECT = (
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "fan_in_fan_out"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("megatron_core", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
+)
+# The others (PiSSA, OLoRA, LoftQ...) change the base's weights too, or how the adapter trains.
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterConfig:
+    """A module is named as in transformers: `model.layers.0.self_attn.q_proj`."""
+
+    source: files.Source
+    settings: Settings
+
+    @property
+    def base(self) -> str | None:
+        return self.settings.get("base_model_name_or_path") or None
+
+    def is_target(self, module: str, *, is_linear: bool) -> bool | None:
+        """None if the config leaves that to PEFT's table of defaults."""
+        targets = self.settings.get("target_modules")
+        if self._names(self.settings.get("exclude_modules"), module) or self.is_saved(module):
+            return False
+        if targets is None:
+            return None
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            return is_linear
+        is_exact = isinstance(targets, str) or module in targets
+        return self._names(targets, module) and (is_exact or self._is_in_chosen_layer(module))
+
+    def is_saved(self, module: str) -> bool:
+        """Whether it is trained and stored whole."""
+        parts = module.split(".")
+        within = [".".join(parts[: i + 1]) for i in range(len(parts))]
+        endings = tuple(self.settings.get("modules_to_save") or ())
+        return any(name.endswith(endings) for name in within)
+
+    def rank(self, module: str) -> int:
+        return self._by_pattern("rank_pattern", module, self.settings.get("r", 8))
+
+    def scale(self, module: str) -> float:
+        alpha = self._by_pattern("alpha_pattern", module, self.settings.get("lora_alpha", 8))
+        rank = self.rank(module)
+        return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def _by_pattern(self, field: str, module: str, default: Any) -> Any:
+        patterns = (self.settings.get(field) or {}).items()
+        return next((x for key, x in patterns if self._match(rf"(.*\.)?({key})", module)), default)
+
+    def _names(self, names: str | list[str] | None, module: str) -> bool:
+        if isinstance(names, str):
+            return bool(self._match(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names or ())
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        layers = self.settings.get("layers_to_transform")
+        if layers in (None, []):
+            return True
+        lists = _as_list(self.settings.get("layers_pattern") or "[^.]*")
+        found = (self._match(rf"(?:.*?\.)??(?:{x})\.(?P<layer>\d+)\..*", module) for x in lists)
+        return next((int(x["layer"]) in _as_list(layers) for x in found if x), False)
+
+    def _match(self, pattern: str, module: str) -> Any:
+        import regex  # Unlike re, it can give up.
+
+        try:
+            return regex.fullmatch(pattern, module, timeout=MATCH_SECONDS)
+        except (regex.error, TimeoutError, RecursionError) as error:
+            raise ShardingError(
+                f"In {FILE} of {self.source}, the pattern {pattern[:80]!r} cannot be used: {error}."
+            ) from error
+
+
+def read_adapter_config(source: files.Source) -> AdapterConfig:
+    path = files.find_file(source, FILE)
+    if path is None:
+        raise ShardingError(f"{source} has no {FILE}. Give a folder that PEFT or jshard wrote.")
+    settings = files.read_json(path)
+    try:
+        _check(settings)
+    except ShardingError as error:
+        raise ShardingError(
+            f"Cannot load the adapter {source}: in {FILE}, {str(error).rstrip('.')}. If PEFT loads "
+            "it, merge it there with merge_and_unload() and use the result as the model."
+        ) from error
+    return AdapterConfig(source, settings)
+
+
+def _check(settings: Settings) -> None:
+    require(settings, "peft_type", "LORA")
+    require(settings, "task_type", "CAUSAL_LM", None)
+    require(settings, "bias", "none")
+    require(settings, "revision", None, "main")
+    require(settings, "init_lora_weights", *_PLAIN_INITIALIZATIONS)
+    for name, value in settings.items():  # Each of PEFT's other features is off when it is empty.
+        if value and name not in _HONOURED + _WITHOUT_EFFECT:
+            raise ShardingError(f"{name} is {str(value)[:80]}, which jshard does not support")
+    for name, item, whole in (
+        ("target_modules", str, str | list),
+        ("exclude_modules", str, str | list),
+        ("layers_pattern", str, str | list),
+        ("modules_to_save", str, list),
+        ("layers_to_transform", int, int | list),
+        ("rank_pattern", dict, dict),
+        ("alpha_pattern", dict, dict),
+        ("base_model_name_or_path", str, str),
+    ):
+        value = settings.get(name)
+        is_right = isinstance(value, whole) and all(isinstance(x, item) for x in _as_list(value))
+        if value is not None and not is_right:
+            raise ShardingError(f"{name} cannot be {str(value)[:80]}")
+    for rank in (settings.get("r", 8), *(settings.get("rank_pattern") or {}).values()):
+        require_count("r", rank)
+    for alpha in (settings.get("lora_alpha", 8), *(settings.get("alpha_pattern") or {}).values()):
+        if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+            raise ShardingError(f"lora_alpha={alpha!r} is not a number")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def settings_of_adapter(
+    shapes: Mapping[str, tuple[int, float]], modules: Collection[str], saved: Collection[str]
+) -> dict[str, Any]:
+    """`shapes` has the rank and alpha of each module with LoRA, out of all of the `modules`."""
+    rank, alpha = collections.Counter(shapes.values()).most_common(1)[0][0]
+
+    def short(module: str) -> str:
+        """Its last part, where all the modules that end so are alike."""
+        last = module.rpartition(".")[2]
+        others = (x for x in modules if x.rpartition(".")[2] == last)
+        return last if all(shapes.get(x) == shapes[module] for x in others) else module
+
+    named = {short(module): shape for module, shape in shapes.items()}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+        "target_modules": sorted(named),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: x for name, (x, _) in named.items() if x != rank},
+        "alpha_pattern": {name: x for name, (_, x) in named.items() if x != alpha},
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "modules_to_save": sorted(saved) or None,
+    }

@@ -1,0 +1,211 @@
+"""Put the LoRA that PEFT wrote on a model."""
+
+import dataclasses
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.models.decoder import Decoder
+from jshard.models.families import find_family
+from jshard.models.hub.adapter_config import AdapterConfig, read_adapter_config
+from jshard.models.hub.adapter_places import (
+    HEAD,
+    PREFIX,
+    WEIGHTS,
+    Matrix,
+    factor_names,
+    indices_of,
+    matrices_in_checkpoint,
+    module_of,
+)
+from jshard.models.hub.loading import read_slice
+from jshard.models.hub.places import tensors_of
+from jshard.models.hub.stored import DTYPES, Stored, listed, read_header
+from jshard.models.lora import freeze, has_lora, owner_of
+from jshard.models.projections import Adapter
+from jshard.models.vocabulary import laid_out_like, with_tables
+from jshard.sharding.planner import float_dtype
+from jshard.utils import hub_files as files
+from jshard.utils.dispatch import paced
+from jshard.utils.errors import ShardingError, ShardingWarning
+from jshard.utils.trees import describe_leaves
+
+
+def load_adapter(model: Decoder, source: files.Source, *, dtype: Any = None) -> Decoder:
+    """A frozen copy of `model` with the LoRA in a folder that PEFT wrote, or with that hub name.
+
+    The adapter and its `modules_to_save` can be trained further. The frozen weights are cast to
+    `dtype`, as in `add_lora`.
+    """
+    if not isinstance(model, Decoder):
+        raise ShardingError(
+            f"load_adapter takes one of jshard's models, not a {type(model).__name__}."
+        )
+    if has_lora(model):
+        raise ShardingError("This model has LoRA already. Export it to merge that, and load it.")
+    dtype, reader = float_dtype("dtype", dtype), _Reader(read_adapter_config(source))
+    model = reader.with_tables_to_fit(model)
+    model, trained = reader.with_whole_weights(model)
+    model = freeze(model, dtype, trained)
+    for matrix in matrices_in_checkpoint(model):
+        if adapter := reader.adapter_for(matrix):
+            owner_of(model, matrix.leaf.path).lora = adapter
+    reader.check_all_was_read(model)
+    return model
+
+
+def adapter_weights(source: files.Source) -> Path:
+    if path := files.find_file(source, WEIGHTS):
+        return path
+    raise ShardingError(
+        f"The adapter {source} has no {WEIGHTS}. Pickled weights (.bin) are never loaded: "
+        "save them again with PEFT's save_pretrained."
+    )
+
+
+class _Reader:
+    def __init__(self, config: AdapterConfig) -> None:
+        self._config, self._used = config, set[str]()
+        self._factors: dict[str, Stored] = {}
+        self._of_base: dict[str, Stored] = {}  # in place of the base's weights
+        self._saved: dict[str, Stored] = {}  # of modules_to_save, which are copies that train
+        for stored in read_header(adapter_weights(config.source)):
+            name = stored.name.removeprefix(PREFIX)
+            plain = name
+            for wrapper in (".base_layer.", ".original_module.", ".modules_to_save."):
+                plain = plain.replace(wrapper, ".")
+            if ".lora_" in name:
+                self._factors[name] = stored
+            elif config.is_saved(module_of(plain)) and ".original_module." not in name:
+                self._saved[plain] = stored
+            else:
+                self._of_base[plain] = stored
+
+    def with_tables_to_fit(self, model: Decoder) -> Decoder:
+        """The adapter may have resized the vocabulary, or treat a tied head and table apart."""
+        config, head = model.config, f"{HEAD}.weight"
+        table = find_family(config).tensors(config)["embed/embedding"].name
+        is_tied = config.tied and self._keeps_tied(table, head)
+        if config.tied and (shared := self._of_base.get(table) or self._of_base.get(head)):
+            self._of_base |= {table: shared, head: shared}
+        if is_tied:
+            for found in (self._of_base, self._saved):
+                found.pop(head, None)
+            for name in factor_names(HEAD, is_table=False):
+                self._factors.pop(name, None)
+        whole = [(self._of_base | self._saved).get(x) for x in (table, head)[: 2 - is_tied]]
+        sizes = {x.shape[0] if x and x.shape else config.vocabulary for x in whole}
+        vocabulary = sizes.pop() if len(sizes) == 1 else config.vocabulary
+        new = dataclasses.replace(config, tied=is_tied, vocabulary=vocabulary)
+        if new == config:
+            return model
+        embedding = model.embed.embedding[...]
+        kernel = paced(embedding.T) if config.tied else model.lm_head.kernel[...]
+        if vocabulary != config.vocabulary:  # Both are about to be read, so only layout matters.
+            shape = (new.padded_vocabulary, new.width)
+            embedding = laid_out_like(np.zeros(shape, embedding.dtype), embedding)
+            kernel = None if is_tied else laid_out_like(np.zeros(shape[::-1], kernel.dtype), kernel)
+        return with_tables(model, new, embedding, kernel)
+
+    def _keeps_tied(self, table: str, head: str) -> bool:
+        on_table = factor_names(module_of(table), is_table=True)[0] in self._factors
+        on_head = factor_names(HEAD, is_table=False)[0] in self._factors
+        if self._config.settings.get("ensure_weight_tying"):
+            # PEFT knows a table by this name, or else by the head's being named with it.
+            is_known = on_head or head in self._saved or ".embed_tokens." in table
+            if is_known and (on_table or (table in self._saved and not on_head)):
+                return True
+        return not (on_table or on_head or {table, head} & self._saved.keys())
+
+    def with_whole_weights(self, model: Decoder) -> tuple[Decoder, set[str]]:
+        """The model with the weights that the adapter holds whole, and which of those train."""
+        leaves, (values, structure) = describe_leaves(model), jax.tree.flatten(model)
+        tensors, whole = tensors_of(leaves, model.config), self._of_base | self._saved
+        trained = set()
+        for i, leaf in enumerate(leaves):
+            wanted, shape = tensors[leaf.path], leaf.shape[leaf.stacked :]
+            is_saved = [self._config.is_saved(module_of(x.name)) for x in wanted]
+            if not any(is_saved) and not any(x.name in whole for x in wanted):
+                continue
+            if len(set(is_saved)) > 1:
+                raise self._error(f"modules_to_save has only some layers of {leaf.path}, a stack")
+            dtype = jnp.promote_types(leaf.dtype, jnp.float32) if is_saved[0] else leaf.dtype
+            every = (slice(None),) * len(shape)
+            layers = [
+                read_slice(self._take(whole, x.name, x.shape), x, shape, dtype, every)
+                for x in wanted
+            ]
+            values[i] = laid_out_like(np.stack(layers) if leaf.stacked else layers[0], values[i])
+            if is_saved[0] or any(x.name in self._saved for x in wanted):
+                trained.add(leaf.path)
+        return jax.tree.unflatten(structure, values), trained
+
+    def adapter_for(self, matrix: Matrix) -> Adapter | None:
+        """A stack's layers are padded to one rank with zeros, which get no gradient."""
+        config, shape, split = self._config, matrix.shape, matrix.input_dims
+        chosen = {i: x for i, x in enumerate(matrix.modules) if self._is_target(x, matrix)}
+        if not chosen:
+            return None
+        at, pairs = indices_of(matrix), {}
+        for layer, module in chosen.items():
+            names, rank = factor_names(module, matrix.is_table), config.rank(module)
+            shapes = (rank, at.module_inputs), (at.module_outputs, rank)
+            pairs[layer] = [self._take(self._factors, *x) for x in zip(names, shapes, strict=True)]
+        count, most = len(matrix.modules), max(map(config.rank, chosen.values()))
+        scale = max(map(config.scale, chosen.values()), key=abs)
+        a = np.zeros((count, math.prod(shape[:split]), most), np.float32)
+        b = np.zeros((count, most, math.prod(shape[split:])), np.float32)
+        for layer, pair in pairs.items():
+            down, up = (np.asarray(x.map(), np.float32) for x in pair)
+            share = config.scale(chosen[layer]) / (scale or 1)
+            a[layer, : len(at.inputs), : len(down)] = down.T[at.inputs]
+            b[layer, : len(down), : len(at.outputs)] = share * up[at.outputs].T
+        stack = (count,) * matrix.leaf.stacked
+        a, b = a.reshape(*stack, *shape[:split], most), b.reshape(*stack, most, *shape[split:])
+        return Adapter(jnp.asarray(a), jnp.asarray(b), scale, stacked=matrix.leaf.stacked)
+
+    def _is_target(self, module: str, matrix: Matrix) -> bool:
+        is_linear = not matrix.is_table and module != HEAD
+        is_named = self._config.is_target(module, is_linear=is_linear)
+        is_stored = factor_names(module, matrix.is_table)[0] in self._factors
+        return is_stored if is_named is None else is_named
+
+    def _take(self, found: dict[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:
+        if name not in found:
+            raise self._error(f"{name} is missing")
+        if found[name].shape != shape:
+            raise self._error(f"{name} has shape {found[name].shape}, not {shape}")
+        if found[name].dtype not in DTYPES:
+            raise self._error(f"{name} is {found[name].dtype}, not one of {', '.join(DTYPES)}")
+        self._used.add(name)
+        return found[name]
+
+    def check_all_was_read(self, model: Decoder) -> None:
+        if not has_lora(model):
+            raise self._error("its target_modules name none of the model's matrices")
+        known = {
+            name
+            for matrix in matrices_in_checkpoint(model)
+            for module in matrix.modules
+            for name in factor_names(module, matrix.is_table)
+        }
+        unread = sorted({*self._factors, *self._of_base, *self._saved} - self._used)
+        if unknown := [name for name in unread if name not in known]:
+            raise self._error(f"there is no place for {listed(unknown, ', ')}")
+        if unread:
+            message = (
+                f"The config of the adapter {self._config.source} does not target "
+                f"{listed(unread, ', ')}. As in PEFT, they are left out."
+            )
+            warnings.warn(message, ShardingWarning, stacklevel=3)
+
+    def _error(self, fault: str) -> ShardingError:
+        base = f" It was made for {self._config.base}." if self._config.base else ""
+        return ShardingError(
+            f"The adapter {self._config.source} does not fit this model: {fault}.{base}"
+        )
