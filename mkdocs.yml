@@ -58,6 +58,8 @@ plugins:
             heading_level: 2
             inherited_members: true
             separate_signature: true
+            merge_init_into_class: true
+            show_attribute_values: false
             show_if_no_docstring: true
             show_root_heading: true
             show_source: false
