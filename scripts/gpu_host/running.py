@@ -60,7 +60,7 @@ def run(
                 results[name] = {"status": "left out", "lines": ["It needs 2, 4 or more GPUs."]}
             else:
                 print(f"{name}: running for at most {seconds:.0f} s ...", flush=True)
-                results[name] = {"status": "interrupted", "lines": []}
+                results[name] = {"status": "unfinished", "lines": []}
                 _save(record, host.out)
                 results[name] = _run_part(part, host, Path(folder, name), site, seconds)
             _save(record, host.out)

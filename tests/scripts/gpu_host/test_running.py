@@ -55,7 +55,7 @@ def test_a_part_outlives_others_failures_and_runs_once(tmp_path):
     }
     status, results = run(parts, tmp_path)
     assert (status, statuses(results)) == (1, ["ok", "failed", "ok"])
-    assert statuses(results["last"]["figures"]["parts"]) == ["ok", "failed", "interrupted"]
+    assert statuses(results["last"]["figures"]["parts"]) == ["ok", "failed", "unfinished"]
     assert r"No \x1b[2J luck." in (tmp_path / "out" / running.SUMMARY).read_text()
 
     status, later = run({**parts, "broken": part("print(1)")}, tmp_path)
@@ -156,4 +156,4 @@ def test_a_rehearsal_runs_every_part(tmp_path):
         assert (result["exit_status"], result["status"]) == (0, "failed" if excused else "ok"), name
         assert [row for row in rows if row["error"]] == excused
         assert all("No module named 'torch'" in row["error"] for row in excused)
-    assert any(line.endswith(" matmuls") for line in results["profile"]["lines"])
+    assert any(line.endswith(" all-gather") for line in results["profile"]["lines"])
