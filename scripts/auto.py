@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,16 +13,20 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.hardware.profiles import USABLE_MEMORY, Hardware, find_hardware, hardware_of
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import planned_memory, usable_memory
+from jshard.hardware.profiles import find_hardware, hardware_for
+from jshard.hardware.topology import devices_of, devices_per_host
 from jshard.scripts.flags import JobFlags, is_given
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.mesh import ROLES, Axes, describe_sizes
+from jshard.sharding.mesh import ROLES, describe_sizes
 from jshard.sharding.rules import Table
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
 from jshard.solver.search import Space, mesh_shapes, search
-from jshard.solver.solve import PLANNED_MEMORY, make_request
+from jshard.solver.solve import make_request
+from jshard.utils import processes
 
 _UNITS = {
     "": 1,
@@ -79,30 +82,34 @@ def request_for(
     overrides: Table,
     settings: dict[str, Any],
 ) -> Request:
-    memory, device = parse_bytes(flags.memory), Axes.of(mesh).device
-    hardware = find_hardware(flags.auto_hardware) if flags.auto_hardware else hardware
-    hardware = hardware or (device and hardware_of(device))
-    if hardware is None and device and device.platform != "cpu":
-        usable = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        memory = memory or (usable and int(usable * PLANNED_MEMORY / USABLE_MEMORY))
-        warnings.warn(
-            f"There is no profile of the {device.device_kind}, so --auto uses an H100's rates. "
-            "Make one with jshard measure, and pass it to --auto-hardware.",
-            jshard.ShardingWarning,
-            stacklevel=2,
-        )
+    memory, devices = parse_bytes(flags.memory), devices_of(mesh)
+    profile = _profile(flags, hardware, devices)
+    if memory is None:  # Hosts must agree on the limit to agree on a plan.
+        memory = planned_memory(min(processes.gather(usable_memory(profile, devices))))
     tx = make_optimizer(1e-4, steps=1000)
     return make_request(
         jshard.models.loss,
         create,
         batch,
         mesh,
-        hardware or "h100",
+        profile,
         memory,
         overrides,
         tx=tx,
         **settings,
     )
+
+
+def _profile(flags: JobFlags, hardware: Hardware | None, devices: list[Any]) -> Hardware:
+    """--auto-hardware gives the rates, but the devices say how many of them share a host."""
+    if not flags.auto_hardware:
+        return hardware or hardware_for(devices)
+    profile = find_hardware(flags.auto_hardware)
+    if hardware:
+        return dataclasses.replace(profile, gpus_per_host=hardware.gpus_per_host)
+    if devices and devices[0].platform != "cpu":
+        return dataclasses.replace(profile, gpus_per_host=devices_per_host(devices))
+    return profile
 
 
 def choose(

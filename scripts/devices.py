@@ -1,20 +1,24 @@
-"""From flags to a mesh: attached devices, simulated ones, or absent ones."""
+"""From flags to a mesh: attached devices, simulated ones, or compile-only ones."""
 
-import logging
+import dataclasses
 import math
 import os
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
 import jshard
 from jshard import ShardingError
-from jshard.hardware.profiles import USABLE_MEMORY, Hardware, find_hardware
-from jshard.hardware.topology import by_host
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import claim_memory_share
+from jshard.hardware.profiles import find_hardware
+from jshard.hardware.startup import attached_devices
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.sharding.mesh import ROLES, describe_sizes, mesh_sizes
 
 DEFAULT_DEVICES = 8
+MAX_PLANNED_DEVICES = 2**20
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -31,43 +35,36 @@ def parse_mesh(text: str) -> dict[str, int]:
 
 
 def attached_mesh(flags: JobFlags) -> Mesh:
-    """The accelerators if there are any, or else simulated devices. Call it before JAX starts."""
     sizes = parse_mesh(flags.mesh)
+    return jshard.make_mesh(**sizes, devices=start_devices(flags.cpu_devices))
+
+
+def start_devices(cpu_devices: int | None) -> list[Any]:
+    """The accelerators if there are any, or else simulated devices. Call it before JAX starts."""
     xla_flags = os.environ.get("XLA_FLAGS", "")
     is_count_set = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in xla_flags
-    if flags.cpu_devices:
+    if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
-    if flags.cpu_devices or not is_count_set:
-        jax.config.update("jax_num_cpu_devices", flags.cpu_devices or DEFAULT_DEVICES)
+    if cpu_devices or not is_count_set:
+        jax.config.update("jax_num_cpu_devices", cpu_devices or DEFAULT_DEVICES)
     # Simulated devices share a few cores, so one may keep the rest waiting past XLA's 40 seconds.
     os.environ["XLA_FLAGS"] = (
         "--xla_cpu_collective_call_warn_stuck_timeout_seconds=600 "
         f"--xla_cpu_collective_call_terminate_timeout_seconds=3600 {xla_flags}"
     )
-    _quieten_cuda_plugin()
-    # JAX would take only 75% of a GPU's memory. The rest of this share is for NCCL and CUDA.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_MEMORY))
-    return jshard.make_mesh(**sizes, devices=by_host(jax.devices()))
-
-
-def _quieten_cuda_plugin() -> None:
-    """With the CUDA plugin and no GPU, JAX logs a whole traceback and then uses the CPU."""
-    logging.getLogger("jax._src.xla_bridge").addFilter(_shorten_plugin_error)
-
-
-def _shorten_plugin_error(record: logging.LogRecord) -> bool:
-    if not record.exc_info:
-        return True
-    record.msg, record.args = "CUDA did not start: %s", (record.exc_info[1],)
-    record.exc_info = None
-    return jax.config.values["jax_platforms"] != "cpu"  # Then no GPU was wanted.
+    claim_memory_share()
+    return attached_devices()
 
 
 def target_hardware(cluster: ClusterFlags) -> Hardware | None:
-    if cluster.hardware is None and cluster.devices is None:
-        return None
-    return find_hardware(cluster.hardware or "h100")
+    """The profile that the flags name, or None if they leave it to the attached devices."""
+    return None if cluster == ClusterFlags() else _cluster_hardware(cluster)
+
+
+def _cluster_hardware(cluster: ClusterFlags) -> Hardware:
+    profile = find_hardware(cluster.hardware or "h100")
+    per_host = cluster.gpus_per_host or profile.gpus_per_host
+    return dataclasses.replace(profile, gpus_per_host=per_host)
 
 
 def target_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
@@ -77,7 +74,16 @@ def target_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
     jax.config.update("jax_platforms", "cpu")
     asked = parse_mesh(flags.mesh)
     fixed = abs(math.prod(asked.values()))
-    count = cluster.devices or (math.lcm(fixed, DEFAULT_DEVICES) if -1 in asked.values() else fixed)
+    per_host = _cluster_hardware(cluster).gpus_per_host
+    usual = (
+        per_host if DEFAULT_DEVICES % per_host and per_host < DEFAULT_DEVICES else DEFAULT_DEVICES
+    )
+    count = cluster.devices or (math.lcm(fixed, usual) if -1 in asked.values() else fixed)
+    if count > MAX_PLANNED_DEVICES:
+        raise ShardingError(
+            f"{count:,} devices are over the limit of {MAX_PLANNED_DEVICES:,}. Give a smaller "
+            "--devices or --mesh."
+        )
     sizes = mesh_sizes(asked, count)
     if math.prod(sizes.values()) != count:
         raise ShardingError(
@@ -89,5 +95,5 @@ def target_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
 
 def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) -> Mesh:
     shape = target_mesh(flags, cluster)
-    _quieten_cuda_plugin()
-    return jshard.make_mesh(**shape.shape, devices=jshard.absent_devices(hardware, shape.size))
+    devices = jshard.absent_devices(hardware, shape.size, gpus_per_host=cluster.gpus_per_host)
+    return jshard.make_mesh(**shape.shape, devices=devices)

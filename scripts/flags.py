@@ -16,6 +16,9 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 TpPath = Annotated[
     Literal["compiler", "manual"], Option(help="Who writes tensor parallelism's collectives.")
 ]
+CpuDevices = Annotated[
+    int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -58,8 +61,11 @@ class JobFlags:
         int | None, Option(min=1, max=2**22, help="Sequences a step, over all devices.")
     ] = None
     seq: Annotated[int | None, Option(min=2, max=2**24, help="Tokens in a sequence.")] = None
+    mask_documents: Annotated[
+        bool, Option(help="Keep attention inside each document of a packed sequence.")
+    ] = False
     microbatches: Annotated[
-        int, Option(min=1, max=2**16, help="Parts of a batch to run in turn.")
+        int, Option(min=1, max=2**16, help="Parts of a batch, for gradient accumulation.")
     ] = _MICROBATCHES
     remat: Annotated[
         str | None,
@@ -69,15 +75,14 @@ class JobFlags:
         False
     )
     dtype: Annotated[
-        Dtype | None, Option(help="The compute dtype. Default: bfloat16 on a GPU, else float32.")
+        Dtype | None,
+        Option(help="Default: bfloat16 on a GPU that has it, float16 on others, else float32."),
     ] = None
     reduce_dtype: Annotated[
         Dtype | None, Option(help="What gradients are summed in. Default: --dtype.")
     ] = None
     overlap: Annotated[bool, Option(help="Hide ZeRO's collectives behind compute.")] = True
-    cpu_devices: Annotated[
-        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
-    ] = None
+    cpu_devices: CpuDevices = None
     fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False
     tp: TpPath = "compiler"
     lora_rank: Annotated[
@@ -89,7 +94,8 @@ class JobFlags:
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[
-        str | None, Option(metavar="70GiB", help="--auto's limit on a device. Default: 85% of it.")
+        str | None,
+        Option(metavar="70GiB", help="--auto's limit on a device. Default: just under JAX's."),
     ] = None
     time_limit: Annotated[
         float, Option(min=0, help="Seconds for each of --auto's searches, tracing aside.")
@@ -111,10 +117,13 @@ class ClusterFlags:
     devices: Annotated[
         int | None, Option(min=1, help="How many of them. Default: what --mesh needs, or 8.")
     ] = None
+    gpus_per_host: Annotated[
+        int | None, Option(min=1, max=2**16, help="How many share a host. Default: the profile's.")
+    ] = None
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` for Typer: each field of a dataclass argument becomes a flag of its own."""
+    """`command` for Typer: each field of a dataclass argument becomes a flag, declared once."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
@@ -124,15 +133,14 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         for name, group in groups.items():
             given = {}
             for field in dataclasses.fields(group):
-                value, source = values.pop(field.name), _context.get_parameter_source(field.name)
+                value, source = values[field.name], _context.get_parameter_source(field.name)
                 if field.default is dataclasses.MISSING or (source and source.name != "DEFAULT"):
                     given[field.name] = value
             values[name] = group(**given)
-        command(**values)
+        command(**{name: values[name] for name in parameters})
 
-    flags = [
-        flag for group in groups.values() for flag in inspect.signature(group).parameters.values()
-    ]
+    shared = {k: x for g in groups.values() for k, x in inspect.signature(g).parameters.items()}
+    flags = list(shared.values())
     flags += [parameter for name, parameter in parameters.items() if name not in groups]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     flags.insert(0, inspect.Parameter("_context", kind, annotation=Context))

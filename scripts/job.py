@@ -15,7 +15,8 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.capabilities import check_card, default_dtype
+from jshard.hardware.gpu import Hardware
 from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
 from jshard.models.lora import DEFAULT_RANK, LAYERS
@@ -50,8 +51,7 @@ class Job:
 
     @property
     def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        tokens = jax.ShapeDtypeStruct((self.batch, self.seq), jnp.int32)
-        return jshard.shard_batch({"tokens": tokens}, self.plan)
+        return jshard.shard_batch(_batch_shapes(self.flags, self.batch, self.seq), self.plan)
 
     @property
     def flops_per_token(self) -> int:
@@ -100,12 +100,14 @@ def make_job(
     longest, tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS
     seq = flags.seq or min(config.context, longest)
     batch = flags.batch or max(1, tokens // seq) * axes.batch_shards * flags.microbatches
-    shapes = {"tokens": jax.ShapeDtypeStruct((batch, seq), jnp.int32)}
+    shapes = _batch_shapes(flags, batch, seq)
     if is_given(flags.mesh) or not flags.auto:
         check_batch(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
-    dtype = flags.dtype or ("bfloat16" if on_gpu else "float32")
+    card = hardware or axes.device
+    dtype = flags.dtype or default_dtype(card)
+    notes = check_card(card, dtype, flags.fp8)
     lora = lora_options(flags, dtype)
     create = functools.partial(_create, config, lora, seed=seed, scan=flags.scan)
     settings: dict[str, Any] = {
@@ -120,14 +122,26 @@ def make_job(
             flags, create, shapes, mesh, hardware, _overrides(flags, saved), settings
         )
         plan, candidates = choose(flags, request, create)
-        return Job(flags, config, create, plan, batch, seq, hardware, candidates)
+        return Job(flags, config, create, _noted(plan, notes), batch, seq, hardware, candidates)
     if flags.memory or flags.auto_hardware:
         raise ShardingError("--memory and --auto-hardware are for the solver. Add --auto.")
     is_whole = layout is not None
     table = {} if is_whole else jshard.models.rules(jax.eval_shape(create) if lora else config)
     plan = jshard.make_plan(create, mesh, table, _overrides(flags, saved), **settings)
     check_batch(shapes, plan.axes, plan.microbatches)
-    return Job(flags, config, create, plan, batch, seq, hardware)
+    return Job(flags, config, create, _noted(plan, notes), batch, seq, hardware)
+
+
+def _batch_shapes(flags: JobFlags, batch: int, seq: int) -> dict[str, jax.ShapeDtypeStruct]:
+    keys = ("tokens", "segments") if flags.mask_documents else ("tokens",)
+    return dict.fromkeys(keys, jax.ShapeDtypeStruct((batch, seq), jnp.int32))
+
+
+def _noted(plan: jshard.Plan, notes: list[str]) -> jshard.Plan:
+    """A plan on an abstract mesh knows nothing of the card that --hardware names."""
+    return dataclasses.replace(
+        plan, notes=(*plan.notes, *(x for x in notes if x not in plan.notes))
+    )
 
 
 def lora_options(flags: JobFlags, dtype: Any) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from jshard.hardware.profiles import USABLE_MEMORY
+from jshard.hardware.memory import usable_memory
 from jshard.scripts.auto import parse_bytes
 from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware, target_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
@@ -46,6 +46,7 @@ def plan_command(
     if output.save:
         save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))
         others = " --scan" * flags.scan + " --fp8" * flags.fp8
+        others += " --mask-documents" * flags.mask_documents
         log(f"Saved the plan. Train with --model {flags.model}{others} --rules {output.save}")
     if not as_json:
         print(job.plan, *_verdicts(job), sep="\n\n", flush=True)
@@ -88,13 +89,15 @@ def _verdicts(job: Job) -> list[str]:
         ]
     if (hardware := job.hardware) is None:
         return []
-    needed, size = sum(job.plan.bytes_per_device.values()), hardware.memory_bytes
+    needed, size = sum(job.plan.bytes_per_device.values()), usable_memory(hardware)
     verdict = "does not fit" if needed > size else f"leaves {format_bytes(size - needed)} of"
-    return [f"Before activations, this {verdict} one {hardware.name}'s {format_bytes(size)}."]
+    return [
+        f"Before activations, this {verdict} one {hardware.name}'s usable {format_bytes(size)}."
+    ]
 
 
 def _runners_up(job: Job) -> str:
-    rows = [["", "mesh", "rows over", "ZeRO", "remat", "microbatches", "step", "memory"]]
+    rows = [["", "mesh", "batch over", "ZeRO", "remat", "microbatches", "step", "memory"]]
     for i, c in enumerate(job.candidates[:_SHOWN_LAYOUTS]):
         verdict = "too large" if not c.fits else "runner-up" if i else "chosen"
         settings = map(str, (c.mesh, c.rows, c.zero, c.remat, c.microbatches))
@@ -105,7 +108,7 @@ def _runners_up(job: Job) -> str:
 def _confirm(job: Job) -> dict[str, Any]:
     log("Compiling the step ...")
     report = inspect_job(job)
-    usable = report.device_bytes and report.device_bytes * USABLE_MEMORY
-    limit = parse_bytes(job.flags.memory) or usable
-    fits = limit is None or report.peak_bytes <= limit
+    limit = parse_bytes(job.flags.memory)
+    is_too_large = any(finding.code == "out-of-memory" for finding in report.findings)
+    fits = report.peak_bytes <= limit if limit else not is_too_large
     return {"peak_bytes": report.peak_bytes, "fits": fits, "step_ms": report.step_ms}

@@ -1,34 +1,53 @@
-"""GPUs that are not there, to compile for. All of this rests on experimental JAX."""
+"""Compile-only GPUs, which need not be there. All of this rests on experimental JAX."""
 
-import importlib.util
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from jshard.hardware.profiles import USABLE_MEMORY, Hardware, find_hardware
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import memory_share
+from jshard.hardware.profiles import find_hardware
+from jshard.hardware.startup import cuda_plugins
+from jshard.hardware.topology import is_compile_only
 from jshard.utils.errors import ShardingError, require_count
 
 MAX_DEVICES = 2**17
 # XLA compiles a call to any target that is registered, and checks its operands only when run.
 STAND_IN_TARGET = "cu_threefry2x32_ffi"
 STAND_IN_SCOPE = "attention_stand_in"
+# Older versions ask cuDNN for the gradient of a boolean mask too.
+_DIFFERENTIATES_MASKS = jax.__version_info__ < (0, 11, 2)
 # XLA recomputes arrays to keep within JAX's allocation. With none, it assumes this share of a GPU.
 _ASSUMED_MEMORY = 0.8
+_THREADS_PER_CORE = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536, (12, 0): 1536}
 
 
-def absent_devices(hardware: str | Hardware, count: int) -> list[Any]:
-    """Devices to give `make_mesh`, on which a step can be compiled but not run."""
+def absent_devices(
+    hardware: str | Hardware, count: int, *, gpus_per_host: int | None = None
+) -> list[Any]:
+    """Compile-only devices to give `make_mesh`, on which a step can be compiled but not run.
+
+    Args:
+      hardware: a name in `HARDWARE`, a `Hardware`, or the path of a profile.
+      count: how many GPUs in all.
+      gpus_per_host: how many share a host's links. By default, as the profile says.
+    """
     profile = find_hardware(hardware)
+    if gpus_per_host is not None:
+        require_count("gpus_per_host", gpus_per_host)
+        profile = dataclasses.replace(profile, gpus_per_host=int(gpus_per_host))
     require_count("devices", count)
     hosts, spare = divmod(count, profile.gpus_per_host)
     if (hosts and spare) or count > MAX_DEVICES:
         raise ShardingError(
             f"{count} GPUs do not make a cluster. Use at most {profile.gpus_per_host}, or whole "
-            f"hosts of {profile.gpus_per_host} up to {MAX_DEVICES:,} in all."
+            f"hosts of {profile.gpus_per_host} up to {MAX_DEVICES:,} in all, or change "
+            "--gpus-per-host (in Python, gpus_per_host=)."
         )
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not cuda_plugins():
         raise ShardingError(
             "Compiling for GPUs needs JAX's CUDA plugin, though no GPU. Install jshard's cuda "
             f"extra, or: pip install 'jax[cuda13]=={jax.__version__}'"
@@ -49,19 +68,19 @@ def _target_config(hardware: Hardware) -> str:
         "clock_rate_ghz": chip.clock_ghz,
         "l2_cache_size": chip.l2_bytes,
         "memory_bandwidth": chip.bandwidth,
-        "device_memory_size": round(hardware.memory_bytes * USABLE_MEMORY / _ASSUMED_MEMORY),
+        "device_memory_size": round(hardware.memory_bytes * memory_share() / _ASSUMED_MEMORY),
         "shared_memory_per_core": chip.shared_bytes_per_core,
         "shared_memory_per_block_optin": chip.shared_bytes_per_core - 1024,
         "shared_memory_per_block": 48 * 1024,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
-        "threads_per_core_limit": 2048,
+        "threads_per_core_limit": _THREADS_PER_CORE.get(chip.compute_capability, 2048),
         "registers_per_core_limit": 2**16,
         "registers_per_block_limit": 2**16,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
-        "cuda_compute_capability": f"{{ major: {chip.capability} }}",
+        "cuda_compute_capability": f"{{ major: {chip.capability} minor: {chip.capability_minor} }}",
     }
     return (
         f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in fields.items())} }} "
@@ -70,13 +89,18 @@ def _target_config(hardware: Hardware) -> str:
     )
 
 
-def is_compile_only(device: Any) -> bool:
-    return "CompileOnly" in type(device.client).__name__
-
-
 def needs_stand_in(device: Any) -> bool:
     """From jax 0.12 the compiler builds cuDNN's kernels, which it cannot do with no driver."""
     return jax.__version_info__ >= (0, 12) and is_compile_only(device)
+
+
+def mask_workspace_shape(batch: int, heads: int, length: int) -> tuple[int, ...]:
+    """The 16-bit array that cuDNN works in for a mask's gradient, which it sizes only on a GPU.
+
+    It is `required_dp_workspace_bytes` in cudnn-frontend's scaled_dot_product_flash_attention.h.
+    """
+    padded = -(-length // 64) * 64
+    return batch, heads, padded, padded
 
 
 def _opaque(direction: str, results: list[jax.ShapeDtypeStruct], *operands: jax.Array) -> Any:
@@ -101,7 +125,12 @@ def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> tu
 
 
 def _stand_in_backward(saved: Any, cotangent: jax.Array) -> Any:
-    return *_opaque("backward", [_shape(x) for x in saved[:3]], *saved, cotangent), None
+    q, k, v, *mask, _, _ = saved
+    results = [_shape(x) for x in (q, k, v)]
+    if mask and _DIFFERENTIATES_MASKS:
+        batch, length, heads, _ = q.shape
+        results.append(jax.ShapeDtypeStruct(mask_workspace_shape(batch, heads, length), q.dtype))
+    return *_opaque("backward", results, *saved, cotangent)[:3], None
 
 
 @jax.custom_vjp

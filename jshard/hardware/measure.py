@@ -2,103 +2,100 @@
 
 import dataclasses
 import functools
-import statistics
-import time
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
-from jshard.hardware.compile_only import is_compile_only
-from jshard.hardware.profiles import HARDWARE, Hardware, hardware_of
-from jshard.hardware.topology import by_host
+from jshard.hardware.capabilities import has_flash_attention, lacks_bfloat16
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.profiles import hardware_of, nearest_hardware
+from jshard.hardware.timing import after, seconds_per_call
+from jshard.hardware.topology import by_host, is_compile_only
+from jshard.utils import processes
 from jshard.utils.errors import ShardingError
 
-_REPEATS, _CALLS = 5, 8
+# A backward pass through attention has five matmuls to the forward pass's two.
+_BOTH_PASSES = 3.5
+_LATENCY_CALLS = 32
 
 
 def measure_hardware(devices: Sequence[Any] | None = None) -> Hardware:
-    """Time a matmul, a copy and all-gathers. On many hosts, call it in every process.
+    """Time a matmul, a copy, attention and all-gathers. On many hosts, call it in every process.
 
     What these devices cannot show, such as the network from one host, is taken from the profile of
-    their kind, or else of the H100. Attention keeps that profile's ratio to matmuls.
+    their kind, or else of the card most like them.
     """
     devices = by_host(jax.devices() if devices is None else devices)
     if not devices or is_compile_only(devices[0]):
         raise ShardingError("Only attached devices can be measured. Leave out devices=.")
-    known, is_cpu = hardware_of(devices[0]), devices[0].platform == "cpu"
-    base = known or HARDWARE["h100"]
-    # Devices that are not in one process may still share a host, as with one process for each GPU.
-    processes = len({device.process_index for device in devices})
-    per_host = len(devices) // processes
-    if per_host == 1 and not is_cpu:
-        per_host = min(len(devices), base.gpus_per_host)
-    grid = np.array(devices).reshape(-1, per_host)
-    mesh = Mesh(grid, ("hosts", "local"))
-    side, elements = (256, 2**18) if is_cpu else (8192, 2**27)
-
-    matmul = _seconds(lambda x: jnp.clip(x @ x.T, -1, 1), mesh, (side, side))
-    copy = _seconds(lambda x: jax.lax.optimization_barrier(-x), mesh, (2 * elements,))
-    rates = {"matmul_flops": 2 * side**3 / matmul, "memory_bandwidth": 8 * elements / copy}
-    rates["attention_flops"] = rates["matmul_flops"] * base.attention_flops / base.matmul_flops
-    if per_host > 1:
-        rates["collective_latency"], rates["host_bandwidth"] = _link(mesh, "local", elements)
-    if len(grid) > 1:  # Every device sends at once, so each has one adapter.
-        rates["network_latency"], rates["network_bandwidth"] = _link(mesh, "hosts", elements)
-    if processes > 1:  # Hosts must agree on the rates to agree on a plan.
-        agreed = multihost_utils.broadcast_one_to_all(np.array([*rates.values()], np.float32))
-        rates = dict(zip(rates, map(float, agreed), strict=True))
-
-    facts: dict[str, Any] = {"name": "measured", "device_kind": devices[0].device_kind}
-    if len(grid) > 1 or known is None:
-        facts["gpus_per_host"] = per_host
+    known, base = hardware_of(devices[0]), nearest_hardware(devices)
+    mesh = Mesh(np.array(devices).reshape(-1, base.gpus_per_host), ("hosts", "local"))
+    with jax.set_mesh(None):
+        rates = _rates(mesh)
+    facts: dict[str, Any] = {"name": "measured", "device_kind": devices[0].device_kind, **rates}
+    if known and mesh.shape["hosts"] == 1:  # These may be only some of a host's GPUs.
+        facts["gpus_per_host"] = max(known.gpus_per_host, len(devices))
     if known is None:
-        stats = next(d for d in devices if d.process_index == jax.process_index()).memory_stats()
-        facts["memory_bytes"] = (stats or {}).get(
-            "bytes_limit", psutil.virtual_memory().total // per_host
-        )
         facts["peak_flops"] = rates["matmul_flops"] * base.peak_flops / base.matmul_flops
-    facts.update(rates)
+    if devices[0].platform == "cpu":
+        facts["memory_bytes"] = psutil.virtual_memory().total // base.gpus_per_host
+    if len({device.process_index for device in devices}) > 1:
+        facts = processes.gather(facts)[0]  # Hosts must agree on the rates to agree on a plan.
     return dataclasses.replace(base, **facts)
 
 
-def _link(mesh: Mesh, axis: str, elements: int) -> tuple[float, float]:
-    """The latency and bus bandwidth of an all-gather over `axis`."""
-    count = mesh.shape[axis]
+def _rates(mesh: Mesh) -> dict[str, float]:
+    device = mesh.devices.flat[0]
+    is_cpu, is_flash = device.platform == "cpu", has_flash_attention(device)
+    dtype = jnp.float16 if lacks_bfloat16(device) else jnp.bfloat16
+    side, elements = (256, 2**18) if is_cpu else (8192, 2**27)
+    heads = (1, 128, 2, 32) if is_cpu else (2, 4096, 16, 128) if is_flash else (1, 2048, 8, 128)
+    seconds = functools.partial(seconds_per_call, mesh=mesh, dtype=dtype)
 
-    def gather(x: jax.Array) -> jax.Array:
-        gathered = jax.lax.optimization_barrier(jax.lax.all_gather(x, axis))
-        return x.at[0].set(gathered[-1, -1])
+    causal_flops = 2 * math.prod(heads) * heads[1] * _BOTH_PASSES
+    attend = functools.partial(attention, implementation="cudnn" if is_flash else "xla")
+    rates = {
+        "matmul_flops": 2 * side**3 / seconds(matmul, shape=(side, side)),
+        "memory_bandwidth": 8 * elements / seconds(copy, shape=(2 * elements,)),
+        "attention_flops": causal_flops / seconds(attend, shape=heads, calls=4),
+    }
+    links = {"local": ("collective_latency", "host_bandwidth")}
+    links["hosts"] = (
+        "network_latency",
+        "network_bandwidth",
+    )  # All send at once, each by one adapter.
+    for axis, (latency, bandwidth) in links.items():
+        if (count := mesh.shape[axis]) > 1:
+            gather, shard = functools.partial(all_gather, axis), elements // count
+            rates[latency] = seconds(gather, shape=(64,), calls=_LATENCY_CALLS)
+            large = seconds(gather, shape=(shard,))
+            rates[bandwidth] = 2 * shard * (count - 1) / max(large - rates[latency], large / 2)
+    return rates
 
-    latency, large = (_seconds(gather, mesh, (size,)) for size in (64, elements // count))
-    return latency, 2 * (elements // count) * (count - 1) / max(large - latency, large / 2)
+
+def matmul(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The scale keeps a chain of these finite. A chain of any length applies it once."""
+    return x @ (y * len(y) ** -0.5)
 
 
-def _seconds(function: Callable[..., Any], mesh: Mesh, shape: tuple[int, ...]) -> float:
-    """The median time of `function` on a bfloat16 array of `shape`, on every device at once."""
-    spec = P(mesh.axis_names)
+def copy(x: jax.Array, _: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(-x)
 
-    @jax.jit
-    @functools.partial(jax.shard_map, mesh=mesh, in_specs=spec, out_specs=spec)
-    def chain(x: jax.Array) -> jax.Array:
-        for _ in range(_CALLS):
-            x = function(x)
-        return x
 
-    # A GPU multiplies zeros faster than it does real data.
-    draw = functools.partial(
-        jax.random.normal, shape=(mesh.size * shape[0], *shape[1:]), dtype=jnp.bfloat16
+def attention(q: jax.Array, kv: jax.Array, implementation: Any) -> jax.Array:
+    """Causal attention, forward and backward."""
+    attend: Any = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, implementation=implementation
     )
-    x = jax.jit(lambda: draw(jax.random.key(0)), out_shardings=NamedSharding(mesh, spec))()
-    times = []
-    for _ in range(1 + _REPEATS):
-        start = time.perf_counter()
-        chain(x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) / _CALLS
+    out, backward = jax.vjp(attend, q, kv, kv)
+    return after(q, backward(out))
+
+
+def all_gather(axis: str, x: jax.Array, _: jax.Array) -> jax.Array:
+    return after(x, jax.lax.all_gather(x, axis))

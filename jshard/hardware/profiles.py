@@ -1,17 +1,27 @@
 """Find a GPU's profile, from a name, a file or a device."""
 
+import dataclasses
 import os
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from jshard.hardware.cards import HARDWARE
+from jshard.hardware.capabilities import compute_capability
+from jshard.hardware.cards import HARDWARE, OTHER_KINDS
 from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import JAX_MEMORY, memory_limit, memory_share
 from jshard.hardware.profile_file import read_hardware
-from jshard.utils.errors import ShardingError
+from jshard.hardware.topology import devices_per_host
+from jshard.utils.errors import ShardingError, ShardingWarning
 
-__all__ = ["HARDWARE", "USABLE_MEMORY", "Hardware", "find_hardware", "hardware_of"]
-
-# `jshard train` lets JAX take so much of a GPU.
-USABLE_MEMORY = 0.92
+__all__ = [
+    "HARDWARE",
+    "Hardware",
+    "find_hardware",
+    "hardware_for",
+    "hardware_of",
+    "nearest_hardware",
+]
 
 
 def find_hardware(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
@@ -29,4 +39,43 @@ def find_hardware(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
 
 def hardware_of(device: Any) -> Hardware | None:
     """The profile of `device`. PCIe and NVL parts, slower than their namesakes, have none."""
+    if device.device_kind in OTHER_KINDS:
+        return HARDWARE[OTHER_KINDS[device.device_kind]]
     return next((h for h in HARDWARE.values() if h.device_kind == device.device_kind), None)
+
+
+def nearest_hardware(devices: Sequence[Any]) -> Hardware:
+    """The profile of `devices`, in hosts of their size.
+
+    A card with no profile keeps its own memory and capability, and takes the rates of a card of its
+    generation, or else the H100's.
+    """
+    profile, capability = hardware_of(devices[0]), compute_capability(devices[0])
+    if profile is None:
+        alike = (h for h in HARDWARE.values() if h.chip.compute_capability == capability)
+        base = next(alike, HARDWARE["h100"])
+        major, minor = capability or base.chip.compute_capability
+        limit = memory_limit(devices)
+        profile = dataclasses.replace(
+            base,
+            device_kind=devices[0].device_kind,
+            memory_bytes=int(limit / memory_share(JAX_MEMORY)) if limit else base.memory_bytes,
+            chip=dataclasses.replace(base.chip, capability=major, capability_minor=minor),
+        )
+    return dataclasses.replace(profile, gpus_per_host=devices_per_host(devices))
+
+
+def hardware_for(devices: Sequence[Any]) -> Hardware:
+    """The profile to plan with when none is named: the GPUs' own, or with no GPUs the H100's."""
+    if not len(devices) or devices[0].platform == "cpu":
+        return HARDWARE["h100"]
+    profile = nearest_hardware(devices)
+    if hardware_of(devices[0]) is None:
+        warnings.warn(
+            f"There is no profile of the {profile.device_kind}, so the solver uses the "
+            f"{profile.name}'s rates. Make one with jshard measure, and pass it to --auto-hardware "
+            "(in Python, hardware=).",
+            ShardingWarning,
+            stacklevel=3,
+        )
+    return profile

@@ -9,8 +9,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jshard.hardware.capabilities import check_card
 from jshard.hardware.compile_only import STAND_IN_SCOPE
-from jshard.hardware.profiles import HARDWARE, Hardware, find_hardware, hardware_of
+from jshard.hardware.memory import JAX_MEMORY, memory_limit, memory_share, usable_memory
+from jshard.hardware.profiles import (
+    HARDWARE,
+    Hardware,
+    find_hardware,
+    hardware_of,
+    nearest_hardware,
+)
+from jshard.hardware.topology import devices_of
 from jshard.inspection.compiling import compile_with_log
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory
 from jshard.inspection.hlo import Instruction, Module
@@ -18,13 +27,11 @@ from jshard.inspection.memory import Input, memory_by_kind, read_inputs
 from jshard.inspection.origins import origin
 from jshard.inspection.replay import Replay
 from jshard.inspection.report import Collective, Report, Span
+from jshard.inspection.workspaces import unsized_workspaces
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
-
-# JAX allocates no more of a GPU than this unless XLA_PYTHON_CLIENT_MEM_FRACTION says so.
-_DEFAULT_MEMORY_SHARE = 0.75
 
 
 def inspect(
@@ -44,15 +51,18 @@ def inspect(
       hardware: the rates to predict with. By default, those of the mesh's devices.
     """
     inputs = read_inputs(args)
-    mesh, device = _mesh_of(inputs)
-    profile = find_hardware(hardware) if hardware else hardware_of(device)
+    mesh, devices = _mesh_of(inputs)
+    device = devices[0]
+    profile = find_hardware(hardware) if hardware else None
+    if profile is None and hardware_of(device):
+        profile = nearest_hardware(devices)
     if device.platform == "cpu":
         profile = None
     jitted: Any = step if hasattr(step, "lower") else jax.jit(step, donate_argnums=0)
     compiled, log = compile_with_log(jitted.lower(*args))
     hlo = compiled.as_text() or ""
     replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"])
-    memory = memory_by_kind(compiled, inputs)
+    memory = memory_by_kind(compiled, inputs) | unsized_workspaces(replay.module)
 
     # A stack of norms may be large in all, but the plan treats it as small on purpose.
     small = tuple(f"/{w.path}" for w in weights_of(plan) if w.is_small) if plan else ()
@@ -69,8 +79,10 @@ def inspect(
     )
     findings = find_faults(evidence, on_cpu=device.platform == "cpu")
     peak = sum(memory.values())
-    if profile and peak > profile.memory_bytes:
-        findings.insert(0, out_of_memory(peak, profile.memory_bytes))
+    usable = usable_memory(profile, devices) if profile else memory_limit(devices)
+    if usable and peak > usable:
+        findings.insert(0, out_of_memory(peak, usable))
+    card_notes = check_card(device, None, any(p.fp8 for p in plan.placements)) if plan else []
     name = functools.cache(functools.partial(origin, replay.module))
     return Report(
         device=device.device_kind,
@@ -84,23 +96,23 @@ def inspect(
         compute_ms=_compute_ms(replay) if profile else None,
         findings=tuple(findings),
         not_understood=_not_understood(replay, name) if device.platform != "cpu" else (),
-        notes=tuple(_notes(device, profile, peak, hlo)),
+        notes=(*_notes(device, profile, peak, hlo), *card_notes),
         timeline=_timeline(replay, name) if profile else (),
         hlo=hlo,
     )
 
 
-def _mesh_of(inputs: Sequence[Input]) -> tuple[dict[str, int], Any]:
+def _mesh_of(inputs: Sequence[Input]) -> tuple[dict[str, int], list[Any]]:
     meshes = [x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh")]
     for mesh in meshes:
         if isinstance(mesh, Mesh):
-            return dict(mesh.shape), mesh.devices.flat[0]
+            return dict(mesh.shape), devices_of(mesh)
     if meshes:
         raise ShardingError(
             "An abstract mesh cannot be compiled for. Make the mesh with "
             "make_mesh(devices=jshard.absent_devices('h100', count))."
         )
-    return {"device": 1}, jax.devices()[0]
+    return {"device": 1}, jax.devices()[:1]
 
 
 def _collectives(
@@ -153,13 +165,14 @@ def _notes(device: Any, profile: Hardware | None, peak: int, hlo: str) -> Iterat
     if device.platform == "cpu":
         yield (
             "This is the CPU compiler's program, whose collectives and memory are not a GPU's, so "
-            "no time is predicted. Compile for absent GPUs instead, as --hardware h100 does."
+            "no time is predicted. Compile for GPUs instead, as --hardware h100 does."
         )
     elif profile is None:
         yield f"There is no profile of the {device.device_kind}. For times, pass hardware=."
-    elif _DEFAULT_MEMORY_SHARE < peak / profile.memory_bytes <= 1:
+    elif memory_share(JAX_MEMORY) < peak / profile.memory_bytes <= 1:
         yield (
-            "JAX takes only 75% of a GPU by default, and jshard train takes 92%. This step needs "
+            f"In your own program JAX takes {memory_share(JAX_MEMORY):.0%} of a GPU, and in jshard "
+            f"train {memory_share():.0%}. This step needs "
             f"XLA_PYTHON_CLIENT_MEM_FRACTION above {peak / profile.memory_bytes:.2f}."
         )
     if STAND_IN_SCOPE in hlo:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jshard.hardware.capabilities import has_flash_attention, lacks_bfloat16
 from jshard.hardware.compile_only import attention_stand_in, needs_stand_in
 from jshard.nn.activations import activation_spec, constrain
 from jshard.sharding.scope import Scope, current_scope
@@ -25,23 +26,23 @@ def causal_attention(
 ) -> jax.Array:
     """Grouped-query attention over `[batch, seq, heads, head_dim]`, laid out as `"@heads"` says.
 
-    In half precision on an NVIDIA GPU it is cuDNN's flash attention. With `documents`, of shape
-    `[batch, seq]`, a position sees only those with its own number. With `window`, it sees only that
-    many, itself included.
+    In half precision on an NVIDIA GPU since Ampere it is cuDNN's flash attention. With `documents`,
+    of shape `[batch, seq]`, a position sees only those with its own number. With `window`, it sees
+    only that many, itself included.
     """
     q, k, v = split_heads(q, k, v)
     scope = current_scope()
     device = scope.axes.device if scope else jax.devices()[0]
     reach = (window - 1, 0) if window and window < q.shape[1] else None
-    plain = functools.partial(_plain_attention, reach=reach)
-    is_flash = _has_flash_attention(device, q)
+    plain = functools.partial(_plain_attention, reach=reach, device=device)
+    is_flash = has_flash_attention(device) and _suits_flash(q)
     attend = functools.partial(_flash_attention, reach=reach) if is_flash else plain
     if scope is None:
         return attend(q, k, v, documents)
 
     if scope.for_solver:  # Priced as on a GPU, in whichever layout the solver picks.
-        sketched: Any = _stand_in if _suits_flash(q) else plain
-        return constrain(sketched(q, k, v, documents), "heads")
+        priced: Any = _stand_in if _suits_flash(q) and not lacks_bfloat16(device) else plain
+        return constrain(priced(q, k, v, documents), "heads")
     if not is_flash:
         return constrain(attend(q, k, v, documents), "heads")
     rows, heads = head_axes(scope, q.shape)
@@ -68,7 +69,7 @@ def repeat_to_divide(x: jax.Array, dim: int, shards: int) -> jax.Array:
 
 
 def head_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The mesh axes that split the rows, and the heads, of queries of this shape."""
+    """The mesh axes that split the batch, and the heads, of queries of this shape."""
     spec = activation_spec(scope, "heads", shape)
     if spec is None:
         return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else (), ()
@@ -87,24 +88,25 @@ def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.A
 def _flash_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any
 ) -> jax.Array:
-    return _attention(
-        q, k, v, mask=_mask(documents), local_window_size=reach, implementation="cudnn"
-    )
+    length = q.shape[1]
+    if documents is not None and length % 2:  # cuDNN takes a mask only at an even length.
+        q, k, v = (jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (q, k, v))
+        documents = jnp.pad(documents, ((0, 0), (0, 1)))
+    mask = _mask(documents)
+    out = _attention(q, k, v, mask=mask, local_window_size=reach, implementation="cudnn")
+    return out[:, :length] if out.shape[1] > length else out
 
 
 def _plain_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any, device: Any
 ) -> jax.Array:
-    dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype  # The CPU lacks that matmul.
+    # JAX names the matmul's algorithm, and XLA refuses one that the device lacks.
+    is_gpu = device is not None and device.platform == "gpu"
+    lacks_dtype = not is_gpu if q.dtype == jnp.float16 else lacks_bfloat16(device)
+    dtype = jnp.promote_types(q.dtype, jnp.float32) if lacks_dtype else q.dtype
     wide_q, k, v = (x.astype(dtype) for x in (q, k, v))
     out = _attention(wide_q, k, v, mask=_mask(documents), local_window_size=reach)
     return checkpoint_name(out.astype(q.dtype), "jshard.attention")
-
-
-def _has_flash_attention(device: Any, q: jax.Array) -> bool:
-    if device is None or device.platform != "gpu" or "NVIDIA" not in device.device_kind:
-        return False
-    return float(device.compute_capability) >= 8 and _suits_flash(q)
 
 
 def _suits_flash(q: jax.Array) -> bool:

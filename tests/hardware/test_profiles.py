@@ -2,14 +2,12 @@ import dataclasses
 import json
 from pathlib import Path
 
-import jax
 import pytest
 
 import jshard
 from jshard.hardware.profiles import find_hardware
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-H100 = jshard.HARDWARE["h100"]
 
 
 def test_a_profile_of_version_1_opens_and_one_may_name_only_what_differs(tmp_path):
@@ -43,12 +41,7 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
         find_hardware(tmp_path / "gpu.json")
 
 
-def test_measured_rates_follow_from_the_timings(monkeypatch):
-    times = iter([1e-3, 2e-3, 1e-4, 1.1e-3])
-    monkeypatch.setattr("jshard.hardware.measure._seconds", lambda *_: next(times))
-    found = jshard.measure_hardware(jax.devices()[:4])
-    assert found.matmul_flops == pytest.approx(2 * 256**3 / 1e-3)
-    assert found.memory_bandwidth == pytest.approx(2 * 2**20 / 2e-3)
-    assert (found.collective_latency, found.gpus_per_host) == (1e-4, 4)
-    assert found.host_bandwidth == pytest.approx(2**19 * 3 / 4 / 1e-3)
-    assert found.network_bandwidth == H100.network_bandwidth
+@pytest.mark.parametrize("name", jshard.HARDWARE)
+def test_each_card_survives_its_file(tmp_path, name):
+    (tmp_path / "gpu.json").write_text(jshard.HARDWARE[name].to_json())
+    assert find_hardware(tmp_path / "gpu.json") == jshard.HARDWARE[name]

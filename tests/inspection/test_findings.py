@@ -1,6 +1,7 @@
 """Each finding, provoked by a step that has the fault and absent from one that does not."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -10,6 +11,7 @@ import optax
 import pytest
 
 import jshard
+from jshard.hardware.capabilities import default_dtype
 from jshard.scripts.overlap_table import inspect_by_hand
 from tests.helpers import python
 from tests.inspection.gpus import array, h100s, job, report
@@ -131,7 +133,8 @@ def test_a_step_that_does_not_fit():
 @pytest.mark.parametrize("name", jshard.HARDWARE)
 def test_a_matmul_and_its_collective_on_each_kind_of_cluster(name):
     mesh = jshard.make_mesh(data=2, model=8, devices=jshard.absent_devices(name, 16))
-    w, x = array(mesh, (8192, 8192), "data", "model"), array(mesh, (16384, 8192), "data")
+    half = functools.partial(array, mesh, dtype=default_dtype(jshard.HARDWARE[name]))
+    w, x = half((8192, 8192), "data", "model"), half((16384, 8192), "data")
     found = jshard.inspect(lambda w, x: x @ pin(w, mesh, None, "model"), w, x)
     gpu, [gather] = jshard.HARDWARE[name], found.collectives
     assert found.compute_ms["matmul"] == pytest.approx(2 * 8192**2 * 1024 / gpu.matmul_flops * 1e3)

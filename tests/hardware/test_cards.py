@@ -1,0 +1,184 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh
+
+import jshard
+from jshard.hardware.capabilities import check_card, default_dtype, has_flash_attention
+from jshard.hardware.memory import claim_memory_share, planned_memory, usable_memory
+from jshard.hardware.profiles import hardware_for, hardware_of
+from jshard.nn.self_attention import causal_attention
+from jshard.scripts import auto
+from jshard.scripts.devices import target_hardware, target_mesh
+from jshard.scripts.flags import ClusterFlags, JobFlags
+from jshard.scripts.inspect import inspect_job
+from jshard.scripts.job import make_job
+from jshard.sharding.scope import following
+from tests.hardware.fakes import GIB, attached
+from tests.inspection.gpus import array, h100s
+
+H100 = jshard.HARDWARE["h100"]
+SMALL = {"model": "llama3.2-1b", "layers": 1, "batch": 2, "seq": 256}
+
+
+@pytest.fixture(autouse=True)
+def no_share_given(monkeypatch):
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.setenv(name, "")
+
+
+def named_job(name, **flags):
+    mesh = AbstractMesh((1, 2, 1), ("replica", "data", "model"))
+    return make_job(JobFlags(**flags), mesh, hardware=jshard.HARDWARE[name])
+
+
+def compiled_job(name, count=2, **flags):
+    mesh = jshard.make_mesh(data=-1, devices=jshard.absent_devices(name, count))
+    return make_job(JobFlags(**{**SMALL, **flags}), mesh)
+
+
+# The data sheets' TFLOP/s for FP8, 32 bits and 64 bits. A card with no FP8 has its 16-bit rate.
+@pytest.mark.parametrize(
+    ("name", "sheet"),
+    [
+        ("t4", (65, 8.1, 0.254)),
+        ("l4", (242, 60, 0.473)),
+        ("l40s", (733, 183, 1.43)),
+        ("a100-40gb", (312, 156, 19.5)),
+        ("gh200", (1979, 494, 67)),
+    ],
+)
+def test_rates_by_width_keep_the_data_sheets_ratios(name, sheet):
+    card = jshard.HARDWARE[name]
+    peaks = [card.matmul_rate(bits) / card.matmul_flops * card.peak_flops for bits in (8, 32, 64)]
+    assert peaks == pytest.approx([x * 1e12 for x in sheet], rel=0.02)
+    assert card.matmul_rate(16) == card.matmul_flops
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "name", "dtype", "is_flash"),
+    [
+        ("Tesla T4", "7.5", "t4", "float16", False),
+        ("Tesla V100-SXM2-16GB", "7.0", None, "float16", False),
+        ("A100-SXM4-40GB", "8.0", "a100-40gb", "bfloat16", True),
+        ("GRID A100X-40C", "8.0", None, "bfloat16", True),
+        ("NVIDIA GH200 120GB", "9.0", "gh200", "bfloat16", True),
+        ("NVIDIA GeForce RTX 5090", "12.0", None, "bfloat16", True),
+        ("AMD Instinct MI300X", "gfx942", None, "bfloat16", False),
+    ],
+)
+def test_defaults_follow_an_attached_card(kind, capability, name, dtype, is_flash):
+    [device] = attached(kind, capability)
+    assert hardware_of(device) == jshard.HARDWARE.get(name)
+    assert (default_dtype(device), has_flash_attention(device)) == (dtype, is_flash)
+
+
+def test_a_named_card_sets_the_dtype_and_refuses_or_reports_what_it_lacks():
+    assert named_job("t4").plan.compute_dtype == jnp.float16
+    assert named_job("l4").plan.compute_dtype == jnp.bfloat16
+    with pytest.raises(jshard.ShardingError, match=r"no bfloat16\. Use --dtype float16"):
+        named_job("t4", dtype="bfloat16")
+    assert "has no FP8" in str(named_job("a10g", fp8=True).plan)
+    assert "has no FP8" not in str(named_job("l4", fp8=True).plan)
+    with pytest.warns(jshard.ShardingWarning, match="has no FP8"):
+        check_card(attached("NVIDIA A10G", "8.6")[0], "bfloat16", fp8=True)
+
+
+def test_a_card_with_no_profile_keeps_its_own_memory_and_capability():
+    devices = attached("Tesla V100-SXM2-16GB", "7.0", count=4, limit=12 * GIB)
+    with pytest.warns(jshard.ShardingWarning, match="no profile of the Tesla V100"):
+        found = hardware_for(devices)
+    assert (found.memory_bytes, found.gpus_per_host, found.has_bfloat16) == (16 * GIB, 4, False)
+
+
+@pytest.mark.parametrize("process_each", [False, True])
+@pytest.mark.parametrize("named", [None, "h100"])
+def test_auto_reads_the_attached_memory_and_hosts(monkeypatch, process_each, named):
+    devices = attached("NVIDIA L4", "8.9", count=8, hosts=2, process_each=process_each)
+    monkeypatch.setattr(auto, "devices_of", lambda mesh: devices)
+    job = named_job("l4")
+    flags, batch = JobFlags(auto_hardware=named), {"tokens": jnp.zeros((2, 8), jnp.int32)}
+    request = auto.request_for(flags, job.create, batch, job.plan.mesh, None, {}, {})
+    assert (request.hardware.name, request.hardware.gpus_per_host) == (named or "l4", 4)
+    assert 18 * GIB < request.memory < 20 * GIB
+
+
+def test_one_share_serves_the_run_and_the_plan(monkeypatch):
+    claim_memory_share()
+    share = float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"])
+    assert usable_memory(H100) == int(H100.memory_bytes * share) > 0.9 * H100.memory_bytes
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    assert planned_memory(usable_memory(H100)) < usable_memory(H100) == H100.memory_bytes // 2
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "90%")
+    with pytest.raises(jshard.ShardingError, match="90% is not a share"):
+        claim_memory_share()
+
+
+def test_hosts_of_any_size_and_no_cluster_past_the_limit():
+    cluster = ClusterFlags(hardware="l40s", gpus_per_host=6)
+    assert target_hardware(cluster).gpus_per_host == target_mesh(JobFlags(), cluster).size == 6
+    assert target_hardware(ClusterFlags(gpus_per_host=4)).name == "h100"
+    for flags, devices in ((JobFlags(), 4 * 10**9), (JobFlags(mesh="data=4000000000"), None)):
+        with pytest.raises(jshard.ShardingError, match="over the limit"):
+            target_mesh(flags, ClusterFlags("h100", devices))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["t4", "l4", "a10g", "l40s", "rtx4090", "a100-40gb", "gh200"])
+def test_a_step_compiles_for_each_card_with_what_it_has(name):
+    card = jshard.HARDWARE[name]
+    report = inspect_job(compiled_job(name, fp8=True, model="llama-tiny"))
+    assert report.fits
+    assert ("attention" in report.compute_ms) == card.has_bfloat16 == ("bf16[" in report.hlo)
+    assert ("__cublas$lt$matmul$f8" in report.hlo) == card.has_fp8
+    assert any("has no FP8" in note for note in report.notes) != card.has_fp8
+
+
+@pytest.mark.cuda
+def test_compile_only_hosts_are_read_from_the_devices():
+    def gather_ms(per_host):
+        devices = jshard.absent_devices("h100", 8, gpus_per_host=per_host)
+        mesh = jshard.make_mesh(data=8, devices=devices)
+        whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh, jax.P()))
+        return jshard.inspect(whole, array(mesh, (2**28,), "data")).exposed_ms
+
+    ratio = H100.host_bandwidth / (2 * H100.network_bandwidth)
+    assert gather_ms(2) / gather_ms(8) == pytest.approx(ratio, rel=0.05)
+
+
+@pytest.mark.cuda
+def test_a_step_past_the_usable_share_is_out_of_memory():
+    mesh = h100s(data=1)
+    for share, codes in ((0.9, []), (0.95, ["out-of-memory"])):
+        x = array(mesh, (int(H100.memory_bytes * share) // 2**21, 2**20))
+        found = jshard.inspect(lambda x: -x, x)
+        assert [finding.code for finding in found.findings] == codes
+
+
+@pytest.mark.cuda
+def test_the_mask_of_packed_documents_is_counted():
+    def report(is_masked):
+        return inspect_job(
+            compiled_job("h100", 1, model="llama-tiny", seq=4096, mask_documents=is_masked)
+        )
+
+    plain, masked = report(False), report(True)
+    mask = 2 * 4096**2 * 2
+    workspace = 8 * mask if jax.__version_info__ < (0, 11) else 0
+    assert masked.memory.get("attention_workspace", 0) == workspace
+    assert masked.peak_bytes - plain.peak_bytes > workspace + mask / 2
+
+
+@pytest.mark.cuda
+def test_packed_documents_of_odd_length_compile():
+    mesh = h100s(data=1)
+    plan = jshard.make_plan({"w": jnp.ones(1)}, mesh)
+
+    def gradient(q, documents):
+        with following(plan):
+            return jax.grad(lambda q: causal_attention(q, q, q, documents).sum())(q)
+
+    q, documents = array(mesh, (1, 65, 2, 64)), array(mesh, (1, 65), dtype=jnp.int32)
+    assert "attention" in jshard.inspect(gradient, q, documents).compute_ms
