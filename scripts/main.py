@@ -29,7 +29,7 @@ app.command("inspect")(with_flags(inspect_command))
 app.command("generate")(with_flags(generate_command))
 app.command("export")(with_flags(export_command))
 app.command("bench")(with_flags(bench_command))
-app.command("measure")(measure_command)
+app.command("measure")(with_flags(measure_command))
 
 
 def _tell(kind: str, message: object) -> None:
