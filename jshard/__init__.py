@@ -1,6 +1,9 @@
 """Shard a Flax model over a mesh from a table of rules or by the solver, and train it with ZeRO."""
 
-from jshard import _checkout, manual
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from jshard import _checkout, manual, nn
 from jshard.hardware.compile_only import absent_devices
 from jshard.hardware.measure import measure_hardware
 from jshard.hardware.profiles import HARDWARE, Hardware
@@ -16,7 +19,7 @@ from jshard.sharding.rules_file import read_rules
 from jshard.solver.solve import solve
 from jshard.training.applied import apply
 from jshard.training.batch import shard_batch
-from jshard.training.losses import Mean, Output
+from jshard.training.losses import Mean, Output, Sum
 from jshard.training.state import TrainState, abstract_state, init_state
 from jshard.training.step import make_train_step
 from jshard.training.xla_options import compiler_options
@@ -33,6 +36,7 @@ __all__ = [
     "Report",
     "ShardingError",
     "ShardingWarning",
+    "Sum",
     "TrainState",
     "absent_devices",
     "abstract_state",
@@ -46,9 +50,17 @@ __all__ = [
     "make_train_step",
     "manual",
     "measure_hardware",
+    "nn",
     "plan_from_json",
     "read_rules",
     "run_layers",
     "shard_batch",
     "solve",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """These are slow to import, so each is imported when it is first used."""
+    if name in ("checkpoints", "data", "models", "trainer"):
+        return _importlib.import_module(f"jshard.{name}")
+    raise AttributeError(f"module 'jshard' has no attribute {name!r}")

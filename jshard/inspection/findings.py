@@ -12,7 +12,7 @@ from jshard.inspection.hlo import Array, Instruction
 from jshard.inspection.memory import Input
 from jshard.inspection.origins import origin
 from jshard.inspection.replay import Replay
-from jshard.sharding.planner import LARGE_BYTES
+from jshard.sharding.plan_notes import LARGE_BYTES
 from jshard.sharding.specs import axes_in
 from jshard.utils.patterns import fold
 from jshard.utils.text import format_bytes

@@ -1,13 +1,16 @@
 """From a function to a Program. All that depends on the form of JAX's jaxprs is here."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core, source_info_util
+from jax.sharding import AbstractMesh, NamedSharding
 
-from jshard.ir.program import Loop, Op, Program, Value, barrier
+from jshard.ir import explicit
+from jshard.ir.program import Loop, Op, Program, Value, barrier, single
 from jshard.utils.trees import PyTree
 
 _CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
@@ -17,23 +20,26 @@ class _Context(NamedTuple):
     scope: Any
     is_final: bool
     is_backward: bool = False
+    auto_mesh: AbstractMesh | None = None
 
     def enter(self, names: Any) -> "_Context":
         is_backward = self.is_backward
         for entry in names.stack:
             if entry.name in ("transpose", "rematted_computation"):
                 is_backward = entry.name == "transpose"
-        return _Context(self.scope + names, self.is_final, is_backward)
+        return self._replace(scope=self.scope + names, is_backward=is_backward)
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
     jaxpr: Any
     output_shapes: PyTree
+    auto_mesh: AbstractMesh | None = None  # to run on, if it was traced on Explicit axes
 
     def evaluate(self) -> PyTree:
         """The result of a function of no arguments, without tracing it again."""
-        return self.unflatten(core.jaxpr_as_fun(self.jaxpr)())
+        run = self.program(is_final=True) if self.auto_mesh else core.jaxpr_as_fun(self.jaxpr)
+        return self.unflatten(run())
 
     def unflatten(self, outputs: Sequence[Any]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
@@ -43,7 +49,8 @@ class Traced:
 
         One that `is_final` will not be differentiated, so custom derivatives are inlined too.
         """
-        return _convert(self.jaxpr, _Context(source_info_util.new_name_stack(), is_final))
+        context = _Context(source_info_util.new_name_stack(), is_final, auto_mesh=self.auto_mesh)
+        return _convert(self.jaxpr, context)
 
     @property
     def names(self) -> set[str]:
@@ -56,7 +63,11 @@ class Traced:
 
 
 def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
-    return Traced(*jax.make_jaxpr(function, return_shape=True)(*args))
+    mesh = jax.sharding.get_abstract_mesh()
+    auto = mesh.update(axis_types=(jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+    return Traced(jaxpr, shapes, auto if mesh.explicit_axes else None)
 
 
 def _open(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -101,7 +112,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
 
     def constant(variable: Any, content: Any) -> Value:
         value = _value(variable)
-        program.constants[value] = content
+        mesh = outer.auto_mesh
+        program.constants[value] = explicit.to_auto(mesh, content) if mesh else content
         return value
 
     def read(atom: Any) -> Value:
@@ -120,6 +132,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif outer.is_final and name in _CALLS:
             outputs = _inline(program, params["call_jaxpr"], inputs, context)
+        elif outer.auto_mesh and explicit.is_cast(equation):
+            outputs = inputs
         else:
             outputs = [_value(x) for x in equation.outvars]
             if equation.primitive is core.primitives.scan_p:
@@ -132,13 +146,25 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
                     params["unroll"],
                 )
             else:
-                run = _rebind(equation, context.scope)
+                run = _rebind(equation, context)
             if name == "sharding_constraint" and context.scope.stack:
                 params = {**params, "scope": context.scope.stack[-1].name}
             op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
             program.ops.append(op)
+        # The backward pass's layouts only mirror the types that the inputs were traced with.
+        if outer.auto_mesh and not context.is_backward:
+            spec = explicit.asked_layout(equation, context.scope)
+            if spec is not None:
+                outputs = [_constrained(program, outputs[0], NamedSharding(outer.auto_mesh, spec))]
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(x) for x in jaxpr.outvars]
+
+
+def _constrained(program: Program, x: Value, sharding: NamedSharding) -> Value:
+    constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=sharding)
+    program.ops.append(single("sharding_constraint", [x], Value(x.shape, x.itemsize), constrain))
+    program.ops[-1].params = {"sharding": sharding}
+    return program.ops[-1].outputs[0]
 
 
 def _is_plain_jit(equation: Any) -> bool:
@@ -157,17 +183,22 @@ def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Valu
     return [fenced.get(x, x) for x in inputs]
 
 
-def _rebind(equation: Any, scope: Any) -> Callable[..., Sequence[Any]]:
+def _rebind(equation: Any, context: _Context) -> Callable[..., Sequence[Any]]:
     primitive = equation.primitive
+
+    def bind(params: Any, *args: Any) -> Sequence[Any]:
+        result = primitive.bind(*args, **primitive.get_bind_params(params))
+        return result if primitive.multiple_results else [result]
 
     def run(*args: Any) -> Sequence[Any]:
         # The user's source line and scopes go on into the compiled program.
         origin = source_info_util.user_context(
             equation.source_info.traceback,
-            name_stack=source_info_util.current_name_stack() + scope,
+            name_stack=source_info_util.current_name_stack() + context.scope,
         )
         with origin, equation.ctx.manager:
-            result = primitive.bind(*args, **primitive.get_bind_params(equation.params))
-        return result if primitive.multiple_results else [result]
+            if context.auto_mesh:
+                return explicit.bind_on(context.auto_mesh, equation, bind, args)
+            return bind(equation.params, *args)
 
     return run

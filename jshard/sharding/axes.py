@@ -30,6 +30,7 @@ class Axes:
     data: str | None
     model: str | None
     like_data: tuple[str, ...] = ()
+    given_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh, **given: str | None) -> "Axes":
@@ -54,7 +55,9 @@ class Axes:
             own["model"] = spare[0]
         # On Explicit axes a constraint only asserts, so work on an Auto twin of the same devices.
         auto = mesh.update(axis_types=(AxisType.Auto,) * len(names))
-        return cls(auto, own["replica"], own["data"], own["model"])
+        return cls(
+            auto, own["replica"], own["data"], own["model"], given_types=tuple(mesh.axis_types)
+        )
 
     def with_batch_over(self, names: Sequence[str]) -> "Axes":
         """The same mesh, on which all of `names` split the batch, as in plain FSDP."""
@@ -134,6 +137,13 @@ class Axes:
     def describe(self, names: Iterable[str]) -> str:
         """The arithmetic of a split, such as `replica=2 x data=4`."""
         return " x ".join(f"{name}={self.mesh.shape[name]}" for name in names) or "1"
+
+    @property
+    def explicit_twins(self) -> list[AbstractMesh]:
+        """The meshes that code for Explicit axes may expect: the user's own, or all Explicit."""
+        every = (AxisType.Explicit,) * len(self.mesh.axis_names)
+        kinds = dict.fromkeys([self.given_types, every])
+        return [self.mesh.abstract_mesh.update(axis_types=x) for x in kinds if every[0] in x]
 
     @property
     def device(self) -> Any:

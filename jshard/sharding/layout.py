@@ -16,6 +16,7 @@ from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Rule
 from jshard.sharding.specs import axes_in, shard_size
 from jshard.utils.errors import ShardingError
+from jshard.utils.statics import Statics
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 Shapes = list[tuple[str, tuple[int, ...]]]
@@ -36,6 +37,9 @@ class Placement:
     tied_to: str | None = None
     notes: tuple[str, ...] = ()
     fp8: bool = False  # whether its matmuls run in FP8
+    cast: bool | None = None  # whether `compute_dtype` casts it; None if that is whether it trains
+    # The layout that the model names, or else its rule: its type in code for Explicit axes.
+    written: PartitionSpec | None = dataclasses.field(default=None, compare=False)
 
     @property
     def layer_size(self) -> int:
@@ -65,6 +69,7 @@ class ModelLayout:
     notes: tuple[str, ...] = ()
     optimizer_bytes: int | None = None  # on each device, if an optimizer was given
     prediction: Prediction | None = None  # if the solver made it
+    statics: Statics = dataclasses.field(default=Statics(), compare=False)
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:
@@ -72,7 +77,10 @@ class ModelLayout:
 
     @property
     def shardings(self) -> PyTree:
-        """The stored `NamedSharding` of every leaf, in the shape of the parameter tree."""
+        """The stored `NamedSharding` of every leaf, in the shape of the parameter tree.
+
+        A leaf that is not an array has None.
+        """
         return self.structure.unflatten(self.axes.sharding(p.stored) for p in self.placements)
 
     @functools.cached_property
@@ -91,11 +99,12 @@ class ModelLayout:
         masters = sum(p.stored_bytes(axes) for p in trained)
         whole_gradients = self.zero == 0 or (self.zero == 1 and self.microbatches > 1)
         used = [(shard_size(p.shape, p.used, axes), p) for p in trained]
+        frozen = [p for p in self.placements if p.cast and not p.trainable and not p.tied_to]
         return {
             "weights": sum(p.stored_bytes(axes) for p in self.placements),
             "compute_weights": sum(
                 size * self.compute_dtype_of(p).itemsize
-                for size, p in used
+                for size, p in used + [(shard_size(p.shape, p.used, axes), p) for p in frozen]
                 if (self.zero < 3 if p.is_gathered(axes) else self.compute_dtype_of(p) != p.dtype)
             ),
             "gradients": sum(n * p.dtype.itemsize for n, p in used) if whole_gradients else masters,
@@ -105,12 +114,13 @@ class ModelLayout:
         }
 
     def compute_dtype_of(self, placement: Placement) -> Any:
-        is_cast = placement.trainable and jnp.issubdtype(placement.dtype, jnp.floating)
+        is_cast = placement.trainable if placement.cast is None else placement.cast
+        is_cast = is_cast and jnp.issubdtype(placement.dtype, jnp.floating)
         return self.compute_dtype if is_cast and self.compute_dtype is not None else placement.dtype
 
     def flatten(self, params: PyTree) -> list[Any]:
         """The leaves of `params`, once they are known to be the ones that were planned."""
-        found = leaves_with_paths(params)
+        found = leaves_with_paths(self.statics.split(params)[0])
         check_shapes([(path, np.shape(x)) for path, x in found], self.shapes)
         return [x for _, x in found]
 

@@ -8,14 +8,15 @@ from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
-FORMAT, VERSION = "jshard-plan", 2
+# Version 3 adds `cast`. A plan that has none is written as version 2, for older jshards to read.
+FORMAT, VERSION = "jshard-plan", 3
 
 
 def plan_to_json(plan: ModelLayout) -> str:
     return json.dumps(
         {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if any(p.cast is not None for p in plan.placements) else 2,
             "mesh": dict(plan.mesh.shape),
             "roles": plan.axes.own_names,
             "row_axes": plan.axes.batch,
@@ -51,5 +52,7 @@ def _parameter(p: Placement, axes: Axes) -> dict[str, Any]:
         "tied_to": p.tied_to,
         "notes": p.notes,
         "fp8": p.fp8,
+        "cast": p.cast,
+        "written": None if p.written is None else dims_of(p.written),
         "bytes_per_device": p.stored_bytes(axes),
     }

@@ -43,7 +43,8 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
             f"The plan was made for the mesh {describe_sizes(saved['mesh'])}, not "
             f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
         )
-    axes, abstract = Axes.of(mesh, **saved["roles"]), abstract_params(params)
+    axes = Axes.of(mesh, **saved["roles"])
+    abstract = abstract_params(params, axes)
     axes = axes.with_batch_over(saved.get("row_axes", axes.batch))
     prediction = saved.get("prediction")
     planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
@@ -60,6 +61,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
         prediction=Prediction.from_dict(prediction) if prediction else None,
+        statics=abstract.statics,
     )
 
 
@@ -77,4 +79,6 @@ def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:
         tied_to=saved["tied_to"],
         notes=tuple(saved["notes"]),
         fp8=saved.get("fp8", False),
+        cast=saved.get("cast"),
+        written=None if saved.get("written") is None else spec_of(saved["written"]),
     )

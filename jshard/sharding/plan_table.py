@@ -30,7 +30,10 @@ def format_plan(plan: ModelLayout) -> str:
                 format_layout(stored, axes),
                 format_layout(used, axes),
                 format_bytes(len(group) * p.stored_bytes(axes)),
-                p.source + " (not trained)" * (not p.trainable) + " (FP8)" * p.fp8,
+                p.source
+                + " (not trained)" * (not p.trainable)
+                + " (cast)" * bool(p.cast)
+                + " (FP8)" * p.fp8,
             ]
         )
         notes += [f"{name}: {note}." for note in p.notes]

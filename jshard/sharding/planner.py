@@ -1,8 +1,6 @@
 """From shapes, a mesh and a table of rules to a Plan."""
 
 import dataclasses
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +13,15 @@ from jshard.sharding.axes import BATCH_KEY, Axes
 from jshard.sharding.layout import Placement
 from jshard.sharding.optimizer_layout import optimizer_bytes
 from jshard.sharding.plan import Plan
+from jshard.sharding.plan_notes import notes_on, warn_of_idle_table, warn_of_replicas
 from jshard.sharding.remat import check_remat
 from jshard.sharding.rules import Rule, Table, read_table
 from jshard.sharding.specs import axes_in, dims_of, spec_of, split_over_data, without
-from jshard.utils.errors import ShardingError, ShardingWarning, nearest, require_count
+from jshard.utils.errors import ShardingError, nearest, require_count
 from jshard.utils.patterns import fold, matches
 from jshard.utils.selection import Patterns, no_match, select
-from jshard.utils.text import format_bytes
 from jshard.utils.trees import Leaf, PyTree
 
-LARGE_BYTES = 2**20
 _FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -48,6 +45,7 @@ def make_plan(
     data_axis: str | None = None,
     model_axis: str | None = None,
     replica_axis: str | None = None,
+    cast: Patterns | None = None,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -69,6 +67,8 @@ def make_plan(
       no_zero: patterns of leaves that ZeRO leaves as they are used.
       fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
       data_axis, model_axis, replica_axis: your mesh's names for these roles.
+      cast: patterns of all the floating leaves that `compute_dtype` casts, such as "**" to cast
+        a frozen model too. By default, the trainable ones.
     """
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
         raise ShardingError(f"zero={zero!r} is not a ZeRO stage. Choose 0, 1, 2 or 3.")
@@ -82,10 +82,12 @@ def make_plan(
     weight_rules = [rule for rule in table if not rule.is_activation and rule not in batch_rules]
     activations = tuple(rule for rule in table if rule.is_activation)
 
-    abstract = abstract_params(params)
+    abstract = abstract_params(params, axes)
     leaves = _mark(abstract.leaves, stacked, trainable)
     exempt = select("The no_zero= pattern", no_zero, leaves)
     quantized = _select_fp8(fp8, leaves)
+    casts = _select_cast(cast, leaves)
+    warn_of_idle_table(weight_rules, leaves)
     _check_activation_overrides(activations, abstract.activation_names)
     winners, notes = _match(weight_rules, leaves)
     for role in dict.fromkeys(rule.role for rule in activations if rule.role):
@@ -101,10 +103,11 @@ def make_plan(
                 tied_to=leaf.tied_to,
             )
             continue
-        rule = winners.get(leaf.path) or _annotation_rule(leaf, axes)
         stage = 0 if leaf.path in exempt else zero
-        placement = _place(leaf, rule, axes, stage, compute_dtype)
-        placements[leaf.path] = dataclasses.replace(placement, fp8=leaf.path in quantized)
+        placement = _place(leaf, winners.get(leaf.path), axes, stage, compute_dtype)
+        placements[leaf.path] = dataclasses.replace(
+            placement, fp8=leaf.path in quantized, cast=casts.get(leaf.path)
+        )
 
     plan = Plan(
         axes=axes,
@@ -117,9 +120,10 @@ def make_plan(
         reduce_dtype=float_dtype("reduce_dtype", reduce_dtype),
         remat=remat,
         overlap=overlap,
-        notes=tuple(notes),
+        statics=abstract.statics,
     )
-    _warn_of_replicas(plan, exempt)
+    plan = dataclasses.replace(plan, notes=(*notes, *notes_on(plan)))
+    warn_of_replicas(plan, exempt)
     if tx is None:
         return plan
     return dataclasses.replace(plan, optimizer_bytes=optimizer_bytes(tx, plan))
@@ -151,6 +155,15 @@ def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
             "the weights instead, as in fp8='**/kernel'."
         )
     return in_layers if fp8 else set()
+
+
+def _select_cast(cast: Patterns | None, leaves: Sequence[Leaf]) -> dict[str, bool]:
+    """By path, where that differs from whether the leaf trains."""
+    if cast is None:
+        return {}
+    floating = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    chosen = select("The cast= pattern", cast, floating)
+    return {x.path: not x.trainable for x in floating if (x.path in chosen) != x.trainable}
 
 
 def _mark(leaves: list[Leaf], stacked: Patterns | None, trainable: Patterns | None) -> list[Leaf]:
@@ -197,7 +210,7 @@ def _check_activation_overrides(rules: Sequence[Rule], declared: Sequence[str] |
 
 
 def _annotation_rule(leaf: Leaf, axes: Axes) -> Rule | None:
-    if leaf.annotation is None:
+    if leaf.annotation is None or len(leaf.annotation) > len(leaf.shape):
         return None
     names = leaf.annotation + (None,) * (len(leaf.shape) - len(leaf.annotation))
     free = set(axes.mesh.axis_names)  # A logical name that maps to no axis splits nothing.
@@ -211,8 +224,10 @@ def _annotation_rule(leaf: Leaf, axes: Axes) -> Rule | None:
 def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: Any) -> Placement:
     shape = leaf.shape[leaf.stacked :]
     name = f"one layer of {leaf.path}" if leaf.stacked else leaf.path
+    annotation = _annotation_rule(leaf, axes)
+    rule = rule or annotation
     spec, notes = rule.fit(name, shape, axes) if rule else (spec_of([()] * len(shape)), [])
-    stored = spec
+    stored, written = spec, annotation.fit(name, shape, axes)[0] if annotation else spec
     # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.
     if zero >= 1 if leaf.trainable else zero == 3 and len(shape) >= 2:
         stored = split_over_data(shape, spec, axes)
@@ -232,35 +247,5 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
         trainable=leaf.trainable,
         stacked=leaf.stacked,
         notes=tuple(notes),
+        written=spec_of([*layer_axis, *dims_of(written)]),
     )
-
-
-def _warn_of_replicas(plan: Plan, exempt: set[str]) -> None:
-    """Warn of each large leaf that is whole on every device, unless that was asked for."""
-    axes, found = plan.axes, {}
-    for p in plan.placements:
-        size = math.prod(p.shape) * p.dtype.itemsize
-        if size < LARGE_BYTES or axes.size(axes_in(p.stored)) > 1 or p.path in exempt:
-            continue
-        if p.notes:
-            reason = "; ".join(p.notes)
-        elif axes.tensor and p.source in ("no rule", "annotation"):
-            reason = "no rule splits it"
-        elif not p.trainable and plan.zero > 0 and axes.storage and _is_large_layer(p):
-            reason = "it is not trained, and only ZeRO 3 splits untrained matrices"
-        else:
-            continue
-        found[fold(p.path)] = f"{p.path} {p.shape}, {format_bytes(size)}: {reason}"
-    if found:
-        warnings.warn(
-            "Large parameters are replicated on every device:\n  "
-            + "\n  ".join(found.values())
-            + "\nGive them a rule or a shape that divides, or name them in no_zero= to accept it.",
-            ShardingWarning,
-            stacklevel=3,
-        )
-
-
-def _is_large_layer(placement: Placement) -> bool:
-    """A frozen stack of norms is no worse than the same norms unstacked."""
-    return placement.layer_size * placement.dtype.itemsize >= LARGE_BYTES

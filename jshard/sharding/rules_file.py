@@ -2,7 +2,6 @@
 
 import json
 import os
-import tomllib
 from typing import Any
 
 from jax.sharding import PartitionSpec
@@ -13,6 +12,7 @@ from jshard.sharding.plan_rules import rules_of
 from jshard.sharding.specs import format_spec, parse_spec, without
 from jshard.utils.errors import ShardingError
 from jshard.utils.settings_file import read_settings_text
+from jshard.utils.toml_text import parse_toml
 
 VERSIONS = (1, 2)  # Version 2 adds the [layout] table.
 MAX_BYTES = 2**22
@@ -40,7 +40,7 @@ def read_rules_file(
     """The table, and the settings in [layout] if the file is a whole plan."""
     try:
         text = read_settings_text(path, MAX_BYTES)
-        saved = tomllib.loads(text)
+        saved = parse_toml(text)
         if (version := saved.get("version", 1)) not in VERSIONS:
             raise ShardingError(f"it has version {version!r}, and jshard reads 1 and 2")
         layout = _checked_layout(saved.pop("layout", None)) if version == 2 else None

@@ -9,6 +9,7 @@ import jax
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
+from jshard.utils.current_mesh import abstract_mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,5 +33,5 @@ def current_scope() -> Scope | None:
 @contextlib.contextmanager
 def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
     scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap, for_solver)
-    with _current(scope), jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
+    with _current(scope), abstract_mesh(plan.mesh.abstract_mesh):
         yield

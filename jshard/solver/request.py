@@ -37,6 +37,7 @@ class Request:
     overrides: Table
     settings: Mapping[str, Any]  # make_plan's other arguments
     unroll: bool = False
+    extras: PyTree = None
 
     def changed(self, **settings: Any) -> "Request":
         return dataclasses.replace(self, settings={**self.settings, **settings})
@@ -51,7 +52,9 @@ class Request:
             return make_plan(self.abstract, self.mesh, rules, self.overrides, **self.settings)
 
     def trace(self, plan: Plan) -> TracedGraph:
-        return trace_graph(self.loss_fn, self.batch, plan, self.has_key, unroll=self.unroll)
+        return trace_graph(
+            self.loss_fn, self.batch, plan, self.has_key, self.extras, unroll=self.unroll
+        )
 
     def answer(self, deadline: Callable[[], float]) -> "Answer":
         """`deadline` is asked once the tracing is done."""

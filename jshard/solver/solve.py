@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard.hardware.profiles import Hardware, find_hardware
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.axes import BATCH_KEY
+from jshard.sharding.axes import AXIS_NAMES, BATCH_KEY, Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
 from jshard.sharding.rules import Table, read_table
@@ -25,6 +25,7 @@ from jshard.sharding.specs import axes_in, spec_of
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Answer, Request
 from jshard.training.gradients import NoLayersError
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
 
@@ -47,6 +48,7 @@ def solve(
     rules: Table | None = None,
     time_limit: float = 60,
     rng: jax.Array | None = None,
+    extras: Mapping[str, PyTree] | None = None,
     **settings: Any,
 ) -> Plan:
     """The quickest plan that fits, from shapes alone. Its `prediction` holds what it should cost.
@@ -63,13 +65,26 @@ def solve(
       rules: like `overrides`, but as lenient as `make_plan`'s. This prices a model's own table.
       time_limit: seconds of search, after which the best plan so far is given, with its gap.
       rng: any key, if the step will give `loss_fn` one that it does not insist on.
+      extras: the step's keyword arguments, or their shapes. Each is priced as replicated.
       **settings: `zero`, `microbatches`, `compute_dtype`, `remat` and the rest of `make_plan`'s.
         With no `remat`, the solver has `run_layers` recompute as much as the limit calls for.
     """
     request = make_request(
-        loss_fn, params, batch, mesh, hardware, memory, overrides, rules, rng, tx=tx, **settings
+        loss_fn,
+        params,
+        batch,
+        mesh,
+        hardware,
+        memory,
+        overrides,
+        rules,
+        rng,
+        extras,
+        tx=tx,
+        **settings,
     )
-    return solve_request(request, time_limit)
+    with no_mesh():
+        return solve_request(request, time_limit)
 
 
 def make_request(
@@ -82,6 +97,7 @@ def make_request(
     overrides: Table | None = None,
     rules: Table | None = None,
     rng: jax.Array | None = None,
+    extras: Mapping[str, PyTree] | None = None,
     **settings: Any,
 ) -> Request:
     profile = find_hardware(hardware)
@@ -91,11 +107,13 @@ def make_request(
         raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
     if not isinstance(rules, Mapping | None):
         raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
+    own_names = {name: settings.get(f"{name}_axis") for name in AXIS_NAMES}
     return Request(
         loss_fn=loss_fn,
-        abstract=abstract_params(params),
+        abstract=abstract_params(params, Axes.of(mesh, **own_names)),
         batch=jax.tree.map(_shape_of, batch),
-        has_key=rng is not None or _needs_key(loss_fn),
+        has_key=rng is not None or _needs_key(loss_fn, extras or {}),
+        extras=extras,
         mesh=mesh,
         hardware=profile,
         memory=int(min(memory, 2**62)),
@@ -176,13 +194,13 @@ def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
         ) from error
 
 
-def _needs_key(loss_fn: Callable[..., Any]) -> bool:
+def _needs_key(loss_fn: Callable[..., Any], extras: Mapping[str, PyTree]) -> bool:
     if not callable(loss_fn):
         raise ShardingError(
             "solve's first argument must be the loss function, loss_fn(params, batch)."
         )
     try:
-        inspect.signature(loss_fn).bind(None, None)
+        inspect.signature(loss_fn).bind(None, None, **extras)
     except TypeError:
         return True
     except ValueError:  # It has no signature to read.

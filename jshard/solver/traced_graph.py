@@ -7,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.tracing import trace
 from jshard.ir.weight_uses import WeightUse
 from jshard.passes.constraints import add_constraints, weight_uses
 from jshard.passes.prefetch import TENSOR_PARALLEL_LEAD
 from jshard.passes.signature import Signature
-from jshard.passes.weights import weights_of
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
+from jshard.sharding.user_code import trace_model
 from jshard.solver.batch_dims import settle
 from jshard.solver.folding import Folding, classify_weights
 from jshard.solver.fusion import Fusion
@@ -24,6 +23,7 @@ from jshard.solver.usage import Usage, find_usage, is_interleaved
 from jshard.training.batch import cast_floats, check_batch
 from jshard.training.gradients import check_trace
 from jshard.training.objective import Objective
+from jshard.utils.statics import split_arrays
 from jshard.utils.trees import PyTree
 
 
@@ -39,7 +39,13 @@ class TracedGraph:
 
 
 def trace_graph(
-    loss_fn: Callable[..., Any], batch: PyTree, plan: Plan, has_key: bool, *, unroll: bool = False
+    loss_fn: Callable[..., Any],
+    batch: PyTree,
+    plan: Plan,
+    has_key: bool,
+    extras: PyTree,
+    *,
+    unroll: bool = False,
 ) -> TracedGraph:
     """`plan` holds the settings and the user's constraints. `batch` is the whole batch's shapes."""
     check_batch(batch, plan.axes, plan.microbatches)
@@ -47,15 +53,14 @@ def trace_graph(
         lambda x: cast_floats(microbatch(x, 0, plan.microbatches), plan.compute_dtype), batch
     )
     key = jax.eval_shape(jax.random.key, jnp.uint32(0)) if has_key else None
-    used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights_of(plan)]
+    extras, static_extras = split_arrays(extras)
+    objective = Objective(loss_fn, plan, plan.structure, plan.statics, static_extras)
     with following(plan, for_solver=True):
-        gradient = trace(
-            Objective(loss_fn, plan, plan.structure).gradients, used, inputs, key, None
-        )
+        gradient = trace_model(objective.gradients, plan, inputs, extras, key)
     check_trace(gradient, plan)
     program = add_constraints(gradient.program(is_final=True), Signature(plan, plan.trained))
 
-    graph = Graph(program, len(used), len(jax.tree.leaves(inputs)), plan.trained, unroll)
+    graph = Graph(program, len(plan.placements), len(jax.tree.leaves(inputs)), plan.trained, unroll)
     settle(graph, plan.axes.batch_shards)
     weight_classes = classify_weights(plan.placements)
     return TracedGraph(

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 
-from jshard.ir.tracing import trace
 from jshard.passes.order import run_passes
 from jshard.passes.signature import Signature
-from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
+from jshard.sharding.user_code import trace_model
 from jshard.training.batch import cast_floats
 from jshard.training.objective import assemble
+from jshard.utils.statics import split_arrays
 from jshard.utils.trees import PyTree
 
 
@@ -25,15 +25,19 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
 
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = plan.flatten(params), jax.tree.structure(params)
-        weights = weights_of(plan)
+        leaves, (arrays, statics) = plan.flatten(params), plan.statics.split(params)
+        structure = jax.tree.structure(arrays)
         with following(plan):
-            arguments = jax.tree.map(plan.axes.adopt, (args, kwargs))
-            args, kwargs = cast_floats(arguments, plan.compute_dtype)
-            traced = trace(
-                lambda used: fn(assemble(plan, structure, used), *args, **kwargs),
-                [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights],
-            )
-            return traced.unflatten(run_passes(traced.program(), Signature(plan))(*leaves))
+            given = cast_floats(jax.tree.map(plan.axes.adopt, (args, kwargs)), plan.compute_dtype)
+            # What is known now stays so, as `fn` may branch on it.
+            inputs, known = split_arrays(given, lambda x: isinstance(x, jax.core.Tracer))
+
+            def call(used: list[jax.Array], inputs: PyTree) -> Any:
+                args, kwargs = known.merge(inputs)
+                return fn(assemble(plan, structure, statics, used), *args, **kwargs)
+
+            traced = trace_model(call, plan, inputs)
+            program = run_passes(traced.program(), Signature(plan))
+            return traced.unflatten(program(*leaves, *jax.tree.leaves(inputs)))
 
     return applied

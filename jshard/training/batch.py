@@ -10,13 +10,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jshard.hardware.compile_only import is_compile_only
 from jshard.hardware.topology import by_host
 from jshard.sharding.axes import Axes
-from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import spec_of
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 
+@no_mesh()
 def shard_batch(batch: PyTree, plan: Plan, *, local: bool = False) -> PyTree:
     """Split the first dimension of every array over the batch's axes. Scalars are replicated.
 
@@ -105,14 +106,6 @@ def constrain_batch(batch: PyTree, axes: Axes) -> PyTree:
     return jax.tree.map(
         lambda x: axes.constrain(jnp.asarray(x), batch_spec(np.ndim(x), axes)), batch
     )
-
-
-def microbatch_inputs(
-    batch: PyTree, key: jax.Array | None, index: jax.Array | int, plan: Plan
-) -> tuple[PyTree, jax.Array | None]:
-    """The examples and the key that the loss gets for one microbatch."""
-    rows = constrain_batch(microbatch(batch, index, plan.microbatches), plan.axes)
-    return rows, None if key is None else jax.random.fold_in(key, index)
 
 
 def cast_floats(tree: PyTree, dtype: jnp.dtype | None) -> PyTree:

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.tracing import Traced, trace
+from jshard.ir.tracing import Traced
 from jshard.nn.activations import check_overrides_matched
 from jshard.passes.constraints import has_weight_constraints
 from jshard.passes.order import run_passes
 from jshard.passes.signature import Signature
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
-from jshard.training.batch import microbatch_inputs
+from jshard.sharding.user_code import trace_model
 from jshard.training.losses import divisor
-from jshard.training.objective import Objective, replaced
+from jshard.training.objective import Inputs, Objective, microbatch_inputs, replaced
 from jshard.utils.errors import ShardingError
-from jshard.utils.trees import PyTree
 
 
 class NoLayersError(ShardingError):
@@ -31,33 +30,23 @@ class Gradients(NamedTuple):
     changed: dict[int, jax.Array]  # untrained leaves, by position
 
 
-class _Inputs(NamedTuple):
-    batch: PyTree
-    key: jax.Array | None
-    scale: jax.Array | None
-
-
 def compute_gradients(
-    objective: Objective,
-    leaves: Sequence[jax.Array],
-    batch: PyTree,
-    key: jax.Array | None,
-    scale: jax.Array | None,
+    objective: Objective, leaves: Sequence[jax.Array], whole: Inputs
 ) -> Gradients:
-    """The gradient of the batch's mean loss times `scale`, laid out as the weights are stored."""
+    """The gradient of the batch's mean loss times its scale, laid out as the weights are stored."""
     plan = objective.plan
     weights = weights_of(plan)
-    if scale is None and any(weight.fp8 for weight in weights):
-        scale = jnp.float32(1)  # FP8 tells gradients from activations by what depends on this.
+    if whole.scale is None and any(weight.fp8 for weight in weights):
+        # FP8 tells gradients from activations by what depends on this.
+        whole = whole._replace(scale=jnp.float32(1))
 
-    def inputs(index: Any) -> _Inputs:
-        return _Inputs(*microbatch_inputs(batch, key, index, plan), scale)
+    def inputs(index: Any) -> Inputs:
+        return microbatch_inputs(whole, index, plan)
 
     first = inputs(0)
-    used = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
-    traced = trace(objective.gradients, used, *first)
+    traced = trace_model(objective.gradients, plan, *first)
     check_trace(traced, plan)
-    signature = functools.partial(Signature, plan, plan.trained, len(jax.tree.leaves(batch)))
+    signature = functools.partial(Signature, plan, plan.trained, len(jax.tree.leaves(first.batch)))
     if plan.microbatches == 1:
         run = _Microbatch(traced, signature())
         return run.reduced(run(leaves, first)[0])
@@ -113,12 +102,12 @@ class _Microbatch:
     def __init__(self, traced: Traced, signature: Signature) -> None:
         self._traced, self._returned = traced, signature.returned
         self._trained = [signature.weights[i] for i in signature.gradients]
-        is_final = has_weight_constraints(signature.plan)
+        is_final = has_weight_constraints(signature.plan) or traced.auto_mesh is not None
         self._program = run_passes(traced.program(is_final=is_final), signature)
         self._partial = self._program.partial_outputs
 
     def __call__(
-        self, leaves: Sequence[jax.Array], inputs: _Inputs
+        self, leaves: Sequence[jax.Array], inputs: Inputs
     ) -> tuple[Gradients, dict[int, jax.Array]]:
         outputs = self._program(*leaves, *jax.tree.leaves(inputs))
         count = len(outputs) - len(self._returned)

@@ -37,12 +37,21 @@ class Mean:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Sum:
+    """A metric that is added up over microbatches, such as a count of tokens."""
+
+    value: ArrayLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Output:
     """A loss with more to report.
 
     Attributes:
       loss: a scalar or a `Mean`.
-      metrics: a dict of arrays or `Mean`s, averaged over microbatches.
+      metrics: a dict. Over microbatches an array is averaged, a `Mean` is weighted by its count,
+        and a `Sum` is added up.
       updates: new values of untrained leaves, as a tree with the parameters' own paths.
     """
 
@@ -55,12 +64,12 @@ def divisor(count: ArrayLike) -> jax.Array:
     return jax.lax.stop_gradient(jnp.where(count == 0, 1, count))
 
 
-def is_mean(node: Any) -> bool:
-    return isinstance(node, Mean)
+def is_metric(node: Any) -> bool:
+    return isinstance(node, Mean | Sum)
 
 
 def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
-    """A loss function's metrics, `loss` among them and every one a `Mean`, and its updates."""
+    """A loss function's metrics, `loss` among them and each a `Mean` or `Sum`, and its updates."""
     output = result if isinstance(result, Output) else Output(result)
     parts = (
         (output.loss.total, output.loss.count) if isinstance(output.loss, Mean) else [output.loss]
@@ -75,11 +84,15 @@ def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
     metrics = {} if output.metrics is None else output.metrics
     if not isinstance(metrics, Mapping):
         raise ShardingError(f"Output's metrics must be a dict, not a {type(metrics).__name__}.")
-    means = jax.tree.map(_as_mean, {**metrics, "loss": output.loss}, is_leaf=is_mean)
+    means = jax.tree.map(_as_metric, {**metrics, "loss": output.loss}, is_leaf=is_metric)
     return means, output.updates
 
 
-def _as_mean(x: ArrayLike | Mean) -> Mean:
+def _as_metric(x: ArrayLike | Mean | Sum) -> Mean | Sum:
+    if isinstance(x, Sum):  # A count stays whole, since float32 would round it past 2**24.
+        value = jnp.asarray(x.value)
+        least = jnp.float32 if jnp.issubdtype(value.dtype, jnp.inexact) else jnp.int32
+        return Sum(value.astype(jnp.promote_types(value.dtype, least)))
     mean = x if isinstance(x, Mean) else Mean(x, 1)
     total, count = jnp.asarray(mean.total), jnp.asarray(mean.count)
     dtype = jnp.promote_types(total.dtype, jnp.float32)

@@ -1,6 +1,7 @@
 """The state of a run, born sharded."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +16,53 @@ from jshard.sharding.optimizer_layout import optimizer_specs
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
 from jshard.training import loss_scale
+from jshard.utils.current_mesh import no_mesh
+from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
+from jshard.utils.statics import Statics
 from jshard.utils.trees import PyTree
 
 
 class TrainState(struct.PyTreeNode):
+    """All that one step hands to the next. `params` is your model, in its own type."""
+
     step: jax.Array
     params: PyTree
     opt_state: optax.OptState
     loss_scale: jax.Array  # used only when computing in float16
+
+    @property
+    def arrays(self) -> PyTree:
+        """`params` with None for each leaf that is not an array."""
+        return self.params
+
+
+class _RegisteredByHand:
+    def __init_subclass__(cls) -> None:
+        """Keeps Flax from registering the subclass as a pytree."""
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class _StateWithStatics(_RegisteredByHand, TrainState):
+    """It flattens to its arrays alone, so that a plain `jax.jit` takes it."""
+
+    statics: Statics = dataclasses.field(repr=False)
+
+    @property
+    def arrays(self) -> PyTree:
+        return self.statics.split(self.params)[0]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], Statics]:
+        arrays, statics = self.statics.split(self.params)
+        fields = {**vars(self), "params": arrays}
+        names = (field.name for field in dataclasses.fields(TrainState))
+        return [(jax.tree_util.GetAttrKey(name), fields[name]) for name in names], statics
+
+    @classmethod
+    def tree_unflatten(cls, statics: Statics, children: Sequence[PyTree]) -> TrainState:
+        step, arrays, opt_state, scale = children
+        return cls(step, statics.merge(arrays), opt_state, scale, statics)
 
 
 def init_state(
@@ -34,30 +73,34 @@ def init_state(
     `params` is the tree, which is copied, or a function of no arguments that builds it.
     """
     plan.axes.require_devices()
-    abstract = abstract_params(params)
+    abstract = abstract_params(params, plan.axes)
     create = _creator(abstract, tx, plan)
-    existing = {}
     for i, x in abstract.existing.items():
         if isinstance(x, jax.ShapeDtypeStruct):
             raise ShardingError(
                 f"{plan.placements[i].path} is only a shape. init_state needs arrays, or a "
                 "function that builds them; abstract_state takes shapes."
             )
-        existing[i] = jax.device_put(x, plan.axes.sharding(plan.placements[i].stored))
-    shardings = state_shardings(create.eval_shape(existing), plan)
-    return jax.jit(create, out_shardings=shardings)(existing)
+    with no_mesh():
+        existing = {
+            i: paced(jax.device_put(x, plan.axes.sharding(plan.placements[i].stored)))
+            for i, x in abstract.existing.items()
+        }
+        shardings = state_shardings(create.eval_shape(existing), plan)
+        return jax.jit(create, out_shardings=shardings)(existing)
 
 
 def abstract_state(
     params: PyTree | Callable[[], PyTree], tx: optax.GradientTransformation, plan: Plan
 ) -> TrainState:
     """The shapes and shardings of `init_state`'s result, to compile a step without running it."""
-    abstract = abstract_params(params)
+    abstract = abstract_params(params, plan.axes)
     leaves = abstract.leaves
     existing = {
         i: jax.ShapeDtypeStruct(leaves[i].shape, leaves[i].dtype) for i in abstract.existing
     }
-    shapes = _creator(abstract, tx, plan).eval_shape(existing)
+    with no_mesh():
+        shapes = _creator(abstract, tx, plan).eval_shape(existing)
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         shapes,
@@ -98,6 +141,8 @@ def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: P
             opt_state=tx.init(trained),
             loss_scale=jnp.float32(loss_scale.INITIAL),
         )
+        if abstract.statics.values:
+            state = _StateWithStatics.tree_unflatten(abstract.statics, [*vars(state).values()])
         # Copies, so that donation deletes nothing of the caller's. Weak types go too: the first
         # step would return strong ones, and the second would then be compiled anew.
         return jax.tree.map(lambda x: jnp.array(x, dtype=jax.typeof(x).dtype, copy=True), state)

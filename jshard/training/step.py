@@ -13,17 +13,19 @@ from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.scope import following
-from jshard.training.batch import cast_floats, check_batch, constrain_batch, microbatch_inputs
+from jshard.sharding.user_code import trace_model
+from jshard.training.batch import cast_floats, check_batch, constrain_batch
 from jshard.training.gradients import compute_gradients
 from jshard.training.loss_scale import next_scale
-from jshard.training.losses import Mean, is_mean
-from jshard.training.objective import Objective, replaced
+from jshard.training.losses import Mean, is_metric
+from jshard.training.objective import Inputs, Objective, microbatch_inputs, replaced
 from jshard.training.optimizer_update import handles_nonfinite, update
 from jshard.training.state import TrainState, state_shardings
 from jshard.utils.errors import ShardingError, require_count
-from jshard.utils.trees import PyTree
+from jshard.utils.statics import split_arrays
+from jshard.utils.trees import PyTree, global_norm
 
-Step = Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
+Step = Callable[..., tuple[TrainState, dict[str, Any]]]
 
 _FROM_PLAN: Any = object()
 
@@ -39,6 +41,9 @@ def make_train_step(
     skip_nonfinite: bool = True,
 ) -> Step:
     """A pure function `step(state, batch) -> (state, metrics)`, to jit with `donate_argnums=0`.
+
+    `step(state, batch, **extras)` passes the extras, pytrees of arrays, to `loss_fn` as keywords.
+    They are never split into microbatches, cast or differentiated.
 
     Args:
       loss_fn: `loss_fn(params, batch)`, returning a mean loss, a `Mean` or an `Output`. It means
@@ -60,13 +65,18 @@ def make_train_step(
     if not plan.trained:
         raise ShardingError("No parameter is trainable. Name some in make_plan's trainable=.")
 
-    def train_step(state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+    def train_step(
+        state: TrainState, batch: PyTree, **extras: PyTree
+    ) -> tuple[TrainState, dict[str, Any]]:
         check_batch(batch, plan.axes, plan.microbatches)
         with following(plan):
             batch = cast_floats(constrain_batch(batch, plan.axes), plan.compute_dtype)
             key = None if rng is None else jax.random.fold_in(rng, state.step)
-            objective = Objective(loss_fn, plan, jax.tree.structure(state.params))
-            new_state, metrics = _advance(state, objective, tx, batch, key, skip_nonfinite)
+            params, statics = plan.statics.split(state.params)
+            arrays, static_extras = split_arrays(extras)
+            objective = Objective(loss_fn, plan, jax.tree.structure(params), statics, static_extras)
+            inputs = Inputs(batch, jax.tree.map(plan.axes.adopt, arrays), key)
+            new_state, metrics = _advance(state, objective, tx, inputs, skip_nonfinite)
             # The same dtypes and layouts go out as came in, so that one compilation serves a run.
             new_state = jax.tree.map(_like, new_state, state, state_shardings(state, plan))
             return new_state, metrics
@@ -82,8 +92,7 @@ def _advance(
     state: TrainState,
     objective: Objective,
     tx: optax.GradientTransformation,
-    batch: PyTree,
-    key: jax.Array | None,
+    inputs: Inputs,
     skip_nonfinite: bool,
 ) -> tuple[TrainState, dict[str, Any]]:
     plan, structure = objective.plan, objective.structure
@@ -91,22 +100,22 @@ def _advance(
     masters = [leaves[i] for i in plan.trained]
     scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
 
-    result = compute_gradients(objective, leaves, batch, key, scale)
-    metrics = jax.tree.map(lambda mean: mean.value, result.means, is_leaf=is_mean)
+    result = compute_gradients(objective, leaves, inputs._replace(scale=scale))
+    metrics = jax.tree.map(lambda metric: metric.value, result.means, is_leaf=is_metric)
     values = [g.astype(master.dtype) for g, master in zip(result.values, masters, strict=True)]
     gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])
 
     params = plan.trained_tree(structure, masters)
-    loss_at = functools.partial(_loss_at, objective, leaves, batch, key)
+    loss_at = functools.partial(_loss_at, objective, leaves, inputs)
     updates, opt_state = update(tx, gradients, state.opt_state, params, metrics["loss"], loss_at)
     trained = jax.tree.leaves(optax.apply_updates(params, updates))
     leaves = objective.with_trained(replaced(leaves, result.changed), trained)
     leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]
-    new_state = state.replace(params=structure.unflatten(leaves), opt_state=opt_state)
+    params = objective.statics.merge(structure.unflatten(leaves))
+    new_state = state.replace(params=params, opt_state=opt_state)
 
     if scale is not None or (skip_nonfinite and not handles_nonfinite(state.opt_state)):
-        # The very sum that clipping needs, so that XLA reads the gradients once for both.
-        norm = optax.tree.norm(jax.tree.map(_at_least_float32, gradients))
+        norm = global_norm(gradients)
         is_finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
         new_state = jax.tree.map(functools.partial(_chosen, is_finite), new_state, state)
         metrics = {"skipped": ~is_finite, "gradient_norm": norm, **metrics}
@@ -116,20 +125,12 @@ def _advance(
     return new_state.replace(step=state.step + 1), metrics
 
 
-def _at_least_float32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _chosen(is_finite: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return old if new is old else jnp.where(is_finite, new, old)
 
 
 def _loss_at(
-    objective: Objective,
-    leaves: Sequence[jax.Array],
-    batch: PyTree,
-    key: jax.Array | None,
-    trained: PyTree,
+    objective: Objective, leaves: Sequence[jax.Array], inputs: Inputs, trained: PyTree
 ) -> jax.Array:
     """This batch's loss at other weights, for a line search."""
     plan = objective.plan
@@ -137,6 +138,8 @@ def _loss_at(
     used = [weight.gather(x) for weight, x in zip(weights_of(plan), leaves, strict=True)]
 
     def loss(index: jax.Array) -> Mean:
-        return objective.evaluate(used, *microbatch_inputs(batch, key, index, plan))[0]["loss"]
+        part = microbatch_inputs(inputs, index, plan)
+        traced = trace_model(lambda x, *rest: objective.evaluate(x, Inputs(*rest))[0], plan, *part)
+        return traced.unflatten(traced.program()(*used, *jax.tree.leaves(part)))["loss"]
 
     return jax.tree.map(jnp.sum, jax.lax.map(loss, jnp.arange(plan.microbatches))).value

@@ -1,6 +1,6 @@
 """Plain-text tables and units."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
 
@@ -31,3 +31,12 @@ def format_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> 
         return gap + cell if column in right else cell + gap
 
     return "\n".join("  ".join(pad(i, x) for i, x in enumerate(row)).rstrip() for row in cells)
+
+
+def some_of(names: Iterable[str], shown: int = 4) -> str:
+    """
+    >>> some_of("abcdef")
+    'a, b, c, d and 2 more'
+    """
+    names = list(names)
+    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import linen, nnx
 
 from jshard.utils.errors import ShardingError
@@ -34,7 +35,7 @@ def is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _is_box(node: Any) -> bool:
+def is_box(node: Any) -> bool:
     return isinstance(node, nnx.Variable | linen.meta.AxisMetadata)
 
 
@@ -60,8 +61,8 @@ def _children(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> lis
 def _boxed_leaves(tree: PyTree) -> list[tuple[str, Any, Any]]:
     """The path, value and box of each leaf. A box's own `value` key is left out of the path."""
     found = []
-    for path, node in _children(tree, _is_box):
-        if not _is_box(node):
+    for path, node in _children(tree, is_box):
+        if not is_box(node):
             found.append((path, node, None))
             continue
         found += [(_join(path, inner.partition("/")[2]), x, node) for inner, x in _children(node)]
@@ -76,7 +77,7 @@ def leaves_with_paths(tree: PyTree) -> list[tuple[str, Any]]:
 def describe_leaves(tree: PyTree) -> list[Leaf]:
     leaves: dict[str, Leaf] = {}
     first_paths: dict[tuple[int, int], str] = {}
-    for prefix, unit in _children(tree, lambda node: _is_flax_model(node) or _is_box(node)):
+    for prefix, unit in _children(tree, lambda node: _is_flax_model(node) or is_box(node)):
         for inner, value, box in _boxed_leaves(unit):
             path = _join(prefix, inner)
             if path in leaves:
@@ -87,7 +88,7 @@ def describe_leaves(tree: PyTree) -> list[Leaf]:
             else:
                 trainable = not _is_linen_variables(unit) or inner.startswith("params/")
             first = first_paths.setdefault((id(box), id(value)), path) if is_variable(box) else path
-            names, rules = _annotation(box)
+            names, rules = _annotation(box, value)
             leaves[path] = Leaf(
                 path,
                 shape,
@@ -111,14 +112,17 @@ def _shape_and_dtype(path: str, value: Any) -> tuple[tuple[int, ...], Any]:
     return tuple(value.shape), jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
 
 
-def _annotation(box: Any) -> tuple[tuple[Any, ...] | None, dict[Any, Any]]:
-    """A box's axis names, and the map from logical names to mesh axes that goes with them."""
+def _annotation(box: Any, value: Any) -> tuple[tuple[Any, ...] | None, dict[Any, Any]]:
+    """A box's axis names or an array's Explicit ones, and the map from logical names to axes."""
     if is_variable(box):
         metadata = box.get_metadata()
         names, rules = metadata.get("out_sharding"), metadata.get("sharding_rules")
         names = getattr(names, "spec", names)
     else:
         names, rules = getattr(box, "names", None), getattr(box, "rules", None)
+    sharding = jax.typeof(value).sharding if isinstance(value, jax.Array) else None
+    if not names and sharding and any(sharding.spec):
+        names = sharding.spec
     # In Flax the first rule for a name wins.
     return tuple(names) if names else None, dict(
         reversed([*(rules or ()), *linen.get_logical_axis_rules()])
@@ -152,6 +156,19 @@ def _with_stacked_siblings(leaves: list[Leaf]) -> list[Leaf]:
         dataclasses.replace(leaf, stacked=True) if leaf.path.startswith(tuple(stacks)) else leaf
         for leaf in leaves
     ]
+
+
+def global_norm(tree: PyTree) -> jax.Array:
+    """The norm of all the leaves, finite if they are: unlike optax's, its sum cannot overflow."""
+    leaves = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]
+    # The very sum that optax clips by, so that XLA reads the leaves once for all three.
+    plain = optax.tree.norm(leaves)
+    limits = jnp.finfo(plain.dtype)
+    # With no barrier, XLA would square first and scale afterwards.
+    scale = jax.lax.optimization_barrier(jnp.asarray(2.0 ** (-5 * limits.maxexp // 8), plain.dtype))
+    scaled = optax.tree.norm([x * scale for x in leaves])
+    large = jnp.where(jnp.isfinite(scaled), jnp.minimum(scaled / scale, limits.max), scaled)
+    return jnp.where(jnp.isfinite(plain), plain, large)
 
 
 def share_variables(tree: PyTree, tied_to: Mapping[str, str]) -> PyTree:
