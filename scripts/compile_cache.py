@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 from typer import Option
 
 from jshard import ShardingError
+from jshard.trainer import compile_cache
 from jshard.utils import disk
 from jshard.utils.log import log
 
@@ -17,17 +17,22 @@ CompileCache = Annotated[
 ]
 
 
-def _is_set() -> bool:
-    return bool(jax.config.values["jax_compilation_cache_dir"])
+_IS_ENABLED_BY_JAX = compile_cache.is_enabled()
 
 
 def use_compile_cache(choice: str | None, device: Any) -> None:
-    """`choice` is a folder or "off". With neither, JAX's own setting comes before the default."""
-    if choice == "off":
-        jax.config.update("jax_enable_compilation_cache", False)
-        return
-    if choice is None and (device.platform == "cpu" or _is_set()):
-        return
+    """`choice` is a folder or "off". With neither, JAX's own setting comes before the default.
+
+    Every process calls it.
+    """
+    is_set = bool(jax.config.values["jax_compilation_cache_dir"])
+    if choice != "off" and (choice or not (is_set or device.platform == "cpu")):
+        _set_folder(choice)
+    compile_cache.set_enabled(_IS_ENABLED_BY_JAX and choice != "off")
+    compile_cache.disable_unless_shared(device)
+
+
+def _set_folder(choice: str | None) -> None:
     folder = Path(choice).expanduser() if choice else disk.cache_folder()
     try:
         disk.make_writable(folder, 0o700)  # What it holds gets run.
@@ -37,6 +42,5 @@ def use_compile_cache(choice: str | None, device: Any) -> None:
             raise ShardingError(f"{message} Give another --compile-cache, or off.") from error
         log(message)
         return
-    compilation_cache.reset_cache()  # JAX looks at the setting only once.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

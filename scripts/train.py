@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import json
 import signal
-import time
+from collections.abc import Generator, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import optax
 import typer
 
@@ -19,15 +19,22 @@ from jshard.scripts.job import Job, make_job
 from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.scripts.training import feed, memory, record
-from jshard.scripts.training.config_file import ConfigFile, flags_as_table
+from jshard.scripts.training.config_file import (
+    ConfigFile,
+    flags_as_table,
+    format_config,
+    saved_config_path,
+)
 from jshard.scripts.training.data_identity import data_identity
 from jshard.scripts.training.flags import HostFlags, TrainFlags
-from jshard.scripts.training.folder import Position, RunFolder
 from jshard.scripts.training.hosts import joined, require_agreement
-from jshard.scripts.training.loop import Loop
+from jshard.scripts.training.orbax_noise import quieten_orbax
 from jshard.scripts.training.plot import plot_loss
-from jshard.sharding.mesh import describe_sizes
-from jshard.utils import processes
+from jshard.trainer.folder import RunFolder
+from jshard.trainer.run import run_task
+from jshard.trainer.settings import Caller, Settings
+from jshard.trainer.task import Task
+from jshard.utils import processes, watchdog
 from jshard.utils.log import log
 
 # What a shell leaves after --data when it expands a glob.
@@ -46,9 +53,13 @@ def train_command(
     if more_data and (not run.data or run.validation_data):
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
+    if getattr(run, "preview", 0):
+        return feed.preview(flags, run, as_json)
     rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
-    with joined(rank, hosts.peer_timeout):
-        summary = train(_job(flags, run), run)
+    with joined(rank, hosts.peer_timeout), watchdog.watching(run.hang_timeout, "--hang-timeout"):
+        with watchdog.computing():
+            job = _job(flags, run)
+        summary = train(job, run)
     if processes.is_first():
         print(json.dumps(summary) if as_json else _in_words(summary, run))
     if summary["stopped_by"]:
@@ -59,60 +70,110 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
     """Run the job, or what is left of it, and return its first and last loss and its speed."""
     peak = run.learning_rate or _default_rate(job) * RATE_FACTORS[run.optimizer]
     run = dataclasses.replace(run, learning_rate=peak, out=run.out and run.out.expanduser())
-    schedule = make_schedule(
-        peak, run.steps, run.schedule, warmup=run.warmup_steps, decay_to=run.decay_to
-    )
-    tx = make_optimizer(
-        schedule, run.steps, run.optimizer, weight_decay=run.weight_decay, clip=run.clip
-    )
     require_agreement(job, run)
-    # On CPUs only process 0 would find its programs cached, and Gloo has hung on such a mixture.
-    is_cpu_cluster = jax.process_count() > 1 and job.plan.axes.device.platform == "cpu"
-    use_compile_cache("off" if is_cpu_cluster else run.compile_cache, job.plan.axes.device)
+    use_compile_cache(run.compile_cache, job.plan.axes.device)
+    # What can be refused without the data is refused before that is read.
+    memory.Fit(job, _optimizer(run, run.steps)[1])
     with contextlib.ExitStack() as stack:
-        fit = stack.enter_context(memory.Fit(job, tx))
         folder = None
-        if run.out:
+        if out := run.out:
+            quieten_orbax()
             identity = processes.on_first(lambda: record.model_identity(job, run))
-            folder = stack.enter_context(RunFolder(run.out, run.keep, identity))
-        summary = _train(job, run, schedule, tx, folder, fit)
-        if run.plot and not summary["stopped_by"] and (out := run.out):
-            processes.on_first(lambda: log(f"Drew {plot_loss(out, job.flags.model)}."))
-    return {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **summary}
+            advice = processes.on_first(lambda: record.resuming_advice(out))
+            folder = stack.enter_context(RunFolder(out, run.keep, identity, Caller.COMMAND, advice))
+        with watchdog.computing():
+            data = feed.read_data(job, run)
+        steps = int(getattr(data, "steps", None) or run.steps)
+        if folder:
+            folder.require(data_identity(data, run))
+            _describe(folder, job, run, data)
+        schedule, tx = _optimizer(run, steps)
+        with memory.Fit(job, tx) as fit:
+            task = _task(job, run, data, schedule, tx, fit)
+            summary = run_task(task, _settings(job, run, steps), folder).summary
+        if out and run.plot and not summary["stopped_by"]:
+            with watchdog.computing():
+                processes.on_first(lambda: log(f"Drew {plot_loss(out, job.flags.model)}."))
+    shape = {"batch": job.batch, "seq": job.seq, "planned_steps": steps}
+    return {"model": job.flags.model, **shape, **summary, "data": getattr(data, "summary", {})}
 
 
-def _train(
+class _Feed:
+    """Its position counts sequences, so that a resumed run may change its batch."""
+
+    def __init__(self, job: Job, data: feed.Data, seed: int) -> None:
+        self._job, self._data, self._seed = job, data, seed
+        self._sequences = 0
+
+    def start(self, step: int, position: Mapping[str, Any]) -> Generator[Any, None, None]:
+        self._sequences = position.get("sequences", 0)
+        for batch in feed.sharded_batches(self._job, self._data, self._seed, self._sequences):
+            self._sequences += self._job.batch
+            yield batch
+
+    def position(self) -> dict[str, Any]:
+        return {"sequences": self._sequences}
+
+
+def _optimizer(run: TrainFlags, steps: int) -> tuple[optax.Schedule, optax.GradientTransformation]:
+    assert run.learning_rate
+    schedule = make_schedule(
+        run.learning_rate, steps, run.schedule, warmup=run.warmup_steps, decay_to=run.decay_to
+    )
+    return schedule, make_optimizer(
+        schedule, steps, run.optimizer, weight_decay=run.weight_decay, clip=run.clip
+    )
+
+
+def _task(
     job: Job,
     run: TrainFlags,
+    data: feed.Data,
     schedule: optax.Schedule,
     tx: optax.GradientTransformation,
-    folder: RunFolder | None,
     fit: memory.Fit,
-) -> dict[str, Any]:
-    data, started = feed.read_data(job, run), time.perf_counter()
-    state, position = None, Position()
-    if folder:
-        folder.require(data_identity(data, run))
-        state, position = folder.restore(fit.state)
-    is_done = position.step >= run.steps
-    if is_done:
-        log(f"{run.out} has reached step {position.step}. For more, raise --steps.")
-    else:
-        log(_described(job))
-        step = fit.compile(feed.batch_shapes(job, data))
-        state = state or job.initial_state(tx)
-        log(f"Set up and compiled in {time.perf_counter() - started:.0f} s.")
-    if folder:
-        flags = dataclasses.replace(job.flags, batch=job.batch, seq=job.seq)
-        table = None if is_done else flags_as_table(flags, run)
-        folder.begin(position.step, table, tensorboard=run.tensorboard)
-
+) -> Task:
     held_out = data.validation
     validation = feed.Validation(job, held_out, run.validation_sequences) if held_out else None
-    loop = Loop(job, run, schedule, position, folder, validation)
-    if state and not is_done:
-        loop.train(step, state, feed.sharded_batches(job, data, run.seed, position.sequences))
-    return loop.summary()
+    return Task(
+        plan=job.plan,
+        abstract_state=fit.state,
+        initial_state=lambda: job.initial_state(tx),
+        compile=fit.compile,
+        feed=_Feed(job, data, run.seed),
+        description=job.flags.model,
+        batch_description=f"{job.batch} x {job.seq} tokens a step",
+        validate=(lambda params, _: validation(params)) if validation else None,
+        learning_rate=schedule,
+        tokens_per_step=job.batch * job.seq,
+        flops_per_token=job.flops_per_token,
+    )
+
+
+def _settings(job: Job, run: TrainFlags, steps: int) -> Settings:
+    return Settings(
+        caller=Caller.COMMAND,
+        steps=steps,
+        steps_option="epochs" if getattr(run, "epochs", None) else "steps",
+        out=run.out,
+        save_every=run.save_every,
+        # A preset's random weights are kept nowhere else, and other devices may draw other ones.
+        save_frozen=job.is_preset,
+        max_skipped=run.max_skipped,
+        tensorboard=run.tensorboard,
+        profile=run.profile,
+        validate_every=run.validate_every,
+    )
+
+
+def _describe(folder: RunFolder, job: Job, run: TrainFlags, data: feed.Data) -> None:
+    """Have the folder keep the flags, in its record and as a file for --config."""
+    table = flags_as_table(dataclasses.replace(job.flags, batch=job.batch, seq=job.seq), run)
+    table.pop("preview", None)
+    if not getattr(run, "epochs", None):
+        table["steps"] = int(run.steps)
+    path = Path(processes.on_first(lambda: str(saved_config_path(folder.out))))
+    folder.describe(table, getattr(data, "notes", {}), {path: format_config(table)})
 
 
 def _job(flags: JobFlags, run: TrainFlags) -> Job:
@@ -131,22 +192,11 @@ def _default_rate(job: Job) -> float:
     return max(0.4 / job.config.width, 1.5e-4) if job.is_preset else 5e-5
 
 
-def _described(job: Job) -> str:
-    plan, device = job.plan, job.plan.axes.device
-    kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
-    spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    return (
-        f"Training {job.flags.model} on {plan.mesh.size} {kind} devices{spread}: "
-        f"{describe_sizes(dict(plan.mesh.shape))}, ZeRO {plan.zero}, {plan.compute_dtype}, "
-        f"{job.batch} x {job.seq} tokens a step."
-    )
-
-
 def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:
     steps = summary["steps"]
     if summary["stopped_by"]:
         advice = " Run the same command to resume." if run.out and run.save_every != 0 else ""
-        return f"Stopped by {summary['stopped_by']} after step {steps} of {run.steps}.{advice}"
+        return f"Stopped by {summary['stopped_by']} after step {steps} of {summary['planned_steps']}.{advice}"
     first, last = (
         "unknown" if summary[name] is None else f"{summary[name]:.4f}"
         for name in ("first_loss", "loss")

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-DEFAULT_SECONDS = 30 * 60
+DEFAULT_SECONDS, MAX_SECONDS = 30 * 60, 10**7
 
 _STDERR = 2
 _LONGEST_TICK_SECONDS = 5.0

@@ -9,13 +9,18 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.scripts.compile_cache import CompileCache
+from jshard.scripts.flags import _UnsaidNumber
 from jshard.scripts.optimizers import Optimizer, Schedule
 from jshard.scripts.training.data_flags import DataFlags
+from jshard.utils import watchdog
+
+_STEPS = _UnsaidNumber(300)  # --epochs may replace it.
+_HANG_TIMEOUT = _UnsaidNumber(watchdog.DEFAULT_SECONDS)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainFlags(DataFlags):
-    steps: Annotated[int, Option(min=1, max=10**9, help="How many optimizer steps.")] = 300
+    steps: Annotated[int, Option(min=1, max=10**9, help="How many optimizer steps.")] = _STEPS
     learning_rate: Annotated[
         float | None,
         Option("--learning-rate", "--lr", help="The peak. Default: by the model's width and kind."),
@@ -39,6 +44,14 @@ class TrainFlags(DataFlags):
     max_skipped: Annotated[
         int, Option(min=1, help="Stop after this many steps in a row that are not finite.")
     ] = 10
+    hang_timeout: Annotated[
+        int,
+        Option(
+            min=0,
+            max=watchdog.MAX_SECONDS,
+            help="Exit after this many seconds with no progress; 0 never does.",
+        ),
+    ] = _HANG_TIMEOUT
     tensorboard: Annotated[bool, Option(help="Write TensorBoard logs in --out.")] = True
     plot: Annotated[bool, Option(help="Draw loss.png in --out at the end.")] = True
 

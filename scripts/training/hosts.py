@@ -1,7 +1,6 @@
 """Join the other processes of a run, and never wait for ever for one that has gone."""
 
 import contextlib
-import hashlib
 import os
 import signal
 import sys
@@ -16,13 +15,18 @@ from jshard import ShardingError
 from jshard.scripts.job import Job
 from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import TrainFlags
-from jshard.utils import processes
+from jshard.trainer import compile_cache
+from jshard.trainer.run import require_same_settings
+from jshard.trainer.settings import Caller
 from jshard.utils.log import log, silence
 from jshard.utils.text import printable
 
 _SECONDS_TO_LEAVE = 5
 # Flags in which hosts may differ. Their data is compared by its tokens.
-_OWN = ("data", "validation_data", "tokenizer", "data_cache", "compile_cache", "profile")
+_OWN = (
+    *("data", "validation_data", "tokenizer", "chat_template", "data_cache"),
+    *("compile_cache", "profile", "hang_timeout"),
+)
 
 
 @contextlib.contextmanager
@@ -37,6 +41,8 @@ def joined(rank: Rank | None, peer_timeout: int) -> Iterator[None]:
     _keep_stdout_clean()
     # That service would swallow SIGTERM, even while there is nothing to save.
     jax.config.update("jax_enable_preemption_service", False)
+    # Until `use_compile_cache` has seen that all share it, JAX's own setting could hang them.
+    compile_cache.set_enabled(False)
     is_local = (rank.coordinator or "").startswith(("127.", "localhost:"))
     log(f"Waiting for all {rank.processes} processes.")
     try:
@@ -69,23 +75,8 @@ def joined(rank: Rank | None, peer_timeout: int) -> Iterator[None]:
 
 
 def require_agreement(job: Job, run: TrainFlags) -> None:
-    """Processes that differ in these would wait for each other for ever, or learn nonsense."""
-    if jax.process_count() == 1:
-        return
-    if len({device.process_index for device in job.plan.mesh.devices.flat}) < jax.process_count():
-        raise ShardingError("The mesh leaves a process with no device. Set one axis to -1.")
-    mine = {
-        f"--{name.replace('_', '-')}": str(x) for name, x in vars(run).items() if name not in _OWN
-    }
-    mine["the batch"] = f"{job.batch} x {job.seq}"
-    mine["the plan"] = hashlib.sha256(job.plan.to_json().encode()).hexdigest()[:8]
-    first, *others = processes.gather(mine)
-    for i, other in enumerate(others, start=1):
-        for name in (name for name in first if first[name] != other.get(name)):
-            raise ShardingError(
-                f"Process 0 has {first[name]} for {name}, and process {i} has {other.get(name)}. "
-                "Give them all the same flags."
-            )
+    flags = {Caller.COMMAND.option(name): x for name, x in vars(run).items() if name not in _OWN}
+    require_same_settings(job.plan, {**flags, "the batch": f"{job.batch} x {job.seq}"}, "flags")
 
 
 def _leave(message: str, status: int = 1) -> None:

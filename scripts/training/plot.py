@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jshard.scripts.training.logs import read_rows
+from jshard.trainer.logs import read_rows
 from jshard.utils import disk
 from jshard.utils.text import printable
 

@@ -15,9 +15,11 @@ import jshard.models
 from jshard.checkpoints import load
 from jshard.scripts.optimizers import make_optimizer
 from jshard.scripts.train import TrainFlags, train
-from jshard.scripts.training import loop, memory, record
-from jshard.scripts.training.logs import Logs
+from jshard.scripts.training import memory, record
 from jshard.scripts.training.plot import plot_loss
+from jshard.trainer import loop
+from jshard.trainer.logs import Logs
+from jshard.trainer.record import VERSION
 from tests.helpers import ROOT, assert_close
 from tests.scripts.runs import numbers, rows, saved_steps, snapshot, tiny_job
 
@@ -115,8 +117,9 @@ def test_another_runs_folder_is_refused_and_left_untouched(job, run, tmp_path):
     refused("holds another run's metrics")
 
 
-def test_a_record_of_each_version_is_read():
-    out = ROOT / f"tests/fixtures/run_v{record.VERSION}"
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_record_of_each_version_is_read(version):
+    out = ROOT / f"tests/fixtures/run_v{version}"
     record.require_same_run(out, {"model": {"layers": 1, "added_since": 0}})
     with pytest.raises(jshard.ShardingError, match="--seed: 0 there, 1 here"):
         record.require_same_run(out, {"dataset": {"--seed": 1}})

@@ -25,16 +25,16 @@ class Profile(contextlib.ExitStack):
             with disk.explained(f"write a trace to {folder}"):
                 disk.make_writable(folder)
 
-    def run(self, step: Callable[..., Any], *args: Any) -> Any:
+    def run(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         number, self._done = self._done, self._done + 1
         if number not in self._traced:
-            return step(*args)
+            return step(*args, **kwargs)
         if number == self._traced[0]:
             jax.block_until_ready(args)
             self.callback(log, f"Wrote a trace, for XProf or Perfetto, under {self._folder}.")
             self.enter_context(jax.profiler.trace(str(self._folder), create_perfetto_trace=True))
         with jax.profiler.StepTraceAnnotation("train", step_num=number):
-            result = step(*args)
+            result = step(*args, **kwargs)
         if number == self._traced[-1]:
             jax.block_until_ready(result)
             self.close()

@@ -30,7 +30,9 @@ class Requests(contextlib.ExitStack):
     def __enter__(self) -> "Requests":
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                self.callback(signal.signal, number, signal.signal(number, self._note))
+                # None stands for a handler that Python did not set, and so cannot set again.
+                before = signal.signal(number, self._note) or signal.SIG_DFL
+                self.callback(signal.signal, number, before)
         return self
 
     def poll(self, save: bool) -> Callable[[], Request]:

@@ -8,22 +8,27 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jshard.hardware.profiles import hardware_of
-from jshard.scripts.job import Job
+from jshard.trainer.metrics import for_json
+from jshard.trainer.task import Task
 from jshard.utils.log import log
 
 _LINES_IN_A_RUN = 20
 _LONGEST_SILENCE_SECONDS = 10
 
 
+def figure_names(tokens_per_step: int | None) -> set[str]:
+    """What `Progress` adds to a row."""
+    rates = {"tokens_per_s", "mfu"} if tokens_per_step else {"steps_per_s"}
+    return {"step", "data_wait_s", *rates}
+
+
 class Progress:
-    def __init__(self, job: Job, steps: int) -> None:
-        hardware = hardware_of(job.plan.axes.device)
-        is_half = job.plan.compute_dtype.itemsize == 2
-        self._peak_flops = (
-            hardware.peak_flops * job.plan.mesh.size if hardware and is_half else None
-        )
-        self._flops_per_token = job.flops_per_token
-        self._tokens, self._steps = job.batch * job.seq, steps
+    def __init__(self, task: Task, steps: int) -> None:
+        plan, hardware = task.plan, hardware_of(task.plan.axes.device)
+        is_half = plan.compute_dtype is not None and plan.compute_dtype.itemsize == 2
+        self._peak_flops = hardware.peak_flops * plan.mesh.size if hardware and is_half else None
+        self._flops_per_token = task.flops_per_token
+        self._tokens, self._steps = task.tokens_per_step, steps
         self._last_step = self._last_line = time.perf_counter()
         self._rows = self._timed_steps = 0
         self._seconds = self._waited = 0.0
@@ -42,7 +47,7 @@ class Progress:
         if is_due or self._rows == 1 or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
             log(self._line(step, values["loss"]))
-        return {"step": step, **for_json(values), **self._rates(1, seconds)}
+        return {"step": step, **for_json(dict(values)), **self._rates(1, seconds)}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -58,23 +63,23 @@ class Progress:
         return {**rates, "data_wait_share": min(1.0, self._waited / self._seconds)}
 
     def _rates(self, steps: int, seconds: float) -> dict[str, Any]:
-        rate = steps * self._tokens / seconds
-        mfu = self._peak_flops and rate * self._flops_per_token / self._peak_flops
+        if not self._tokens:
+            return {"steps_per_s": steps / seconds}
+        rate, flops = steps * self._tokens / seconds, self._flops_per_token
+        mfu = flops and self._peak_flops and rate * flops / self._peak_flops
         return {"tokens_per_s": rate, "mfu": mfu}
 
     def _line(self, step: int, loss: float) -> str:
         parts = [f"step {step:>{len(str(self._steps))}}/{self._steps}", f"loss {loss:.4f}"]
         if self._rows > 1:
             rates: dict[str, Any] = self.summary()
-            parts.append(f"{rates['tokens_per_s']:,.0f} tokens/s")
-            if rates["mfu"]:
+            if self._tokens:
+                parts.append(f"{rates['tokens_per_s']:,.0f} tokens/s")
+            else:
+                parts.append(f"{rates['steps_per_s']:.3g} steps/s")
+            if rates.get("mfu"):
                 parts.append(f"MFU {rates['mfu']:.1%}")
-            left = (self._steps - step) * self._tokens / rates["tokens_per_s"]
+            left = (self._steps - step) * self._seconds / self._timed_steps
             parts.append(f"{datetime.timedelta(seconds=round(left))} left")
             parts.append(f"data wait {rates['data_wait_share']:.1%}")
         return "  ".join(parts)
-
-
-def for_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {name: x if math.isfinite(x) else None for name, x in values.items()}

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jshard.scripts.training.record import METRICS
+import numpy as np
+
+from jshard.trainer.record import METRICS
+from jshard.trainer.settings import Row
 from jshard.utils import disk
 
-Row = dict[str, Any]
-
-_FIX = "Mend that, and run the same command to resume from the last whole checkpoint."
+_MOST_CURVES, _BUCKETS = 16, 30
+_FIX = "Mend that, and start the run again to resume from the last whole checkpoint."
 
 
 def read_rows(out: Path) -> Iterator[tuple[Row, int]]:
@@ -76,8 +78,7 @@ class _Board:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        scalars = {name: x for name, x in row.items() if name != "step" and x is not None}
-        values = [{"tag": name, "simple_value": float(x)} for name, x in scalars.items()]
+        values = [value for name, x in row.items() if name != "step" for value in _values(name, x)]
         events = [*self._opening, {"step": row["step"], "summary": {"value": values}}]
         with disk.explained(f"write to {self._path}", _FIX):
             if self._opening:
@@ -86,3 +87,24 @@ class _Board:
                 for event in (Event(wall_time=time.time(), **fields) for fields in events):
                     RecordWriter(file).write(event.SerializeToString())
         self._opening = []
+
+
+def _values(name: str, metric: Any) -> list[dict[str, Any]]:
+    """A curve for each number of a small array, and a histogram of a large one."""
+    if isinstance(metric, str):
+        return []
+    x = np.array(metric, float)  # None becomes NaN.
+    if x.size <= _MOST_CURVES:
+        return [
+            {"tag": "/".join([name, *map(str, index)]), "simple_value": float(number)}
+            for index, number in np.ndenumerate(x)
+            if np.isfinite(number)
+        ]
+    x = x[np.isfinite(x)]
+    if not x.size:
+        return []
+    limits = np.unique(np.linspace(x.min(), x.max(), _BUCKETS + 1)[1:])
+    counts = np.bincount(np.searchsorted(limits, x), minlength=len(limits))
+    moments = {"num": x.size, "sum": x.sum(), "sum_squares": x @ x, "min": x.min(), "max": x.max()}
+    buckets = {"bucket_limit": limits.tolist(), "bucket": counts.tolist()}
+    return [{"tag": name, "histo": moments | buckets}]

@@ -1,0 +1,42 @@
+"""The keywords that a loss gets beside its batch."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.plan import Plan
+from jshard.trainer.task import Extras
+from jshard.utils.dispatch import paced
+from jshard.utils.errors import ShardingError
+
+
+def extras_at(extras: Any, plan: Plan) -> Callable[[int], Extras]:
+    """A function of the step's number. A dict's arrays go to the devices only once."""
+    if callable(extras):
+        return functools.lru_cache(1)(lambda step: _on_mesh(extras(step), plan))
+    constant = _on_mesh({} if extras is None else extras, plan)
+    return lambda _: constant
+
+
+def _on_mesh(extras: Any, plan: Plan) -> Extras:
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise ShardingError(
+            f"extras= gave a {type(extras).__name__}. It takes a dict of keywords for the loss, "
+            "or a function from the step's number to one."
+        )
+    everywhere = plan.axes.sharding(PartitionSpec())
+
+    def placed(x: Any) -> Any:
+        is_elsewhere = isinstance(x, jax.Array) and x.sharding.device_set != everywhere.device_set
+        if not is_elsewhere and not isinstance(x, np.ndarray):
+            return x
+        if everywhere.is_fully_addressable:
+            return paced(jax.device_put(x, everywhere))
+        # device_put would compare the array between processes, which blocks.
+        return jax.make_array_from_callback(x.shape, everywhere, lambda _: x)
+
+    return jax.tree.map(placed, dict(extras))

@@ -1,0 +1,159 @@
+"""The folder of a run: claimed, resumed from, and saved to."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jshard.trainer import record
+from jshard.trainer.logs import Logs
+from jshard.trainer.settings import Caller
+from jshard.trainer.task import Task
+from jshard.training.state import TrainState
+from jshard.utils import disk, processes
+from jshard.utils.errors import ShardingError
+from jshard.utils.log import log
+from jshard.utils.trees import PyTree
+
+
+@dataclasses.dataclass
+class Position:
+    """How far a run has come, beside what its TrainState holds."""
+
+    step: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)  # the feed's own
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
+        return {"step": self.step, **self.data, **counts}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Position":
+        data = dict(stored)
+        return cls(data.pop("step"), data.pop("skipped"), data.pop("skipped_in_a_row"), data)
+
+
+class RunFolder(contextlib.ExitStack):
+    """Nothing that was in it changes until `begin`, so a run that is refused leaves no trace.
+
+    `advice` ends the message that refuses another run's folder.
+    """
+
+    def __init__(
+        self, out: Path, keep: int, identity: record.Identity, caller: Caller, advice: str = ""
+    ) -> None:
+        from jshard.checkpoints.writing import Checkpoints  # Orbax is slow to import.
+
+        super().__init__()
+        self.out, self._caller, self._advice = out, caller, advice
+        self.logs: Logs | None = None  # on process 0
+        self._identity: record.Identity = {}
+        self._record: record.Record = {}
+        self._frozen: dict[str, int] = {}
+        self.describe({}, {}, {})
+        self.require(identity)
+        self.checkpoints = self.enter_context(Checkpoints(out / record.CHECKPOINTS, keep=keep))
+
+    def require(self, identity: record.Identity) -> None:
+        self._identity.update(identity)
+        processes.on_first(
+            lambda: record.require_same_run(self.out, self._identity, self._caller, self._advice)
+        )
+
+    def describe(
+        self, flags: dict[str, Any], notes: dict[str, Any], files: Mapping[Path, str]
+    ) -> None:
+        """What the record holds beside the identity, and more files to write at the start."""
+        self._flags, self._notes, self._files = flags, notes, files
+
+    def restore(self, task: Task, *, save_frozen: bool) -> tuple[TrainState | None, Position]:
+        def base() -> PyTree:
+            state = task.initial_state()
+            if not save_frozen:
+                self.leave_out_frozen(state, task)
+            return state.params
+
+        restored = self.checkpoints.restore(task.abstract_state, frozen=base)
+        if restored is None:
+            return None, Position()
+        return restored.state, Position.from_json(restored.info["position"])
+
+    def leave_out_frozen(self, initial: TrainState, task: Task) -> None:
+        """From now on, an untrained weight is saved only if it differs from that of `initial`."""
+        from jshard.checkpoints.frozen import fingerprint
+
+        untrained = [p.path for p in task.plan.placements if not p.trainable]
+        self._frozen = fingerprint(initial, untrained)
+
+    def begin(self, step: int, *, is_done: bool, tensorboard: bool) -> None:
+        """Open the logs after `step` and, if there are steps to take, write the record."""
+
+        def write() -> record.Record:
+            before = record.read_record(self.out, self._caller)
+            now = record.make_record(
+                self._caller, self._identity, self._flags, self._notes, before if step else None
+            )
+            if not is_done:
+                self._write({self.out / record.FILE: json.dumps(now), **self._files})
+            self.logs = Logs(self.out, step, tensorboard=tensorboard)
+            if not is_done:
+                _tell_of_resuming(step, self.logs.last_step_reached)
+                if step and before and (changes := _changes(before["flags"], self._flags)):
+                    log(f"Changed since then: {changes}.")
+            return now
+
+        self._record = processes.on_first(write)
+
+    def save(self, state: TrainState, position: Position, task: Task) -> float:
+        """Start a checkpoint, and give the seconds for which that held training up."""
+        from jshard.checkpoints.checksums import are_finite
+
+        started, leaves = time.perf_counter(), task.plan.flatten(state.params)
+        with jax.set_mesh(None):
+            if not are_finite([leaves[i] for i in task.plan.trained]):
+                raise self.diverged(f"The weights are not finite after step {position.step}")
+        if self.logs:
+            self.logs.sync()
+        info = {"run": self._record, "position": position.to_json()}
+        self.checkpoints.save(state, info=info, frozen=self._frozen)
+        seconds = time.perf_counter() - started
+        log(f"Saving step {position.step} in the background, after a pause of {seconds:.2f} s.")
+        return seconds
+
+    def diverged(self, fault: str) -> ShardingError:
+        self.checkpoints.wait()
+        return diverged(fault, self.checkpoints.steps, self._caller)
+
+    def _write(self, texts: Mapping[Path, str]) -> None:
+        for path, text in texts.items():
+            with disk.explained(f"write to {self.out}"), disk.replacing(path) as file:
+                file.write(text.encode(errors="replace"))
+
+
+def diverged(fault: str, saved: list[int], caller: Caller) -> ShardingError:
+    kept = f" The last good checkpoint is of step {saved[-1]}." if saved else ""
+    is_command = caller is Caller.COMMAND
+    rate, dtype = ("--learning-rate", "--dtype") if is_command else ("learning rate", "dtype")
+    return ShardingError(f"{fault}.{kept} Try a lower {rate}, or a wider {dtype}.")
+
+
+def _tell_of_resuming(step: int, reached: int) -> None:
+    lost = f" The last run reached step {reached}, so what came after step {step} is lost."
+    if step:
+        log(f"Resuming from the checkpoint of step {step}.{lost * (reached > step)}")
+    elif reached:
+        log(f"There is no checkpoint to resume from, so the run starts again.{lost}")
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    return ", ".join(
+        f"--{name} from {before.get(name, 'unset')} to {now.get(name, 'unset')}" for name in changed
+    )

@@ -1,0 +1,207 @@
+"""The steps of a run, and what happens between them."""
+
+import copy
+import dataclasses
+import functools
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jshard.trainer.folder import Position, RunFolder, diverged
+from jshard.trainer.metrics import for_json, on_host
+from jshard.trainer.profiling import Profile
+from jshard.trainer.progress import Progress
+from jshard.trainer.requests import Requests
+from jshard.trainer.settings import Row, Settings
+from jshard.trainer.task import Extras, Step, Task
+from jshard.training.state import TrainState
+from jshard.utils import processes, watchdog
+from jshard.utils.dispatch import paced
+from jshard.utils.errors import ShardingError
+from jshard.utils.log import log
+
+SECONDS_BETWEEN_SAVES = 15 * 60
+_RATES_AT_ONCE = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class _Queued:
+    metrics: dict[str, Any]
+    extras: Extras
+    data_wait_s: float
+
+
+class Loop:
+    def __init__(
+        self, task: Task, settings: Settings, position: Position, folder: RunFolder | None
+    ) -> None:
+        self._task, self._settings = task, settings
+        self._position, self._folder = position, folder
+        self._logs = folder.logs if folder else None
+        self._first_row = self._logs.first if self._logs else {}
+        self._last_row = self._logs.last if self._logs else {}
+        self._resumed_from, self._signal, self._save_pause = position.step, 0, 0.0
+        self._rate_at = _rate_reader(task.learning_rate) if task.learning_rate else None
+        if self._rate_at:
+            # Compiled between two steps, it would make the second look as if it took no time.
+            self._rate_at(position.step - position.skipped)
+        self._progress = Progress(task, settings.steps)
+        self._last_save, self._owes_save = time.monotonic(), False
+
+    def train(self, step: Step, state: TrainState, batches: Iterator[Any]) -> TrainState:
+        settings, start, every = self._settings, self._position.step, self._settings.save_every
+        is_traced = settings.profile and processes.is_first()
+        profile = Profile(
+            (settings.out or Path()) / "profile" if is_traced else None, settings.steps - start
+        )
+        previous = None
+        with profile, Requests(self._task.plan.mesh) as asked:
+            for number in range(start + 1, settings.steps + 1):
+                started = time.perf_counter()
+                if (batch := next(batches, None)) is None:
+                    raise self._out_of_data(previous, state)
+                extras, waited = self._task.extras(number - 1), time.perf_counter() - started
+                poll = asked.poll(time.monotonic() - self._last_save >= SECONDS_BETWEEN_SAVES)
+                state, metrics = profile.run(step, state, batch, **extras)
+                # A step's loss is read only once the next is queued, so the devices never wait.
+                if previous:
+                    self._record(previous)
+                previous = _Queued(paced(metrics), extras, waited)
+                self._signal, is_time = poll()
+                is_last = number == settings.steps or bool(self._signal)
+                self._owes_save |= bool(is_time if every is None else every and number % every == 0)
+                if is_last or self._owes_save or self._validates(number) or self._calls(number):
+                    self._record(previous, state)
+                    is_last |= self._calls(number) and self._call_back(state)
+                    self._save(state, is_last)
+                    previous = None
+                if is_last:
+                    break
+            self._finish()
+        return state
+
+    def summary(self) -> dict[str, Any]:
+        last = self._last_row
+        return {
+            "steps": self._position.step,
+            "first_loss": self._first_row.get("loss"),
+            "loss": last.get("loss"),
+            **{name: x for name, x in last.items() if name.startswith("validation")},
+            **self._progress.summary(),
+            "skipped": self._position.skipped,
+            "resumed_from": self._resumed_from or None,
+            "save_pause_s": self._save_pause,
+            "stopped_by": signal.Signals(self._signal).name if self._signal else None,
+        }
+
+    def _validates(self, number: int) -> bool:
+        steps = self._settings.steps
+        every = self._settings.validate_every or math.ceil(steps / 10)
+        return self._task.validate is not None and (number % every == 0 or number == steps)
+
+    def _calls(self, number: int) -> bool:
+        settings = self._settings
+        is_due = number % settings.callback_every == 0 or number == settings.steps
+        return bool(settings.callbacks) and is_due
+
+    def _record(self, queued: _Queued, state: TrainState | None = None) -> None:
+        """Count a step and write its row. One that validates comes with its `state`."""
+        position, metrics = self._position, on_host(queued.metrics)
+        watchdog.note_progress()
+        values = {"loss": metrics["loss"], **metrics}
+        if self._rate_at:
+            values["learning_rate"] = self._rate_at(position.step - position.skipped)
+        is_skipped = metrics.get("skipped") is True
+        position.step += 1
+        position.skipped += is_skipped
+        position.skipped_in_a_row = position.skipped_in_a_row + 1 if is_skipped else 0
+        row = self._progress.row(position.step, {**values, "data_wait_s": queued.data_wait_s})
+        if state is not None and self._validates(position.step):
+            row.update(self._validate(state, queued.extras))
+        self._first_row, self._last_row = self._first_row or row, row
+        if self._folder:
+            self._folder.checkpoints.check()
+        if self._logs:
+            self._logs.write(row)
+        if is_skipped:
+            self._report_skip("gradient" if math.isfinite(metrics["loss"]) else "loss")
+
+    def _validate(self, state: TrainState, extras: Extras) -> Row:
+        assert self._task.validate
+        with self._progress.paused():
+            found = on_host(self._task.validate(state.params, extras))
+        watchdog.note_progress()
+        found = {name.removeprefix("validation_"): x for name, x in found.items()}
+        shown = (
+            f"{name} {x:{'.4f' if name == 'loss' else '.5g'}}"
+            for name, x in found.items()
+            if isinstance(x, int | float)
+        )
+        log(f"validation {'  '.join(shown)}")
+        return {f"validation_{name}": for_json(x) for name, x in found.items()}
+
+    def _call_back(self, state: TrainState) -> bool:
+        """Whether a callback, on any process, has asked the run to stop."""
+        with self._progress.paused():
+            answers = [f(state, copy.deepcopy(self._last_row)) for f in self._settings.callbacks]
+        watchdog.note_progress()
+        is_asked = any(isinstance(x, bool | np.bool_) and x for x in answers)
+        return any(processes.gather(is_asked))
+
+    def _report_skip(self, what: str) -> None:
+        step, count = self._position.step, self._position.skipped_in_a_row
+        log(f"Step {step} is skipped: its {what} is not finite.")
+        ends_diverged = step == self._settings.steps and count > 1 and what == "loss"
+        if count >= self._settings.max_skipped or ends_diverged:
+            fault = f"The {what} is not finite at step {step}, and {count} in a row were skipped"
+            if self._folder:
+                raise self._folder.diverged(fault)
+            raise diverged(fault, [], self._settings.caller)
+
+    def _out_of_data(self, previous: _Queued | None, state: TrainState) -> ShardingError:
+        if previous:
+            self._record(previous)
+        self._save(state, is_last=True)
+        self._finish()
+        return ShardingError(
+            f"The data ended after step {self._position.step} of {self._settings.steps}. Repeat "
+            f"it, or lower {self._settings.caller.option('steps')}."
+        )
+
+    def _save(self, state: TrainState, is_last: bool) -> None:
+        """While steps are being skipped, a save would push good checkpoints out, so it waits."""
+        if not is_last and (not self._owes_save or self._position.skipped_in_a_row):
+            return
+        if self._folder and self._settings.save_every != 0:
+            self._position.data = self._task.feed.position()
+            with self._progress.paused():
+                self._save_pause += self._folder.save(state, self._position, self._task)
+            watchdog.note_progress()
+        self._last_save, self._owes_save = time.monotonic(), False
+
+    def _finish(self) -> None:
+        if self._position.step == self._settings.steps:
+            self._signal = 0  # It came too late to stop anything.
+        if self._folder and self._settings.save_every != 0:
+            self._folder.checkpoints.wait()
+            log(f"Saved step {self._position.step} in {self._folder.checkpoints.folder}.")
+
+
+def _rate_reader(schedule: optax.Schedule) -> Callable[[int], float]:
+    """Asked for one update at a time, each rate would wait behind the step that is running."""
+    rates = jax.jit(lambda first: jax.vmap(schedule)(first + jnp.arange(_RATES_AT_ONCE)))
+
+    @functools.lru_cache(1)
+    def block_at(first: int) -> np.ndarray:
+        with jax.set_mesh(None):
+            return np.asarray(rates(first))
+
+    return lambda update: float(block_at(update - update % _RATES_AT_ONCE)[update % _RATES_AT_ONCE])

@@ -1,0 +1,99 @@
+"""Whose folder it is: what a run trains and reads, which no resume may change."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from jshard.trainer.settings import Caller
+from jshard.utils import disk
+from jshard.utils.errors import ShardingError
+
+# Version 1 has `identity` and `flags`. Version 2 adds `made_by`, `begun_with` and `notes`.
+VERSION = 2
+FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
+
+Identity = dict[str, dict[str, Any]]
+Record = dict[str, Any]
+
+
+def make_record(
+    caller: Caller,
+    identity: Identity,
+    flags: dict[str, Any],
+    notes: dict[str, Any],
+    before: Record | None,
+) -> Record:
+    """`notes` are facts for whoever reads the weights later, such as the end-of-text token."""
+    return {
+        "version": VERSION,
+        "begun_with": before.get("begun_with", before.get("version", 1)) if before else VERSION,
+        "made_by": caller.value,
+        "identity": identity,
+        "flags": flags,
+        "notes": notes,
+    }
+
+
+def read_record(out: Path, caller: Caller) -> Record | None:
+    """That of the newest checkpoint that can be read, or else of a run that has none yet."""
+    from jshard.checkpoints.manifest import Damaged, list_steps, read_manifest, step_path
+
+    for step in reversed(list_steps(out / CHECKPOINTS)):
+        with contextlib.suppress(Damaged):
+            info = read_manifest(step_path(out / CHECKPOINTS, step)).info
+            record = _checked(info.get("run") if isinstance(info, dict) else None, out, caller)
+            return _made_by(caller, record, out)
+    with disk.explained(f"read {out}"):
+        has_rows = (out / METRICS).is_file() and (out / METRICS).stat().st_size > 0
+        text = (out / FILE).read_bytes() if (out / FILE).exists() else None
+    if text is None and has_rows:
+        raise ShardingError(
+            f"{out / METRICS} holds another run's metrics. Choose a new {caller.option('out')}."
+        )
+    if text is None:
+        return None
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        content = None
+    record = _checked(content, out, caller)
+    # A run that never took a step has no claim.
+    return _made_by(caller, record, out) if has_rows else None
+
+
+def require_same_run(out: Path, identity: Identity, caller: Caller, advice: str = "") -> None:
+    if (record := read_record(out, caller)) is None:
+        return
+    for kind, here in json.loads(json.dumps(identity)).items():
+        there = record["identity"].get(kind, {})
+        # A later jshard may know more about a model than the one that began the run.
+        if changed := [key for key in here if key in there and here[key] != there[key]][:3]:
+            listed = "; ".join(f"{key}: {there[key]} there, {here[key]} here" for key in changed)
+            raise ShardingError(
+                f"{out} belongs to a run with a different {kind} ({listed}). Choose a new "
+                f"{caller.option('out')}{advice}."
+            )
+
+
+def _checked(record: Any, out: Path, caller: Caller) -> Record:
+    new_out = f"new {caller.option('out')}"
+    if isinstance(record, dict) and record.get("version", 1) not in range(1, VERSION + 1):
+        raise ShardingError(
+            f"The run in {out} has format version {record['version']}, and this jshard reads up "
+            f"to {VERSION}. Upgrade jshard, or choose a {new_out}."
+        )
+    if not isinstance(record, dict) or not {"identity", "flags"} <= record.keys():
+        raise ShardingError(
+            f"{out} holds files that {caller.value} did not write. Choose a {new_out}."
+        )
+    return record
+
+
+def _made_by(caller: Caller, record: Record, out: Path) -> Record:
+    if (maker := record.get("made_by", Caller.COMMAND.value)) != caller.value:
+        raise ShardingError(
+            f"The run in {out} was made by {maker}, and only that knows its model. Resume it that "
+            "way, read its weights with jshard.checkpoints.load, or choose another folder."
+        )
+    return record

@@ -1,0 +1,85 @@
+"""A loss function's loss and metrics over batches that are not trained on."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jshard.sharding.plan import Plan
+from jshard.trainer.task import Extras
+from jshard.training.applied import apply
+from jshard.training.batch import shard_batch
+from jshard.training.losses import Mean, Output, read_result
+from jshard.training.xla_options import compiler_options
+from jshard.utils import watchdog
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
+
+_MAX_BATCHES = 2**20  # Grain gives a dataset that repeats for ever a length far above this.
+
+
+class Validation:
+    def __init__(
+        self, loss_fn: Callable[..., Any], plan: Plan, batches: Any, rng: jax.Array | None
+    ) -> None:
+        if not isinstance(batches, Iterable) or isinstance(batches, Iterator | Mapping | str):
+            raise ShardingError(
+                f"validation= is a {type(batches).__name__}. Give a list or a Grain dataset of "
+                "batches, which can be read again and again, or a function of the parameters."
+            )
+        if isinstance(batches, Sized) and not 0 < len(batches) <= _MAX_BATCHES:
+            raise ShardingError(
+                f"validation= has {len(batches):,} batches, and takes 1 to {_MAX_BATCHES:,}. If it "
+                "repeats for ever, take a slice."
+            )
+        self._batches, self._plan = batches, dataclasses.replace(plan, microbatches=1)
+        keys = () if rng is None else (rng,)
+
+        def totals(params: PyTree, batch: PyTree, extras: Extras) -> PyTree:
+            # Closed over, the extras reach the loss as they do in a step: whole, and not cast.
+            loss = apply(lambda params, batch: loss_fn(params, batch, *keys, **extras), self._plan)
+            rows = next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
+            return read_result(_weighted(loss(params, batch), rows))[0]
+
+        self._totals = jax.jit(
+            totals,
+            out_shardings=plan.axes.sharding(PartitionSpec()),
+            compiler_options=compiler_options(plan),
+        )
+
+    def __call__(self, params: PyTree, extras: Extras) -> dict[str, Any]:
+        totals = None
+        for batch in self._batches:
+            found = jax.device_get(self._totals(params, shard_batch(batch, self._plan), extras))
+            found = jax.tree.map(lambda x: x.astype(np.result_type(x, np.float64)), found)
+            totals = found if totals is None else jax.tree.map(operator.add, totals, found)
+            watchdog.note_progress()
+        if totals is None:
+            raise ShardingError("validation= gave no batch. Give it at least one.")
+        return values_of(totals)
+
+
+def values_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Each `Mean` or `Sum` as its value."""
+    return jax.tree.map(
+        lambda x: x.value if _is_aggregate(x) else x, dict(metrics), is_leaf=_is_aggregate
+    )
+
+
+def _is_aggregate(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and hasattr(type(node), "value")
+
+
+def _weighted(result: Any, rows: int) -> Output:
+    """A plain mean counts by its batch's size, so that a short last batch weighs less."""
+    output = result if isinstance(result, Output) else Output(result)
+    loss, metrics = jax.tree.map(
+        lambda x: x if _is_aggregate(x) else Mean(x * float(rows), rows),
+        (output.loss, output.metrics),
+        is_leaf=_is_aggregate,
+    )
+    return Output(loss, metrics)
