@@ -1,6 +1,10 @@
 """An empty path, as an unset shell variable leaves, would otherwise mean the working folder."""
 
+import itertools
+from pathlib import Path
 from typing import Any
+
+from typer.core import TyperCommand
 
 from jshard import ShardingError
 
@@ -11,9 +15,24 @@ _NAMES_OR_PATHS = (
 )
 
 
-def require_named(option: Any, value: Any) -> None:
-    """`value` is as it was typed: a string, or several."""
-    is_path = option.type.name in ("path", "file", "directory") or option.name in _NAMES_OR_PATHS
-    values = value if isinstance(value, list | tuple) else [value]
-    if is_path and any(isinstance(x, str) and not x.strip() for x in values):
+class NoEmptyPaths(TyperCommand):
+    """Once parsed, "" and "." are the same path, so it looks at what was typed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = [*itertools.pairwise(args), *(x.split("=", 1) for x in args if "=" in x)]
+        rest = super().parse_args(ctx, args)
+        for option in self.params:
+            typed = [value for flag, value in pairs if flag in option.opts]
+            require_named(option, typed, ctx.params.get(option.name))
+        return rest
+
+
+def require_named(option: Any, typed: Any, parsed: Any = None) -> None:
+    """`typed` is a string or several, and `parsed` is what the option made of that."""
+    is_path = option.name in _NAMES_OR_PATHS or any(isinstance(x, Path) for x in _each(parsed))
+    if is_path and any(isinstance(x, str) and not x.strip() for x in _each(typed)):
         raise ShardingError(f"{option.opts[0]} is empty. Give it a path, or leave it out.")
+
+
+def _each(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

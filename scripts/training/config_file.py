@@ -92,9 +92,8 @@ def _as_typed(key: str, value: Any, option: Any, context: typer.Context) -> Any:
     if not all(isinstance(x, str | int | float) for x in values):
         raise ShardingError(f"{key} must be a string, a number, true or false")
     typed = list(map(str, values)) if option.multiple else str(value)
-    require_named(option, typed)
     try:
-        option.process_value(context, typed)
+        require_named(option, typed, option.process_value(context, typed))
     except typer.BadParameter as error:
         raise ShardingError(f"{key}: {error.message}") from error
     return typed

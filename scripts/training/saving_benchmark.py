@@ -12,7 +12,8 @@ import typer
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import JobFlags, with_flags
 from jshard.scripts.job import Job, make_job
-from jshard.scripts.train import TrainFlags, train
+from jshard.scripts.training.flags import TrainFlags
+from jshard.scripts.training.run import train
 
 
 @dataclasses.dataclass(frozen=True)

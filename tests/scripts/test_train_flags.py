@@ -1,4 +1,5 @@
 import dataclasses
+import shlex
 
 import jax
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import typer
 
 import jshard
+from jshard.scripts.empty_paths import NoEmptyPaths
 from jshard.scripts.flags import JobFlags, is_given, with_flags
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.scripts.training import config_file
@@ -23,7 +25,7 @@ def parse(*args):
     def command(flags: JobFlags, run: TrainFlags, config: ConfigFile = None):
         found.extend([flags, run])
 
-    app.command()(with_flags(command))
+    app.command(cls=NoEmptyPaths)(with_flags(command))
     app(list(map(str, args)), standalone_mode=False)
     return found
 
@@ -73,6 +75,10 @@ def test_a_config_of_each_version_is_read():
         ("lr = 1\nlearning-rate = 2", "already set"),
         ("\nmodel = gpt2", "line 2"),
         ("version = 2", "version 2"),
+        ('out = ""', "--out is empty"),
+        ('data = ["a", " "]', "--data is empty"),
+        pytest.param("a = " + "[" * 10**5, "deep", id="arrays"),
+        pytest.param("a." * 10**5 + "a = 1", "deep", id="keys"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
@@ -89,11 +95,14 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         ("--held-out 0.1 --validation-data a", "not both"),
         ("--clip inf", "finite"),
         ("--lr 0", "positive"),
+        ("--out=", "--out is empty"),
+        ("--data-cache ''", "--data-cache is empty"),
+        ("--model ''", "--model is empty"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(args, message):
     with pytest.raises(jshard.ShardingError, match=message):
-        parse(*args.split())
+        parse(*shlex.split(args))
 
 
 @pytest.mark.parametrize(
