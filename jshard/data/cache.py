@@ -1,30 +1,35 @@
 """Tokens on disk, made once for each set of files and tokenizer.
 
-An entry is KEY.json, which is written last, and for text also KEY.tokens. A file of tokens is only
-checked, and is then read where it lies.
+An entry is KEY.json, which is written last, and KEY.tokens. A file of tokens is only checked, and
+is then read where it lies, so its entry has no KEY.tokens.
 """
 
 import atexit
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jshard.data.files import DataFile
+from jshard.data.token_files import stamp_of
 from jshard.utils import disk
 from jshard.utils.log import log
 
 VERSION = 1
 
-Read = Callable[[DataFile], Iterator[np.ndarray]]
+# What was noticed while the tokens were made, which is told again whenever they are used.
+Notes = dict[str, Any]
+# It gives the tokens of each of several sources, and may add to the notes.
+Make = Callable[[Notes], Iterable[Iterator[np.ndarray]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,47 +40,76 @@ class Part:
     format: str
     length: int
     digests: list[str]  # of each file's tokens
+    stamp: list[int]
+    notes: Notes
 
 
 class Cache:
     def __init__(self, folder: Path | None, vocabulary: int) -> None:
-        self.folder = (folder.expanduser() if folder else _default_folder()).absolute()
-        self._vocabulary = vocabulary
-        self._format = "uint16" if vocabulary <= 2**16 else "uint32"
+        self._folder, self._vocabulary = folder, vocabulary
+        self.format = "uint16" if vocabulary <= 2**16 else "uint32"
 
-    def part(self, files: Sequence[DataFile], how: Any, read: Read) -> Part:
-        """The tokens of some text files, or of one file of tokens. `how` is what `read` does."""
+    @functools.cached_property
+    def folder(self) -> Path:
+        folder = (self._folder.expanduser() if self._folder else _default_folder()).absolute()
+        with _writing(folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        """For what a pipe gave, which no later run could find again."""
+        with _writing(self.folder):
+            return _temporary_folder(self.folder)
+
+    def part(self, files: Sequence[DataFile], how: Any, make: Make, format: str) -> Part:
+        """The tokens of some files. `how` is all else that they depend on."""
         described = [VERSION, self._vocabulary, how, *map(_version_of, files)]
-        entry = self.folder / f"{hashlib.sha256(json.dumps(described).encode()).hexdigest()}.json"
-        place = entry.with_suffix(".tokens"), self._format
-        if files[0].has_tokens:
+        folder = self.scratch if any(file.is_pipe for file in files) else self.folder
+        entry = folder / f"{hashlib.sha256(json.dumps(described).encode()).hexdigest()}.json"
+        is_in_place = files[0].is_read_in_place
+        place = entry.with_suffix(".tokens"), format
+        if is_in_place:
             place = files[0].path.absolute(), files[0].format
         if part := find_entry(entry, *place):
             return part
-        with disk.explained(f"keep tokens in {self.folder}", "Give another --data-cache."):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Runs that start together take turns, and the later ones find the work done.
-            with disk.lock(entry.with_suffix(".lock"), math.inf) or contextlib.nullcontext():
-                return find_entry(entry, *place) or self._make(entry, *place, files, read)
+        # Runs that start together wait for each other, and the later ones find the work done.
+        with (
+            _writing(folder),
+            disk.lock(entry.with_suffix(".lock"), math.inf) or contextlib.nullcontext(),
+        ):
+            return find_entry(entry, *place) or _make(entry, *place, make, format, is_in_place)
 
-    def _make(
-        self, entry: Path, path: Path, format: str, files: Sequence[DataFile], read: Read
-    ) -> Part:
-        length, digests = 0, []
-        with contextlib.nullcontext() if files[0].has_tokens else disk.replacing(path) as output:
-            for file in files:
-                digest = hashlib.sha256()
-                for tokens in read(file):
-                    stored = tokens.astype(np.dtype(self._format).newbyteorder("<"))
-                    digest.update(stored.data)
-                    length += len(stored)
-                    if output:
-                        output.write(stored.data)
-                digests.append(digest.hexdigest())
-        saved = {"version": VERSION, "length": length, "digests": digests, "stamp": _stamp(path)}
-        with disk.replacing(entry) as output:
-            output.write(json.dumps(saved).encode())
-        return Part(path, format, length, digests)
+
+def _make(entry: Path, path: Path, format: str, make: Make, dtype: str, is_in_place: bool) -> Part:
+    length, digests = 0, []
+    notes: Notes = {}
+    before = stamp_of(path.stat()) if is_in_place else None  # It may change while it is checked.
+    with contextlib.nullcontext() if is_in_place else disk.replacing(path) as output:
+        for source in make(notes):
+            digest = hashlib.sha256()
+            for tokens in source:
+                stored = tokens.astype(np.dtype(dtype).newbyteorder("<"))
+                digest.update(stored.data)
+                length += len(stored)
+                if output:
+                    output.write(stored.data)
+            digests.append(digest.hexdigest())
+    stamp = before or stamp_of(path.stat())
+    saved = {"version": VERSION, "length": length, "digests": digests, "stamp": stamp}
+    with disk.replacing(entry) as output:
+        output.write(json.dumps(saved | ({"notes": notes} if notes else {})).encode())
+    return Part(path, format, length, digests, stamp, notes)
+
+
+def _writing(folder: Path) -> contextlib.AbstractContextManager[None]:
+    return disk.explained(f"keep tokens in {folder}", "Give another --data-cache.")
+
+
+def _temporary_folder(parent: Path | None) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="temporary-", dir=parent))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _default_folder() -> Path:
@@ -84,8 +118,7 @@ def _default_folder() -> Path:
         disk.make_writable(folder, 0o700)
     except OSError as error:  # A container's home is often read-only.
         log(f"Cannot keep tokens in {folder} ({error.strerror}). To keep them, give --data-cache.")
-        folder = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        folder = _temporary_folder(None)
     return folder / "tokens"
 
 
@@ -93,18 +126,16 @@ def find_entry(entry: Path, path: Path, format: str) -> Part | None:
     """None if it is missing or damaged, or its tokens have been touched."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads(entry.read_bytes())
-        if saved["version"] == VERSION and saved["stamp"] == _stamp(path):
-            return Part(path, format, saved["length"], saved["digests"])
+        if saved["version"] == VERSION and saved["stamp"] == stamp_of(path.stat()):
+            found = saved["length"], saved["digests"], saved["stamp"], saved.get("notes", {})
+            return Part(path, format, *found)
     return None
-
-
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
 
 
 def _version_of(file: DataFile) -> list[Any]:
     """The time of the last change counts too: a copy can keep a file's size and its date."""
-    with disk.explained(f"read {file.path}"):
-        changed = file.path.stat().st_ctime_ns
-        return [str(file.path.resolve()), file.format, *_stamp(file.path), changed]
+    with disk.explained(f"read {file.name}"):
+        status = file.path.stat()
+        described = [str(file.path.resolve()), file.format, *stamp_of(status), status.st_ctime_ns]
+    # jshard 0.1 took compressed tokens for plain ones, and its entries for them must not be found.
+    return [*described, file.compression] if file.has_tokens and file.compression else described

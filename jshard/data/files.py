@@ -1,178 +1,163 @@
-"""The files that --data names, and the documents or tokens in them."""
+"""The files that --data names, and the format of each."""
 
-import contextlib
 import dataclasses
 import glob
-import gzip
-import json
 import os
-import zlib
-from collections.abc import Iterator, Sequence
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import IO, Literal, get_args
 
-import numpy as np
-
+from jshard.data import opening
+from jshard.data.dataset_folder import Split, files_of_split
+from jshard.data.token_files import raw_format
 from jshard.utils.disk import explained
-from jshard.utils.errors import ShardingError, nearest
+from jshard.utils.errors import ShardingError
 
-Format = Literal["text", "jsonl", "npy", "uint16", "uint32"]
-# Where it came from, for a message, and some text of a document. None ends the document.
-Piece = tuple["Place", str | None]
+Format = Literal[
+    "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32", "uint64"
+]
 
-MAX_LINE = 2**26
-# A tokenizer's working memory is many times its input, so it gets a piece at a time.
-_PIECE = 2**18
-_BLANK = " \t\n"
+_TOKENS = ("npy", "uint16", "uint32", "uint64")
 _SUFFIXES: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
     ".npy": "npy",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    path: Path | str
-    line: int
-    is_running_text: bool = True  # whether a newline in the text is one in the file
-
-    def __str__(self) -> str:
-        return f"{self.path}, line {self.line}"
+_BINARY: dict[Format, bytes] = {
+    "parquet": rb"PAR1\x15",
+    "arrow": rb"ARROW1\0\0|\xff{4}[\0-\xff]{2}\0\0",
+    "npy": rb"\x93NUMPY",
+}
+_RECORDS = rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'
 
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
-    path: Path
+    name: str  # as the user knows it
+    path: Path  # for a pipe, a copy
     format: Format
+    compression: opening.Compression | None = None
+    has_chats: bool = False
+
+    @property
+    def size(self) -> int:
+        with explained(f"read {self.name}"):
+            return self.path.stat().st_size
+
+    @property
+    def is_pipe(self) -> bool:
+        return Path(self.name) != self.path
 
     @property
     def has_tokens(self) -> bool:
-        return self.format not in ("text", "jsonl")
+        return self.format in _TOKENS
+
+    @property
+    def has_records(self) -> bool:
+        return not self.has_tokens and self.format != "text"
+
+    @property
+    def is_read_in_place(self) -> bool:
+        return self.has_tokens and not self.compression
+
+    def open(self) -> AbstractContextManager[tuple[IO[bytes], IO[bytes]]]:
+        return opening.open_bytes(self.path, self.name, self.compression)
 
 
-def find_files(
-    patterns: Sequence[str | Path], format: Format | None, vocabulary: int
-) -> list[DataFile]:
-    """The files in the order given, and those of one glob by name."""
-    files = []
+def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[str]:
+    """The files in the order given, and those of one glob or folder by name."""
+    names = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        paths = [pattern]
-        if not os.path.exists(pattern) and glob.escape(pattern) != pattern:
-            paths = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-        if not paths:
-            raise ShardingError(f"Cannot read {pattern}: no file matches it.")
-        if os.path.isdir(paths[0]):
-            example = os.path.join(pattern, "*.jsonl")
-            raise ShardingError(f"Cannot read {pattern}: Is a directory. Give a glob: '{example}'.")
-        files += [DataFile(Path(p), format or _format_of(p, vocabulary)) for p in paths]
-    return files
+        found = [pattern]
+        if os.path.isdir(pattern):
+            found = [str(path) for path in files_of_split(Path(pattern), split, _is_data)]
+        elif not os.path.exists(pattern) and glob.escape(pattern) != pattern:
+            found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        if not found or not pattern:
+            raise ShardingError(f"Cannot read {pattern or repr('')}: no file matches it.")
+        names += found
+    return names
 
 
-def _format_of(path: str, vocabulary: int) -> Format:
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    if suffix == ".bin":
-        return "uint16" if vocabulary <= 2**16 else "uint32"
-    return _SUFFIXES.get(suffix, "text")
+def _suffix(name: str | Path) -> str:
+    return Path(opening.COMPRESSED_SUFFIX.sub("", str(name).lower())).suffix
 
 
-def map_tokens(path: Path, format: str) -> np.ndarray:
-    """A file of tokens as one flat array, of which nothing is read yet."""
-    with explained(f"read {path}"):
-        size = path.stat().st_size
-        try:
-            if format != "npy":
-                dtype = np.dtype(format).newbyteorder("<")
-                return np.memmap(path, dtype, "r") if size else np.zeros(0, dtype)
-            tokens = np.lib.format.open_memmap(path, "r")
-        except ValueError as error:
-            raise ShardingError(f"Cannot read {path} as {format} tokens: {error}") from error
-    if tokens.dtype.kind not in "iu" or not tokens.flags.c_contiguous:
-        raise ShardingError(
-            f"{path} holds {tokens.dtype} of shape {tokens.shape}. Tokens are integers in C order."
-        )
-    return tokens.reshape(-1)
+def _is_data(path: Path) -> str | None:
+    """The format that a folder's file has by its name, if that is one of data."""
+    suffix = _suffix(path)
+    return _SUFFIXES.get(suffix) or {".txt": "text", ".text": "text", ".bin": "bin"}.get(suffix)
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 come through as surrogates, for `check_text` to find the line of."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with (
-            explained(f"read {path}"),
-            opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file,
-        ):
-            yield file
-    except (EOFError, zlib.error) as error:
-        raise ShardingError(f"Cannot read {path}: {error}.") from error
+def identify(
+    name: str,
+    format: Format | None,
+    vocabulary: int,
+    scratch: Callable[[], Path],
+    field: str | None = None,
+) -> DataFile:
+    """The format is the one given, or else what the content or the suffix shows."""
+    if format is not None and format not in get_args(Format):
+        raise ShardingError(f"The format {format!r} is not one of {', '.join(get_args(Format))}.")
+    path, suffix = _regular_file(name, scratch), _suffix(name)
+    is_raw = format in _TOKENS[1:] or (format is None and suffix == ".bin")
+    # Raw tokens can begin with any bytes, so it takes a suffix to call them compressed.
+    is_named_plain = is_raw and path == Path(name) and not opening.COMPRESSED_SUFFIX.search(name)
+    compression = None if is_named_plain else opening.compression_of(path, name)
+    with opening.open_bytes(path, name, compression) as (content, _):
+        head = content.read(opening.HEAD_BYTES)
+        shown = next((kind for kind, magic in _BINARY.items() if re.match(magic, head)), None)
+        if format and shown and format != shown:
+            raise ShardingError(f"{name} is in the format {shown}. Leave out --data-format.")
+        found = format or shown or _SUFFIXES.get(suffix)
+        is_text = not is_raw and found not in _BINARY
+        opening.refuse_other_kinds(head, name, is_text=is_text)
+        if found is None and is_raw:
+            found = raw_format(head, content, name, vocabulary)
+    found = found or _kind_of_text(head, field)
+    return DataFile(name, path, "jsonl" if found == "json" else found, compression)
 
 
-def check_text(text: str, place: Place) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = place.line + place.is_running_text * text.count("\n", 0, error.start)
-        raise ShardingError(
-            f"{place.path} is not UTF-8 text, at line {line}. Save it as UTF-8."
-        ) from None
+def _kind_of_text(head: bytes, field: str | None) -> Format:
+    """It is a table only if its first line has a column that the user has named."""
+    if re.match(_RECORDS, head):
+        return "jsonl"
+    header = head.decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+    cells = [cell.strip().strip('"') for cell in re.split("[,;\t]", header)]
+    return "csv" if field in cells else "text"
 
 
-def read_pieces(file: TextIO, name: Path | str) -> Iterator[tuple[Place, str]]:
-    """All of the text, in pieces that end where a line does, unless the line is very long."""
-    line = 1
-    while text := file.read(_PIECE) + file.readline(_PIECE):
-        check_text(text, Place(name, line))
-        yield Place(name, line), text
-        line += text.count("\n")
+def identify_by_name(
+    name: str, format: Format | None, vocabulary: int, scratch: Callable[[], Path]
+) -> DataFile:
+    """As jshard 0.1 did, for the runs that it began."""
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if format is None and suffix == ".bin":
+        format = "uint16" if vocabulary <= 2**16 else "uint32"
+    elif format is None:
+        known = _SUFFIXES.get(suffix)
+        format = known if known in ("jsonl", "npy") else "text"
+    is_gzip = name.lower().endswith(".gz") and format not in _TOKENS
+    return DataFile(name, _regular_file(name, scratch), format, "gz" if is_gzip else None)
 
 
-def text_document(file: TextIO, name: Path | str) -> Iterator[Piece]:
-    """The file as one document. Blank lines at its two ends are not part of it."""
-    blank, has_begun = "", False
-    for start, piece in read_pieces(file, name):
-        place, text = Place(name, start.line - blank.count("\n")), blank + piece
-        if not has_begun:
-            skipped = text.rfind("\n", 0, len(text) - len(text.lstrip(_BLANK))) + 1
-            place, text = Place(name, place.line + text.count("\n", 0, skipped)), text[skipped:]
-        # What is blank is held back until more follows, but no more of it than a piece.
-        end = max(len(text.rstrip(_BLANK)), len(text) - _PIECE)
-        blank = text[end:]
-        if end:
-            has_begun = True
-            yield place, text[:end]
-    if has_begun:
-        yield place, None
-
-
-def jsonl_documents(file: TextIO, name: Path | str, field: str) -> Iterator[Piece]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
-        place = Place(name, number, is_running_text=False)
-        if len(line) > MAX_LINE:
-            raise ShardingError(f"{place} is over the limit of {MAX_LINE:,} characters.")
-        check_text(line, place)
-        line = line.removeprefix("\ufeff")  # Files that were joined keep their marks.
-        if line.strip() and (text := _field(line, field, place)):
-            yield from ((place, text[i : i + _PIECE]) for i in range(0, len(text), _PIECE))
-            yield place, None
-
-
-def _field(line: str, field: str, place: Place) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ShardingError(
-            f"{place} is not JSON: {getattr(error, 'msg', error)}. JSON Lines has one object on "
-            "each line; for plain text, pass --data-format text."
-        ) from None
-    if not isinstance(record, dict):
-        raise ShardingError(f'{place} is not a JSON object, such as {{"{field}": "..."}}.')
-    if field not in record:
-        others = f" Name one with --field, such as {nearest(field, record)}." if record else ""
-        raise ShardingError(f"{place} has no field {field!r}.{others}")
-    text = record[field]
-    if not isinstance(text, str):
-        raise ShardingError(f"{place}: the field {field!r} is {json.dumps(text)[:40]}, not text.")
-    check_text(text, place)  # JSON can spell half of a surrogate pair.
-    return text
+def _regular_file(name: str, scratch: Callable[[], Path]) -> Path:
+    """A pipe can be read only once, and only forwards, so it is copied to disk."""
+    with explained(f"read {name}"):
+        mode = os.stat(name).st_mode
+        if stat.S_ISREG(mode):
+            return Path(name)
+        with open(name, "rb") as pipe:
+            if not (stat.S_ISFIFO(mode) or pipe.isatty() or os.path.samefile(name, os.devnull)):
+                raise ShardingError(f"{name} is a device. Give a file or a pipe.")
+            with tempfile.NamedTemporaryFile(dir=scratch(), delete=False) as copy:
+                shutil.copyfileobj(pipe, copy)
+    return Path(copy.name)

@@ -84,6 +84,12 @@ class ChatTemplate:
             reason = str(error).rstrip(".")
             raise ShardingError(f"The chat template of {self.name} failed: {reason}.") from None
 
+    @property
+    def shown_date(self) -> str | None:
+        """The date, if the template asks for it, since its text then differs from day to day."""
+        asks = any("strftime_now" in source for source in self.sources.values())
+        return self.date.isoformat() if asks else None
+
     @functools.cached_property
     def closing(self) -> str:
         """What follows the assistant's last words in a chat."""

@@ -174,7 +174,3 @@ def _start(backend: Any) -> tuple[int, ...]:
     if not bare:  # It does not know the letter.
         return tuple(whole[:1])
     return tuple(whole[: next(i for i in range(len(whole)) if whole[i : i + len(bare)] == bare)])
-
-
-def open_tokenizer(source: str, end_of_text: int | None, vocabulary: int) -> Tokenizer:
-    return for_model(load_tokenizer(source, file_alone=True), vocabulary, end_of_text)

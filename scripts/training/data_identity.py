@@ -7,12 +7,15 @@ from jshard.scripts.training.flags import TrainFlags
 
 
 def data_identity(data: Data, run: TrainFlags) -> dict[str, dict[str, Any]]:
-    sequences = data.training
+    training = data.training
     found = {
-        "--seq": sequences.seq,
+        "--seq": training.seq,
         "--seed": run.seed,
-        "tokens": len(sequences.tokens),
-        "digest": sequences.tokens.digest[:16],
-        "sequences to train on": len(sequences),
+        "tokens": training.counts["tokens"],
+        "digest": training.digest[:16],
+        "sequences to train on": len(training),
+        "--data-weights": training.weights and [round(share, 12) for share in training.weights],
+        # Padding ends each epoch, so a position means one thing only for one size of batch.
+        "the --batch of --epochs": data.batch if data.epochs else None,
     }
     return {"dataset": found}

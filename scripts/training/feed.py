@@ -1,6 +1,7 @@
 """A run's data on its devices: batches to train on, and the loss on what is held out."""
 
 import dataclasses
+import datetime
 import functools
 import math
 from collections.abc import Iterator
@@ -11,28 +12,51 @@ import jax
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.data.batches import Sequences, training_batches, validation_batches
-from jshard.data.corpus import Corpus, Reader
-from jshard.data.tokenizer import open_tokenizer
-from jshard.scripts.job import Job
+from jshard.data import loading
+from jshard.data.dataset import Dataset, mix
+from jshard.data.reader import Reader
+from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
+from jshard.scripts.data.preview import print_examples
+from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.job import Job, _config
+from jshard.scripts.training import record
 from jshard.scripts.training.flags import TrainFlags
 from jshard.training.batch import needed_rows, shard_needed_rows
 from jshard.utils import processes
 from jshard.utils.log import log
 
+_READING_THREADS, _BATCHES_AHEAD = 4, 8
+_VALIDATION_SEQUENCES = 1024
+
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    training: Sequences
-    validation: Sequences | None
+    training: Dataset
+    validation: Dataset | None
+    batch: int
+    epochs: int | None
+    notes: dict[str, Any]  # what the run's record keeps, for a resume, generation and export
+
+    @property
+    def steps(self) -> int | None:
+        return self.training.steps(self.batch, self.epochs) if self.epochs else None
+
+    @property
+    def summary(self) -> dict[str, int]:
+        return {"sequences": len(self.training), **self.training.counts}
 
 
 def read_data(job: Job, run: TrainFlags) -> Data:
     """Process 0 tokenizes. The others find its cache or, if they cannot see it, make their own."""
-    data = functools.cache(lambda: _read(job, run))
+    if run.epochs and is_given(run.steps):
+        raise ShardingError("Give --epochs or --steps, but not both.")
+    is_old, date = processes.on_first(lambda: _as_begun(run))
+    reader = _reader(job.flags, run, job.config.vocabulary, is_old)
+    reader = dataclasses.replace(reader, date=datetime.date.fromisoformat(date))
+    data = functools.cache(lambda: _read(job, run, reader))
 
     def digests() -> str:
-        return " ".join(x.tokens.digest for x in (data().training, data().validation) if x)
+        return " ".join(x.digest for x in (data().training, data().validation) if x)
 
     processes.on_first(digests)
     if len(set(processes.on_each(digests))) > 1:
@@ -40,71 +64,108 @@ def read_data(job: Job, run: TrainFlags) -> Data:
     return data()
 
 
-def _read(job: Job, run: TrainFlags) -> Data:
-    source = run.tokenizer or ("bytes" if job.is_preset else job.flags.model)
-    vocabulary = job.config.vocabulary
-    tokenizer = functools.cache(lambda: open_tokenizer(source, run.end_of_text, vocabulary))
-    reader = Reader(vocabulary, tokenizer, run.data_format, run.field, run.data_cache)
-    corpus = reader.read(run.data or ())
-    has_text = tokenizer.cache_info().currsize > 0
-    separator = run.end_of_text if run.mask_documents else None
-    # Files of tokens did not come from the tokenizer that a preset falls back on.
-    if run.mask_documents and separator is None and (has_text or source != "bytes"):
-        separator = tokenizer().end_of_text
-    if run.mask_documents and separator is None:
-        raise ShardingError("--mask-documents needs the token that ends one: give --end-of-text.")
-    if has_text and tokenizer().end_of_text is None:
-        log(f"{source} has no end-of-text token, so documents run together. See --end-of-text.")
+def preview(flags: JobFlags, run: TrainFlags, as_json: bool) -> None:
+    """It needs no device and no weights, and reads little more than it prints."""
+    reader = _reader(flags, run, _config(flags).vocabulary, _as_begun(run)[0])
+    print_examples(reader, run.data or (), run.preview, flags.seq, as_json)
 
-    training, validation = _sequences(corpus, job.seq, separator), None
-    if run.validation_data:
-        validation = _sequences(reader.read(run.validation_data), job.seq, separator)
-    elif run.held_out:
-        training, validation = training.split(math.ceil(run.held_out * len(training)))
-        if not training:
-            raise ShardingError(
-                f"{corpus.name} has {len(corpus):,} tokens, too few for --held-out and one "
-                f"sequence of {job.seq} to train on. Give more data, or a smaller --seq."
-            )
-    held = f", and validates on {len(validation):,} other sequences" if validation else ""
-    log(
-        f"Read {len(corpus):,} tokens from {corpus.name}; the run makes "
-        f"{run.steps * job.batch / len(training):.2f} passes over them{held}."
+
+def _as_begun(run: TrainFlags) -> tuple[bool, str]:
+    """Whether jshard 0.1 began the run, and the day that its chat template takes for today."""
+    before = (record.read_record(run.out.expanduser()) if run.out else None) or {}
+    is_old = bool(before) and before.get("begun_with", before.get("version", 1)) == 1
+    return is_old, before.get("notes", {}).get("date") or datetime.date.today().isoformat()
+
+
+def _reader(flags: JobFlags, run: TrainFlags, vocabulary: int, is_old: bool) -> Reader:
+    source = run.tokenizer or ("bytes" if flags.model in jshard.models.PRESETS else flags.model)
+
+    def tokenizer() -> Tokenizer:
+        return for_model(load_tokenizer(source, file_alone=is_old), vocabulary, run.end_of_text)
+
+    options = run.data_format, run.field, run.data_cache, run.chat_template
+    return Reader(vocabulary, tokenizer, *options, by_name=is_old)
+
+
+def _read(job: Job, run: TrainFlags, reader: Reader) -> Data:
+    if reader.by_name:
+        log("An earlier jshard began this run, so its data is read and tokenized as it was then.")
+    weights, patterns = run.weights, run.data or []
+    sources = [reader.find([x]) for x in patterns] if weights else [reader.find(patterns)]
+    held = reader.find(run.validation_data or (), "validation")
+    trained = [file for source in sources for file in source]
+    loading.require_use(reader, [*trained, *held])
+    has_only_chats = trained and all(file.has_chats for file in (*trained, *held))
+    if has_only_chats and run.end_of_text is not None and run.chat_template != "plain":
+        raise ShardingError("--end-of-text ends documents. A chat ends as its template says.")
+    separator = None
+    if run.mask_documents:
+        separator = loading.separator(reader, trained and [*trained, *held], run.end_of_text)
+
+    training = mix(
+        [loading.load(reader, x, job.seq, separator, run.held_out) for x in sources], weights
     )
-    return Data(training, validation)
+    validation = loading.load(reader, held, job.seq, separator) if held else training.held_out
+    template = reader.template if any(file.has_chats for file in (*trained, *held)) else None
+    ends = training.ends if run.end_of_text is None else (*training.ends, run.end_of_text)
+    notes = {
+        "ends": list(dict.fromkeys(ends)),
+        "chat_template": dict(template.sources) if template and run.chat_template else None,
+        "date": template and template.shown_date,
+    }
+    data = Data(training, validation, job.batch, run.epochs, notes)
+    _describe(data, run.steps)
+    return data
 
 
-def _sequences(corpus: Corpus, seq: int, separator: int | None) -> Sequences:
-    if len(corpus) < seq:
-        raise ShardingError(
-            f"The data in {corpus.name} has {len(corpus)} tokens, fewer than one sequence of "
-            f"{seq}. Give more data, or a smaller --seq."
-        )
-    return Sequences(corpus, seq, range(len(corpus) // seq), separator)
+def _describe(data: Data, steps: int) -> None:
+    training, counts = data.training, data.training.counts
+    passes = f"{steps * data.batch / len(training):.2f} passes over them"
+    if data.epochs:
+        passes = f"{data.epochs} pass{'es' * (data.epochs > 1)} over them in {data.steps:,} steps"
+    elif training.weights:
+        shares = zip(training.weights, training.sources, strict=True)
+        each = (f"{steps * data.batch * share / len(source):.2f}" for share, source in shares)
+        passes = f"{', '.join(each)} passes over the sources"
+    held = f", and validates on {len(data.validation):,} other sequences" if data.validation else ""
+    log(f"Read {counts['tokens']:,} tokens from {training.name}; the run makes {passes}{held}.")
+    if data.epochs and (left := counts.get("tokens_left_over")):
+        log(f"The last {left:,} tokens fill no sequence of {training.seq}, and are left out.")
 
 
 def batch_shapes(job: Job, data: Data) -> dict[str, jax.ShapeDtypeStruct]:
-    return dict.fromkeys(data.training.batch([0]), job.batch_shapes["tokens"])
+    tokens = job.batch_shapes["tokens"]
+    return {
+        key: tokens.update(dtype=bool) if key == "mask" else tokens
+        for key in data.training.keys(is_padded=bool(data.epochs))
+    }
 
 
 def sharded_batches(job: Job, data: Data, seed: int, position: int) -> Iterator[Any]:
-    rows = needed_rows(job.batch, job.plan)
-    batches = training_batches(data.training, job.batch, seed=seed, position=position, rows=rows)
-    return (shard_needed_rows(batch, job.batch, job.plan) for batch in batches)
+    rows, options = needed_rows(job.batch, job.plan), {"seed": seed, "position": position}
+    batches = data.training.rows_of_batches(job.batch, rows, epochs=data.epochs, **options)
+    return (shard_needed_rows(batch, job.batch, job.plan) for batch in _read_ahead(batches))
+
+
+def _read_ahead(batches: Any) -> Any:
+    import grain
+
+    return batches.to_iter_dataset(grain.ReadOptions(_READING_THREADS, _BATCHES_AHEAD))
 
 
 class Validation:
-    def __init__(self, job: Job, sequences: Sequences, limit: int) -> None:
-        self._plan, self._sequences, self._limit = job.plan, sequences, limit
-        self._batch = job.batch // job.plan.microbatches
+    def __init__(self, job: Job, dataset: Dataset, limit: int | None) -> None:
+        self._plan, self._batch = job.plan, job.batch // job.plan.microbatches
+        limit = limit or (None if dataset.has_chats else _VALIDATION_SEQUENCES)
+        rows = needed_rows(self._batch, job.plan)
+        self._batches = dataset.rows_of_validation(self._batch, rows, limit)
         loss = jshard.apply(jshard.models.loss, job.plan)
         self._loss = jax.jit(loss, compiler_options=jshard.compiler_options(job.plan))
 
     def __call__(self, params: Any) -> dict[str, float]:
-        plan, size = self._plan, self._batch
-        rows, total, count = needed_rows(size, plan), 0.0, 0.0
-        for batch in validation_batches(self._sequences, size, limit=self._limit, rows=rows):
-            mean = self._loss(params, shard_needed_rows(batch, size, plan))
+        total, count = 0.0, 0.0
+        for batch in _read_ahead(self._batches):
+            mean = self._loss(params, shard_needed_rows(batch, self._batch, self._plan))
             total, count = total + float(mean.total), count + float(mean.count)
         loss = total / max(1, count)
         perplexity = math.exp(loss) if loss < math.log(1e300) else math.inf

@@ -1,0 +1,98 @@
+"""The functions that Python programs call. Their arguments are the command's flags."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jshard.data import chats, files, loading
+from jshard.data.cache import Cache, Notes
+from jshard.data.chat_tokens import TARGET, TOKEN, ChatEncoder
+from jshard.data.dataset import Dataset
+from jshard.data.dataset_folder import Split
+from jshard.data.files import Format
+from jshard.data.reader import Reader
+from jshard.data.records import records_of
+from jshard.data.template import ChatTemplate
+from jshard.data.text import Place
+from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
+from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.hub_files import Source
+
+
+def read(
+    data: Source | Sequence[Source],
+    tokenizer: Tokenizer | Source = "bytes",
+    *,
+    seq: int,
+    vocabulary: int | None = None,
+    format: Format | None = None,
+    field: str | None = None,
+    chat_template: ChatTemplate | Source | None = None,
+    end_of_text: int | None = None,
+    mask_documents: bool = False,
+    held_out: float = 0.0,
+    split: Split = "train",
+    cache: Source | None = None,
+) -> Dataset:
+    """Documents, chats or tokens as sequences of `seq` tokens, as `jshard train` reads them.
+
+    Args:
+        data: Files, globs or the folders of datasets.
+        tokenizer: A tokenizer, or what `load_tokenizer` takes.
+        seq: The length of a sequence.
+        vocabulary: The model's, which every token must be within. By default the tokenizer's.
+        format: That of every file. By default each file's content or suffix tells.
+        field: The field of each record that holds its text or its messages.
+        chat_template: A template, or what `load_template` takes. By default the tokenizer's own.
+        end_of_text: The token after each document. By default the tokenizer's.
+        mask_documents: Whether attention stays inside each document, as it does inside each chat.
+        held_out: The share, from the end of the data, that becomes the result's `held_out`.
+        split: Which files of a dataset's folder to take: "train" or "validation".
+        cache: Where tokens are kept. By default `~/.cache/jshard/tokens`.
+    """
+    require_count("seq", seq)
+    if not 0 <= held_out < 1:
+        raise ShardingError(f"held_out={held_out!r} must be a share from 0 to below 1.")
+    if split not in ("train", "validation"):
+        raise ShardingError(f"split={split!r} must be 'train' or 'validation'.")
+    loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+    size = loaded.size if vocabulary is None else vocabulary
+    require_count("vocabulary", size)
+    own, folder = for_model(loaded, int(size), end_of_text), Path(cache) if cache else None
+    reader = Reader(int(size), lambda: own, format, field, folder, chat_template)
+    found = reader.find(_patterns(data), split)
+    loading.require_use(reader, found)
+    separator = loading.separator(reader, found, end_of_text) if mask_documents else None
+    return loading.load(reader, found, int(seq), separator, float(held_out))
+
+
+def read_records(
+    data: Source | Sequence[Source], *, format: Format | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each record of some JSON, CSV, TSV, Parquet or Arrow files, without holding them all."""
+    cache = Cache(None, 0)
+    for name in files.find_names(_patterns(data)):
+        file = files.identify(name, format, 0, lambda: cache.scratch)
+        with file.open() as (content, _):
+            yield from (record for _, record in records_of(file, content, ()))
+
+
+def encode_chat(record: Mapping[str, Any], template: ChatTemplate) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of a record that holds a chat, and which of them are targets."""
+    if not isinstance(record, Mapping) or not chats.is_chat(dict(record), None):
+        raise ShardingError('Give a record that holds a chat, such as {"messages": [...]}.')
+    notes: Notes = {}
+    encode = ChatEncoder(template, template.tokenizer.size)
+    (tokens,) = encode([(Place("The chat", 1, unit="record"), dict(record))], notes)
+    loading.report_omissions([notes])
+    return tokens & TOKEN, tokens & TARGET != 0
+
+
+def _patterns(data: Source | Sequence[Source]) -> list[str]:
+    patterns = [data] if isinstance(data, str | os.PathLike) else data
+    if not patterns:
+        raise ShardingError("Give at least one file to read.")
+    return list(map(os.fspath, patterns))

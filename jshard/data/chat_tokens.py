@@ -1,0 +1,114 @@
+"""Chats as tokens, each of which also says whether it is a target and whether it starts a chat."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from jshard.data.cache import Notes
+from jshard.data.chats import Chat, chat_of, tool_name
+from jshard.data.records import Record
+from jshard.data.template import ChatTemplate
+from jshard.data.text import Place, check_text
+from jshard.data.tokenizing import groups, refuse_token
+from jshard.data.turns import Rendered, TurnFinder
+from jshard.utils.errors import ShardingError
+
+# The bits of a stored token. Raise the version if they change, or what a record becomes does.
+VERSION = 1
+TARGET, FIRST = 1 << 30, 1 << 29
+TOKEN = FIRST - 1
+
+
+class ChatEncoder:
+    def __init__(self, template: ChatTemplate, vocabulary: int, field: str | None = None) -> None:
+        self._template, self._tokenizer = template, template.tokenizer
+        self._vocabulary, self._field = min(vocabulary, FIRST), field
+        self._special = np.array(sorted(self._tokenizer.special), np.int32)
+
+    @functools.cached_property
+    def _find_turns(self) -> TurnFinder:
+        return TurnFinder(self._template)
+
+    def __call__(
+        self, records: Iterable[tuple[Place, Record]], notes: Notes
+    ) -> Iterator[np.ndarray]:
+        """One array for each record. `notes` gets a count and a first place for each omission."""
+        rendered = ((place, self._render(record, place, notes)) for place, record in records)
+        for group in groups(rendered, lambda item: len(item[1].text)):
+            encoded = self._tokenizer.encode_batch([chat.text for _, chat in group])
+            for (place, chat), tokens in zip(group, encoded, strict=True):
+                if not len(tokens):
+                    raise ShardingError(f"{place}: The chat template makes no text of it.")
+                if tokens.max() >= self._vocabulary:
+                    refuse_token(place, int(tokens.max()), self._vocabulary)
+                flagged = tokens.astype(np.int32)
+                flagged[self._targets(chat, flagged)] |= TARGET
+                flagged[0] = flagged[0] & TOKEN | FIRST  # Nothing predicts a chat's first token.
+                yield flagged
+
+    def _render(self, record: Record, place: Place, notes: Notes) -> Rendered:
+        with _at(place):
+            chat = chat_of(record, self._field)
+            _require_json(chat)
+            rendered = self._find_turns(chat)
+        check_text(rendered.text, place)
+        for what in _omissions(chat, rendered):
+            notes.setdefault(what, [0, str(place)])[0] += 1
+        return rendered
+
+    def _targets(self, chat: Rendered, tokens: np.ndarray) -> np.ndarray:
+        """A token that lies across the edge of a turn belongs to the turn.
+
+        tokenizers 1.0 gives no offsets, so the text before each edge is encoded and compared. A
+        special token is never merged with its neighbours, so that can begin at the nearest one.
+        """
+        spelled = list(self._template.markup.finditer(chat.text))
+        indices = np.flatnonzero(np.isin(tokens, self._special)).tolist()
+        anchors = [(0, 0)]
+        if [x[0] for x in spelled] == [self._tokenizer.added[tokens[i]] for i in indices]:
+            anchors += zip((x.start() for x in spelled), indices, strict=True)
+        edges = [edge for span in chat.spans for edge in span]
+        nearest = np.searchsorted([place for place, _ in anchors], edges, "right") - 1
+        found = []
+        for number, (edge, anchor) in enumerate(zip(edges, nearest, strict=True)):
+            place, index = anchors[anchor]
+            piece = self._tokenizer.encode(chat.text[place:edge], add_special_tokens=False)
+            own = tokens[index : index + len(piece)]
+            differing = np.flatnonzero(own != piece[: len(own)])
+            found.append(index + (differing[0] + number % 2 if len(differing) else len(own)))
+        targets = np.zeros(len(tokens), bool)
+        for start, stop in zip(found[::2], found[1::2], strict=True):
+            targets[start:stop] = True
+        return targets
+
+
+@contextlib.contextmanager
+def _at(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except ShardingError as error:
+        raise ShardingError(f"{place}: {error}") from None
+    except RecursionError:
+        raise ShardingError(f"{place} is nested too deeply.") from None
+
+
+def _require_json(chat: Chat) -> None:
+    try:
+        json.dumps([chat.messages, chat.variables])
+    except TypeError as error:  # A table can hold dates and bytes.
+        raise ShardingError(f"{error}. Store it as text.") from None
+
+
+def _omissions(chat: Chat, rendered: Rendered) -> set[str]:
+    """What the record has and the template does not write."""
+    found = {f"a message of the role {role}" for role in rendered.omitted}
+    if any(tool_name(tool) not in rendered.text for tool in chat.variables.get("tools") or ()):
+        found.add("the list of tools")
+    for index, (start, stop) in zip(chat.trained, rendered.spans, strict=True):
+        message, turn = chat.messages[index], rendered.text[start:stop]
+        if any(tool_name(call) not in turn for call in message.get("tool_calls", ())):
+            found.add("a tool call")
+    return found

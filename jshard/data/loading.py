@@ -1,0 +1,154 @@
+"""From files to a dataset: documents cut into sequences, and chats packed into them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from jshard.data import packing
+from jshard.data.cache import Notes, Part
+from jshard.data.corpus import Corpus
+from jshard.data.dataset import Dataset, mix
+from jshard.data.default_text import DEFAULT_NAME
+from jshard.data.files import DataFile
+from jshard.data.reader import Reader
+from jshard.data.sequences import Sequences
+from jshard.utils.errors import ShardingError
+from jshard.utils.log import log
+
+_COUNTS = ("chats", "tokens", "targets", "cut", "lost_targets", "no_target")
+
+
+def require_use(reader: Reader, found: Sequence[DataFile]) -> None:
+    """Refuse an option that none of the files has a use for."""
+    name = name_of(found)
+    has_records = reader.by_name or any(file.has_records for file in found)
+    if reader.field is not None and not has_records:
+        message = (
+            f"--field {reader.field} names a field of records, and {name} has none. If it is a "
+            "table or JSON, say which with --data-format."
+        )
+        if reader.field != "text":
+            raise ShardingError(message)
+        log(message)  # Every config file that jshard 0.1 wrote has this one.
+    if reader.chat_template and not any(file.has_chats for file in found):
+        raise ShardingError(f"--chat-template is for chats, and {name} has none.")
+
+
+def separator(reader: Reader, found: Sequence[DataFile], end_of_text: int | None) -> int | None:
+    """The token at which --mask-documents parts documents."""
+    if found and all(file.has_chats for file in found):
+        return None
+    # Files of tokens did not come from the tokenizer that a preset falls back on.
+    has_text = not found or not all(file.has_tokens for file in found)
+    if end_of_text is None and (has_text or reader.tokenizer.source != "bytes"):
+        end_of_text = reader.tokenizer.end_of_text
+    if end_of_text is None:
+        raise ShardingError("--mask-documents needs the token that ends one: give --end-of-text.")
+    return end_of_text
+
+
+def name_of(found: Sequence[DataFile]) -> str:
+    others = f" and {len(found) - 1:,} more files" if len(found) > 1 else ""
+    return f"{found[0].name}{others}" if found else DEFAULT_NAME
+
+
+def load(
+    reader: Reader, found: Sequence[DataFile], seq: int, separator: int | None, held_out: float = 0
+) -> Dataset:
+    """With a `separator`, attention stays inside each document. It always does inside a chat."""
+    chats = [file for file in found if file.has_chats]
+    others = [file for file in found if not file.has_chats]
+    datasets = [_documents(reader, others, seq, separator, held_out)] if others or not chats else []
+    return mix([*datasets, *([_chats(reader, chats, seq, held_out)] if chats else [])])
+
+
+def _documents(
+    reader: Reader, found: Sequence[DataFile], seq: int, separator: int | None, held_out: float
+) -> Dataset:
+    corpus, name = reader.corpus(found), name_of(found)
+    if len(corpus) < seq:
+        raise ShardingError(
+            f"The data in {name} has {len(corpus)} tokens, fewer than one sequence of {seq}. "
+            "Give more data, or a smaller --seq."
+        )
+    ends: tuple[int, ...] = () if separator is None else (separator,)
+    if not found or not all(file.has_tokens for file in found):
+        tokenizer = reader.tokenizer
+        if tokenizer.end_of_text is None:
+            what = f"{tokenizer.source} has no end-of-text token"
+            log(f"{what}, so documents run together. See --end-of-text.")
+        else:
+            ends = (tokenizer.end_of_text,)
+    every = Sequences(corpus, seq, range(len(corpus) // seq), separator)
+    kept, held = every.split(math.ceil(held_out * len(every)))
+    if not kept:
+        raise ShardingError(
+            f"{name} has {len(corpus):,} tokens, too few for --held-out and one sequence of {seq} "
+            "to train on. Give more data, or a smaller --seq."
+        )
+    counts = {"tokens": len(corpus), "tokens_left_over": len(corpus) % seq}
+    validation = Dataset(name, seq, (held,)) if held else None
+    return Dataset(name, seq, (kept,), held_out=validation, ends=ends, counts=counts)
+
+
+def _chats(reader: Reader, found: Sequence[DataFile], seq: int, held_out: float) -> Dataset:
+    parts, name, template = reader.parts(found), name_of(found), reader.template
+    report_omissions([part.notes for part in parts])
+    if template.end_of_turn is None:
+        log(
+            f"The chat template of {template.name} ends the assistant's turn with no special token "
+            f"of {reader.tokenizer.source}, so generation will not know where to stop."
+        )
+    chats, cache = Corpus(parts), reader.cache
+
+    def packed(is_held: bool) -> Dataset:
+        options = seq, held_out, is_held
+        part = cache.part(
+            found,
+            ["packed", packing.VERSION, chats.digest, *options],
+            lambda notes: [packing.packed_chats(chats, *options, cache.folder, notes)],
+            "int32",
+        )
+        return _of_packed(part, f"what is held out of {name}" if is_held else name, seq)
+
+    ends = () if template.end_of_turn is None else (template.end_of_turn,)
+    return dataclasses.replace(
+        packed(False), held_out=packed(True) if held_out else None, ends=ends
+    )
+
+
+def _of_packed(part: Part, name: str, seq: int) -> Dataset:
+    notes = part.notes
+    counts = {key: notes.get(key, 0) for key in _COUNTS}
+    if not part.length:
+        causes = {
+            "lost_targets": f"no answer begins within --seq {seq}. Give a larger one",
+            "no_target": "none has a turn of the assistant's",
+        }
+        cause = next((x for key, x in causes.items() if counts[key]), "it has too few of them")
+        raise ShardingError(f"No chat in {name} has a target: {cause}.")
+    counts["padding"] = part.length - counts["tokens"]
+    log(
+        f"Packed {counts['chats']:,} chats from {name} into {part.length // seq:,} sequences, with "
+        f"{counts['targets']:,} targets and {counts['padding'] / part.length:.1%} padding."
+    )
+    if counts["cut"]:
+        log(f"{counts['cut']:,} were cut at --seq {seq}; the first is chat {notes['first_cut']:,}.")
+    if counts["no_target"]:
+        log(
+            f"{counts['no_target']:,} more had no target within --seq {seq} and were left out; the "
+            f"first is chat {notes['first_no_target']:,}."
+        )
+    if counts["lost_targets"]:
+        log(f"A larger --seq would keep {counts['lost_targets']:,} more targets.")
+    sequences = Sequences(Corpus([part]), seq, range(part.length // seq), has_chats=True)
+    return Dataset(name, seq, (sequences,), counts=counts)
+
+
+def report_omissions(notes: Sequence[Notes]) -> None:
+    for what in sorted({what for own in notes for what in own}):
+        counts, places = zip(*(own[what] for own in notes if what in own), strict=True)
+        log(
+            f"The chat template leaves {what} out of {sum(counts):,} chats, first at {places[0]}. "
+            "To train on that, give a --chat-template that writes it."
+        )

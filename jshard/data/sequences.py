@@ -1,0 +1,41 @@
+"""A corpus cut into sequences of one length."""
+
+import dataclasses
+
+import numpy as np
+
+from jshard.data.chat_tokens import FIRST, TARGET, TOKEN
+from jshard.data.corpus import Corpus
+
+Batch = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """Some of the sequences that the tokens make when they are cut into lengths of `seq`."""
+
+    tokens: Corpus
+    seq: int
+    numbers: range
+    separator: int | None = None  # if set, attention does not cross this token
+    has_chats: bool = False  # then the tokens carry the bits of `chat_tokens`
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def split(self, held_out: int) -> tuple["Sequences", "Sequences"]:
+        """All but the last `held_out` sequences, and those."""
+        cut = len(self) - held_out
+        kept, held = self.numbers[:cut], self.numbers[cut:]
+        return dataclasses.replace(self, numbers=kept), dataclasses.replace(self, numbers=held)
+
+    def __getitem__(self, index: int) -> Batch:
+        start = self.numbers[index] * self.seq
+        tokens = self.tokens[start : start + self.seq]
+        if self.has_chats:
+            segments = np.cumsum(tokens & FIRST != 0, dtype=np.int32) - 1
+            return {"tokens": tokens & TOKEN, "mask": tokens & TARGET != 0, "segments": segments}
+        # The separator belongs to the document that it ends.
+        is_end = tokens == (-1 if self.separator is None else self.separator)
+        segments = np.cumsum(is_end, dtype=np.int32) - is_end
+        return {"tokens": tokens, "mask": np.ones(self.seq, bool), "segments": segments}
