@@ -38,7 +38,7 @@ def train_command(
     if more_data and (not run.data or run.validation_data):
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
-    if getattr(run, "preview", 0):
+    if run.preview:
         return feed.preview(flags, run, as_json)
     rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
     with joined(rank, hosts.peer_timeout), watchdog.watching(run.hang_timeout, "--hang-timeout"):

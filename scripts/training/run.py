@@ -47,7 +47,7 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
             folder = stack.enter_context(RunFolder(out, run.keep, identity, Caller.COMMAND, advice))
         with watchdog.computing():
             data = feed.read_data(job, run)
-        steps = int(getattr(data, "steps", None) or run.steps)
+        steps = int(data.steps or run.steps)
         if folder:
             folder.require(data_identity(data, run))
             _describe(folder, job, run, data)
@@ -59,7 +59,7 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
             with watchdog.computing():
                 processes.on_first(lambda: log(f"Drew {plot_loss(out, job.flags.model)}."))
     shape = {"batch": job.batch, "seq": job.seq, "planned_steps": steps}
-    return {"model": job.flags.model, **shape, **summary, "data": getattr(data, "summary", {})}
+    return {"model": job.flags.model, **shape, **summary, "data": data.summary}
 
 
 class _Feed:
@@ -118,7 +118,7 @@ def _settings(job: Job, run: TrainFlags, steps: int) -> Settings:
     return Settings(
         caller=Caller.COMMAND,
         steps=steps,
-        steps_option="epochs" if getattr(run, "epochs", None) else "steps",
+        steps_option="epochs" if run.epochs else "steps",
         out=run.out,
         save_every=run.save_every,
         # A preset's random weights are kept nowhere else, and other devices may draw other ones.
@@ -134,10 +134,10 @@ def _describe(folder: RunFolder, job: Job, run: TrainFlags, data: feed.Data) -> 
     """Have the folder keep the flags, in its record and as a file for --config."""
     table = flags_as_table(dataclasses.replace(job.flags, batch=job.batch, seq=job.seq), run)
     table.pop("preview", None)
-    if not getattr(run, "epochs", None):
+    if not run.epochs:
         table["steps"] = int(run.steps)
     path = Path(processes.on_first(lambda: str(saved_config_path(folder.out))))
-    folder.describe(table, getattr(data, "notes", {}), {path: format_config(table)})
+    folder.describe(table, data.notes, {path: format_config(table)})
 
 
 def _default_rate(job: Job) -> float:
