@@ -23,7 +23,8 @@ from jshard.models.lora import DEFAULT_RANK, LAYERS
 from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags, is_given
-from jshard.sharding.mesh import Axes, mesh_sizes
+from jshard.sharding.axes import Axes
+from jshard.sharding.mesh import mesh_sizes
 from jshard.sharding.rules_file import read_rules_file
 from jshard.sharding.specs import parse_spec
 from jshard.training.batch import check_batch

@@ -1,11 +1,41 @@
-"""Compile a step, and keep what the compiler says while it works."""
+"""Lower and compile a step, and keep what the compiler says while it works."""
 
 import os
 import sys
 import tempfile
 import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
+
+from jshard.utils.errors import ShardingError
+from jshard.utils.trees import PyTree
+
+_NO_DEVICES = (
+    "An abstract mesh cannot be compiled for. Make the mesh with "
+    "make_mesh(devices=jshard.absent_devices('h100', count))."
+)
+
+
+def lower(step: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> jax.stages.Lowered:
+    if isinstance(step, jax.stages.Compiled):
+        raise ShardingError(
+            "A compiled step has lost the compiler's warnings. Give inspect the step and its "
+            "arguments, or step.lower(...)."
+        )
+    if isinstance(step, jax.stages.Lowered):
+        if args or kwargs:
+            raise ShardingError("A lowered step already has its arguments. Give inspect no others.")
+        return step
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs)))
+    meshes = [x.mesh for x in shardings if x is not None and hasattr(x, "mesh")]
+    if meshes and all(isinstance(mesh, AbstractMesh) for mesh in meshes):
+        raise ShardingError(_NO_DEVICES)
+    if not hasattr(step, "lower"):
+        step = jax.jit(step, donate_argnums=(0,) if args else ())
+    return step.lower(*args, **kwargs)
 
 
 def compile_with_log(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, str]:
@@ -17,6 +47,10 @@ def compile_with_log(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, 
         try:
             # An option that changes nothing, but spoils JAX's cache: a hit would print no log.
             compiled = lowered.compile({"xla_dump_hlo_pipeline_re": uuid.uuid4().hex})
+        except RuntimeError as error:
+            if "device_assignment cannot be `None`" in str(error):
+                raise ShardingError(_NO_DEVICES) from error
+            raise
         finally:
             os.dup2(saved, 2)
             os.close(saved)

@@ -31,8 +31,8 @@ class Evidence:
     replay: Replay
     inputs: Sequence[Input]
     mesh: Mapping[str, int]
-    data_axis: str | None
-    model_axis: str | None
+    storage_axes: tuple[str, ...]
+    tensor_axes: tuple[str, ...]
     is_planned_in_half: bool
     planned_all_to_alls: Collection[tuple[tuple[str, ...] | None, int]]  # their axes and bytes
     compiler_log: str
@@ -53,7 +53,8 @@ class Evidence:
 
 def _wide_gathers(e: Evidence) -> Iterator[str]:
     for x, transfer, array in e.large("all-gather"):
-        if e.is_half and array.dtype == "f32" and transfer.axes != (e.model_axis,):
+        is_activation = transfer.axes and set(transfer.axes) <= set(e.tensor_axes)
+        if e.is_half and array.dtype == "f32" and not is_activation:
             yield e.at(x, array)
 
 
@@ -118,13 +119,12 @@ def _rematerializations(e: Evidence) -> Iterator[str]:
 
 
 def _replicated_state(e: Evidence) -> Iterator[str]:
-    can_split = e.data_axis is not None and e.mesh[e.data_axis] > 1
     for x in e.inputs:
         if x.role == "other_inputs" or x.bytes < LARGE_BYTES or math.prod(e.mesh.values()) == 1:
             continue
         spec = getattr(x.sharding, "spec", PartitionSpec())
         axes = [name for name in axes_in(spec) if e.mesh[name] > 1]
-        if e.data_axis not in axes if can_split else not axes:
+        if not (set(axes) & set(e.storage_axes) if e.storage_axes else axes):
             yield f"{fold(x.path)}, {format_bytes(x.bytes)}"
 
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,46 +20,54 @@ from jshard.hardware.profiles import (
     nearest_hardware,
 )
 from jshard.hardware.topology import devices_of
-from jshard.inspection.compiling import compile_with_log
+from jshard.inspection.compiling import compile_with_log, lower
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory
 from jshard.inspection.hlo import Instruction, Module
-from jshard.inspection.memory import Input, memory_by_kind, read_inputs
+from jshard.inspection.memory import memory_by_kind, read_inputs
 from jshard.inspection.origins import origin
+from jshard.inspection.records import Collective, Span
 from jshard.inspection.replay import Replay
-from jshard.inspection.report import Collective, Report, Span
+from jshard.inspection.report import Report
 from jshard.inspection.workspaces import unsized_workspaces
+from jshard.passes.fallbacks import read_fallbacks
 from jshard.passes.weights import weights_of
+from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
 
 
 def inspect(
-    step: Callable[..., Any],
+    step: Callable[..., Any] | jax.stages.Lowered,
     *args: PyTree,
     plan: Plan | None = None,
     hardware: str | Hardware | None = None,
+    **kwargs: PyTree,
 ) -> Report:
-    """Compile `step(*args)` without running it, and report on the result.
+    """Compile `step(*args, **kwargs)` without running it, and report on the result.
 
     Args:
       step: any function, jitted as you would run it. If it is not, it is jitted with its first
-        argument donated.
+        argument donated. Or what its `lower` returned, which needs no arguments.
       *args: arrays, or shapes with shardings, whose mesh says what to compile for. For GPUs that
         are not attached, see `absent_devices`, `abstract_state` and `shard_batch`.
       plan: tells the findings the compute dtype and the roles of a mesh's own axis names.
       hardware: the rates to predict with. By default, those of the mesh's devices.
+      **kwargs: the step's keyword arguments.
     """
-    inputs = read_inputs(args)
-    mesh, devices = _mesh_of(inputs)
-    device = devices[0]
     profile = find_hardware(hardware) if hardware else None
+    lowered = lower(step, args, kwargs)
+    compiled, log = compile_with_log(lowered)
+    inputs = read_inputs(compiled if step is lowered else (args, kwargs))
+    meshes = (x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh"))
+    own_mesh = next((x for x in meshes if isinstance(x, Mesh)), None)
+    mesh = dict(own_mesh.shape) if own_mesh else {"device": 1}
+    devices = devices_of(own_mesh) if own_mesh else jax.devices()[:1]
+    device = devices[0]
     if profile is None and hardware_of(device):
         profile = nearest_hardware(devices)
     if device.platform == "cpu":
         profile = None
-    jitted: Any = step if hasattr(step, "lower") else jax.jit(step, donate_argnums=0)
-    compiled, log = compile_with_log(jitted.lower(*args))
     hlo = compiled.as_text() or ""
     replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"])
     memory = memory_by_kind(compiled, inputs) | unsized_workspaces(replay.module)
@@ -67,12 +75,13 @@ def inspect(
     # A stack of norms may be large in all, but the plan treats it as small on purpose.
     small = tuple(f"/{w.path}" for w in weights_of(plan) if w.is_small) if plan else ()
     planned = plan.prediction.collectives if plan and plan.prediction else ()
+    axes = plan.axes if plan else _guess_roles(own_mesh)
     evidence = Evidence(
         replay,
         [x for x in inputs if not f"/{x.path}".endswith(small)],
         mesh,
-        data_axis=plan.axes.data if plan else "data" if "data" in mesh else None,
-        model_axis=plan.axes.model if plan else "model",
+        storage_axes=axes.storage if axes else (),
+        tensor_axes=axes.tensor if axes else (),
         is_planned_in_half=bool(plan and getattr(plan.compute_dtype, "itemsize", 4) == 2),
         planned_all_to_alls={(c.axes, c.bytes) for c in planned if c.kind == "all-to-all"},
         compiler_log=log,
@@ -96,23 +105,18 @@ def inspect(
         compute_ms=_compute_ms(replay) if profile else None,
         findings=tuple(findings),
         not_understood=_not_understood(replay, name) if device.platform != "cpu" else (),
-        notes=(*_notes(device, profile, peak, hlo), *card_notes),
+        notes=(*_notes(device, profile, peak, hlo), *card_notes, *read_fallbacks(lowered)),
         timeline=_timeline(replay, name) if profile else (),
         hlo=hlo,
     )
 
 
-def _mesh_of(inputs: Sequence[Input]) -> tuple[dict[str, int], list[Any]]:
-    meshes = [x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh")]
-    for mesh in meshes:
-        if isinstance(mesh, Mesh):
-            return dict(mesh.shape), devices_of(mesh)
-    if meshes:
-        raise ShardingError(
-            "An abstract mesh cannot be compiled for. Make the mesh with "
-            "make_mesh(devices=jshard.absent_devices('h100', count))."
-        )
-    return {"device": 1}, jax.devices()[:1]
+def _guess_roles(mesh: Mesh | None) -> Axes | None:
+    """With no plan, only the standard names say what a mesh's axes do."""
+    try:
+        return Axes.of(mesh) if mesh else None
+    except ShardingError:
+        return None
 
 
 def _collectives(
@@ -156,9 +160,9 @@ def _timeline(replay: Replay, name: Callable[[Instruction], str]) -> tuple[Span,
 
 
 def _not_understood(replay: Replay, name: Callable[[Instruction], str]) -> tuple[str, ...]:
-    doubts = [f"{x.target or x.opcode} at {name(x)}: {why}" for x, why in replay.doubts.items()]
+    assumed = [f"{x.target or x.opcode} at {name(x)}: {why}" for x, why in replay.assumed.items()]
     unread = [f"an unread line, left out of every total: {line}" for line in replay.module.unread]
-    return tuple(dict.fromkeys(doubts + unread))
+    return tuple(dict.fromkeys(assumed + unread))
 
 
 def _notes(device: Any, profile: Hardware | None, peak: int, hlo: str) -> Iterator[str]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jshard.utils.trees import PyTree, leaves_with_paths
+
+Arguments = tuple[Sequence[PyTree], Mapping[str, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +21,11 @@ class Input:
     sharding: Any
 
 
-def read_inputs(args: Sequence[PyTree]) -> list[Input]:
+def read_inputs(call: Arguments | jax.stages.Compiled) -> list[Input]:
     """Optimizer state is whatever optax's types hold. The rest of the first argument is weights."""
+    args, kwargs = _arguments_of(call) if isinstance(call, jax.stages.Compiled) else call
     inputs = []
-    for position, argument in enumerate(args):
+    for position, argument in enumerate([*args, kwargs]):
         marked = jax.tree.map(
             lambda node: jax.tree.map(lambda _: _is_optax(node), node), argument, is_leaf=_is_optax
         )
@@ -38,6 +41,17 @@ def read_inputs(args: Sequence[PyTree]) -> list[Input]:
             shard = sharding.shard_shape(x.shape) if sharding else x.shape
             inputs.append(Input(path, role, x.shape, math.prod(shard) * x.dtype.itemsize, sharding))
     return inputs
+
+
+def _arguments_of(compiled: jax.stages.Compiled) -> Arguments:
+    """An argument that the step never reads has no sharding, and takes no memory."""
+    return jax.tree.map(
+        lambda x, sharding: (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) if sharding else None
+        ),
+        compiled.args_info,
+        compiled.input_shardings,
+    )
 
 
 def _is_optax(node: Any) -> bool:

@@ -33,7 +33,7 @@ class Replay:
         self.counts: dict[Instruction, int] = collections.defaultdict(int)
         self.waits: dict[Instruction, float] = collections.defaultdict(float)
         self.loops: dict[Instruction, None] = {}
-        self.doubts: dict[Instruction, str] = {}  # what was not understood, and what was assumed
+        self.assumed: dict[Instruction, str] = {}  # what was not understood, and what was assumed
         self.now = self._collectives_free = 0.0
         self._in_flight: dict[Instruction, tuple[Instruction, float]] = {}
         self._run(module.entry, 1)
@@ -66,7 +66,7 @@ class Replay:
         if collective not in self.transfers:
             self.transfers[collective] = read_transfer(collective, self._mesh, self._hardware)
             if self.transfers[collective].axes is None:
-                self.doubts[collective] = "its groups are unread; priced as one of all devices"
+                self.assumed[collective] = "its groups are unread; priced as one of all devices"
         transfer = self.transfers[collective]
         self.counts[collective] += repeats
         begin = max(self.now, self._collectives_free)
@@ -88,7 +88,7 @@ class Replay:
         if x not in self.kernels:
             kernel = self.kernels[x] = read_kernel(self.module, x, self._hardware)
             if kernel.kind == "unknown":
-                self.doubts[kernel.hero or x] = "priced by its bytes alone"
+                self.assumed[kernel.hero or x] = "priced by its bytes alone"
         kernel = self.kernels[x]
         self.counts[x] += repeats
         self.events.append(Event("compute", kernel.kind, self.now, kernel.seconds, x))
@@ -98,7 +98,7 @@ class Replay:
         self.loops[x] = None
         [body], left = self.module.called(x), x.trip_count
         if left is None:
-            self.doubts[x], left = "its trip count is unknown; counted once", 1
+            self.assumed[x], left = "its trip count is unknown; counted once", 1
         while left:
             iterations = left if len(self.events) > _MAX_EVENTS else 1
             began = self.now
@@ -112,7 +112,7 @@ class Replay:
         if x.opcode == "fusion-start":
             return self._compute(dataclasses.replace(x, opcode="fusion"), repeats)
         if x.opcode == "conditional":
-            self.doubts[x] = "its branch is unknown; the one with the most bytes is counted"
+            self.assumed[x] = "its branch is unknown; the one with the most bytes is counted"
         branch = max(self.module.called(x), key=lambda c: sum(y.bytes for y in c.instructions))
         return self._run(branch, repeats)
 

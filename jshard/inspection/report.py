@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jshard.inspection.records import Collective, ReportData, Span  # noqa: F401
+from jshard.inspection.records import ReportData
 from jshard.inspection.report_text import format_report
 
 

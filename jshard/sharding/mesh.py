@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jshard.hardware.topology import by_host
-from jshard.sharding.axes import AXIS_NAMES as ROLES
-from jshard.sharding.axes import Axes  # noqa: F401
+from jshard.sharding.axes import AXIS_NAMES
 from jshard.utils.errors import ShardingError, ShardingWarning, require_count
 
 
@@ -34,7 +33,7 @@ def make_mesh(
             ShardingWarning,
             stacklevel=2,
         )
-    return Mesh(np.array(devices[:needed]).reshape(tuple(sizes.values())), ROLES)
+    return Mesh(np.array(devices[:needed]).reshape(tuple(sizes.values())), AXIS_NAMES)
 
 
 def mesh_sizes(asked: dict[str, int], device_count: int) -> dict[str, int]:

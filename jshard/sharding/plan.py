@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jshard.sharding.layout import ModelLayout, check_shapes  # noqa: F401
+from jshard.sharding.layout import ModelLayout
 from jshard.sharding.plan_diff import format_diff
 from jshard.sharding.plan_json import plan_to_json
 from jshard.sharding.plan_table import format_plan

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jshard.ir.tracing import Traced, trace
 from jshard.sharding.layout import ModelLayout
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import abstract_mesh
-from jshard.utils.errors import ShardingError
+from jshard.utils.errors import ShardingError, ShardingWarning
 from jshard.utils.linen_boxes import unconstrained_boxes
 from jshard.utils.source_lines import blame
 from jshard.utils.trees import PyTree
@@ -24,9 +25,10 @@ _MESH_FIX = (
     "model names (make_plan takes data_axis= and model_axis=), and give each weight a rule with "
     "the layout that the model expects, or use jax.reshard on it there."
 )
+_UNBOUND_AXIS = re.compile(r"unbound axis name: ([^.\s]+)", re.IGNORECASE)
 _AXIS_FIX = (
     "That is for pmap or shard_map. A loss here sees the whole batch, as on one device, so leave "
-    "the collective out: for a BatchNorm, set axis_name=None."
+    "the collective out, or call it inside jax.shard_map."
 )
 _VALUE_FIX = (
     "Python needs that value while the step is traced, and every array among the parameters, the "
@@ -46,7 +48,7 @@ def first_that_traces(attempts: Iterable[Callable[[], Traced]]) -> Traced:
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as x:
             raise _refusal(x, _VALUE_FIX) from x
         except Exception as error:  # JAX raises several types for these, some of them private.
-            if "unbound axis name" in str(error).lower():
+            if _UNBOUND_AXIS.search(str(error)):
                 raise _refusal(error, _AXIS_FIX) from error
             if not _ABOUT_MESHES.search(str(error)):
                 raise
@@ -59,6 +61,27 @@ def first_that_traces(attempts: Iterable[Callable[[], Traced]]) -> Traced:
 def _refusal(error: Exception, fix: str) -> ShardingError:
     said = str(error).strip().partition("\n")[0].rstrip(".")
     return ShardingError(f"The model cannot be traced{blame(error)}: {said}.\n{fix}")
+
+
+def _trace_as_one_replica(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    """Code for `pmap`, such as a BatchNorm with an axis_name, means what it does on one device."""
+    try:
+        return trace(function, *args)
+    except NameError as error:
+        if not (unbound := _UNBOUND_AXIS.search(str(error))):
+            raise
+        on_one = jax.vmap(function, None, None, axis_name=unbound[1], axis_size=1)
+        try:
+            traced = _trace_as_one_replica(on_one, *args)
+        except ValueError:  # A result depends on the replica's index.
+            raise error from None
+        warnings.warn(
+            f"The model uses the axis {unbound[1]!r}{blame(error)}, which no pmap or shard_map "
+            "binds. It runs as the only replica on that axis, with the whole batch.",
+            ShardingWarning,
+            stacklevel=2,
+        )
+        return traced
 
 
 def trace_model(
@@ -82,7 +105,7 @@ def trace_model(
             return trace(function, *arguments)
 
     def attempts() -> Iterator[Callable[[], Traced]]:
-        yield lambda: trace(function, leaves, batch, *others)
+        yield lambda: _trace_as_one_replica(function, leaves, batch, *others)
         # Types only have to get the model traced. The plan still decides every weight's layout.
         written = [p.used if p.written is None else p.written for p in plan.placements]
         batches = dict.fromkeys([plan.axes.wide(plan.axes.batch), plan.axes.batch[-1:], ()])

@@ -11,7 +11,7 @@ from jshard.utils.trees import PyTree, is_box, leaves_with_paths
 
 @dataclasses.dataclass(frozen=True)
 class Statics:
-    structure: Any = None  # of the whole tree
+    structure: Any = None  # of the whole tree, in which None is a leaf: JAX puts markers there
     values: dict[int, Any] = dataclasses.field(default_factory=dict, hash=False)  # by position
 
     def split(self, tree: PyTree) -> tuple[PyTree, "Statics"]:
@@ -37,25 +37,28 @@ class Statics:
 
 def find_statics(tree: PyTree) -> Statics:
     """A Python number is a scalar weight, unless it is in an Equinox module or beside a static."""
-    leaves, structure = jax.tree.flatten(tree)
-    has_others = not all(_is_array(x) or _is_number(x) for x in leaves)
+    leaves, structure = jax.tree.flatten(tree, _is_none)
+    has_others = not all(x is None or _is_array(x) or _is_number(x) for x in leaves)
     is_static = [
-        not _is_array(x) and not is_box(node) and (has_others or _is_equinox(node))
-        for node in jax.tree.leaves(tree, lambda node: is_box(node) or _is_equinox(node))
-        for x in jax.tree.leaves(node)
+        not (x is None or _is_array(x) or is_box(node)) and (has_others or _is_equinox(node))
+        for node in jax.tree.leaves(tree, lambda x: x is None or is_box(x) or _is_equinox(x))
+        for x in jax.tree.leaves(node, _is_none)
     ]
-    if all(is_static) or not any(is_static):
-        return Statics()
-    return Statics(structure, {i: x for i, x in enumerate(leaves) if is_static[i]})
+    values = {i: x for i, x in enumerate(leaves) if is_static[i]}
+    return Statics(structure, values) if 0 < len(values) < len(jax.tree.leaves(tree)) else Statics()
 
 
 def split_arrays(
     tree: PyTree, is_array: Callable[[Any], bool] | None = None
 ) -> tuple[PyTree, Statics]:
     """`tree` with None for each leaf that is not an array, Python numbers too, and those."""
-    leaves, structure = jax.tree.flatten(tree)
-    values = {i: x for i, x in enumerate(leaves) if not (is_array or _is_array)(x)}
+    leaves, structure = jax.tree.flatten(tree, _is_none)
+    values = {i: x for i, x in enumerate(leaves) if not (x is None or (is_array or _is_array)(x))}
     return Statics(structure, values).split(tree)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
 
 
 def _is_array(x: Any) -> bool:

@@ -164,9 +164,9 @@ def global_norm(tree: PyTree) -> jax.Array:
     # The very sum that optax clips by, so that XLA reads the leaves once for all three.
     plain = optax.tree.norm(leaves)
     limits = jnp.finfo(plain.dtype)
-    # With no barrier, XLA would square first and scale afterwards.
-    scale = jax.lax.optimization_barrier(jnp.asarray(2.0 ** (-5 * limits.maxexp // 8), plain.dtype))
-    scaled = optax.tree.norm([x * scale for x in leaves])
+    scale = 2.0 ** (-5 * limits.maxexp // 8)
+    # The minimum changes nothing, but without it XLA may square first and scale afterwards.
+    scaled = optax.tree.norm([jnp.minimum(jnp.abs(x * scale), limits.max) for x in leaves])
     large = jnp.where(jnp.isfinite(scaled), jnp.minimum(scaled / scale, limits.max), scaled)
     return jnp.where(jnp.isfinite(plain), plain, large)
 

@@ -22,7 +22,7 @@ from jshard.models.hub.config import read_config
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.stored import DTYPES, Stored, are_equal, check_tensors, find_tensors
 from jshard.models.lora import is_adapter
-from jshard.sharding.plan import check_shapes
+from jshard.sharding.layout import check_shapes
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.specs import one_layer
 from jshard.utils import hub_files as files

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import Job, make_job
-from jshard.sharding.mesh import ROLES
+from jshard.sharding.axes import AXIS_NAMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Case:
 
     @staticmethod
     def one_device() -> AbstractMesh:
-        return AbstractMesh((1,) * len(ROLES), ROLES)
+        return AbstractMesh((1,) * len(AXIS_NAMES), AXIS_NAMES)
 
     def outline(self) -> Job:
         """The same work on one device that is not there, for its config and its shapes."""

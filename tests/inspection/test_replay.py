@@ -124,7 +124,7 @@ def test_a_fusion_that_touches_one_layer_of_a_stack_pays_for_one():
 )
 def test_what_is_not_understood_is_reported_and_never_free(line):
     result = replay(line, called=computation("%body", MATMUL.format(0)))
-    assert [x.name for x in result.doubts] == ["c"]
+    assert [x.name for x in result.assumed] == ["c"]
     assert result.now > 0
 
 
