@@ -31,6 +31,7 @@ nav:
       - glossary.md
       - results.md
   - Contribute:
+      - architecture.md
       - development.md
 
 theme:

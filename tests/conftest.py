@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import pytest
 
 # Tiny models spend their time compiling.
 os.environ["XLA_FLAGS"] = (
@@ -19,3 +20,18 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+# What these folders test leans on JAX. Elsewhere, a test that does has to say so.
+CORE = (
+    *("checkpoints", "generated", "hardware", "inspection", "ir", "manual", "models", "nn"),
+    *("passes", "sharding", "solver", "trainer", "training", "utils"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_quick = not any(map(item.get_closest_marker, ("cuda", "gpu", "hub", "slow")))
+        if is_quick and item.path.relative_to(Path(__file__).parent).parts[0] in CORE:
+            item.add_marker("core")

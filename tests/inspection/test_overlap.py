@@ -28,6 +28,7 @@ def attention_calls(hlo):
     return collections.Counter({"forward": "", "backward": "Backward"}[call] for call in calls)
 
 
+@pytest.mark.core
 def test_llama2_7b_under_a_plain_jit():
     subject, tx = job(scan=True), optax.adamw(1e-4)
     step = jax.jit(jshard.make_train_step(jshard.models.loss, tx, subject.plan), donate_argnums=0)

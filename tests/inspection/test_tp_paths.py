@@ -38,6 +38,7 @@ def test_sequence_parallelism_splits_each_all_reduce_in_two():
 
 
 @pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.core
 def test_decoding_moves_no_weight_and_copies_no_cache(batch):
     subject = job({"model": 8}, model="llama3-70b", layers=2, batch=batch, seq=2048, zero=0)
     manual, compiler = (inspect_inference(subject, "decode", tp) for tp in ("manual", "compiler"))

@@ -92,6 +92,7 @@ def test_a_mistake_exits_with_2_and_a_message(args, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.core
 def test_the_readmes_example_runs():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     result = python("-c", example, optimized=True)
