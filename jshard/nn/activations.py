@@ -18,7 +18,10 @@ def constrain(x: jax.Array, name: str) -> jax.Array:
     scope = current_scope()
     if scope is None:
         return x
-    spec = activation_spec(scope, name, x.shape)
+    return constrain_to(scope, name, x, activation_spec(scope, name, x.shape))
+
+
+def constrain_to(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:
     return checkpoint_name(_constraint(scope, name, x, spec), f"@{name}")
 
 

@@ -1,153 +1,87 @@
 """A language model's head and its cross-entropy, in chunks, so the logits never exist whole."""
 
-import dataclasses
-import functools
-import math
-from typing import Any, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.activations import activation_spec, constrain
-from jshard.nn.logits import cross_entropy
-from jshard.nn.manual_mode import is_sequence_parallel, manual_group
-from jshard.nn.model_group import Group
-from jshard.sharding.scope import current_scope
-from jshard.sharding.specs import dims_of
-
-# Each chunk reads and writes the head's gradient, which a matmul of this many tokens hides.
-_CHUNK_TOKENS = 4096
-_CHUNK_LOGITS = 2**29
-_FEWEST_CHUNKS = 4
+from jshard.nn.head_chunks import Chunk, each_loss, in_chunks, total_loss
+from jshard.utils.current_mesh import on_auto_axes
+from jshard.utils.errors import ShardingError, require_count
 
 
-class _Chunk(NamedTuple):
-    x: jax.Array  # batch, seq, width
-    targets: jax.Array  # batch, seq
-    weights: jax.Array
+@on_auto_axes
+def cross_entropy(
+    x: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None = None,
+    *,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    tied: bool = False,
+    vocabulary: int | None = None,
+) -> jax.Array:
+    """The softmax cross-entropy of the logits `x @ head` with `targets`, in float32 or wider.
+
+    The logits are made a few positions at a time, and stay split by vocabulary if `head` is.
+
+    Args:
+      x: the last hidden states, `[batch, seq, width]` or `[seq, width]`.
+      head: `[width, vocabulary]`.
+      targets: an integer for each position. One outside the vocabulary gives NaN, unless its
+        weight is 0.
+      weights: what each position's loss is multiplied by, such as a mask. By default, 1.
+      reduction: "sum" adds the weighted losses, "mean" divides that by the sum of the weights, and
+        "none" returns them all, at the cost of making the logits again in the backward pass.
+      tied: whether `head` is an embedding table, `[vocabulary, width]`.
+      vocabulary: how many of the logits are real, if `head` is padded.
+    """
+    x, head, targets = (jnp.asarray(array) for array in (x, head, targets))
+    weights = jnp.ones(targets.shape) if weights is None else jnp.asarray(weights)
+    vocabulary = _check_shapes(x, head, targets, weights, tied, vocabulary)
+    if reduction not in ("mean", "sum", "none"):
+        raise ShardingError(f"reduction={reduction!r} is not one of mean, sum and none.")
+    weights = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
+    targets = targets.astype(jnp.int32)
+    targets = jnp.where(weights == 0, jnp.clip(targets, 0, vocabulary - 1), targets)
+    whole = Chunk(x, targets, weights)
+    whole = whole if x.ndim == 3 else jax.tree.map(lambda array: array[None], whole)
+    form, head, chunks = in_chunks(whole, head, vocabulary, tied)
+    if reduction == "none":
+        losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_scattered else 1)
+        losses = jax.lax.collapse(losses, 1)[:, : targets.shape[-1]]
+        return losses.reshape(targets.shape) * weights
+    total, count = total_loss(form, head, chunks), weights.sum()
+    return total if reduction == "sum" else total / jnp.where(count == 0, 1, count)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    vocabulary: int
-    is_table: bool
-    group: Group | None
-    is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
-
-    @property
-    def subscripts(self) -> tuple[str, str, str]:
-        """Of the input, the head and the logits. By hand, `m` is the dimension of devices."""
-        m = "m" if self.group else ""
-        return f"{m}btd", f"{m}vd" if self.is_table else f"{m}dv", f"{m}btv"
-
-
-def head_loss(
+def _check_shapes(
     x: jax.Array,
     head: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-    *,
-    vocabulary: int,
-    is_table: bool,
-) -> jax.Array:
-    """The sum of `weights` times the cross-entropy of the logits `x @ head` with `targets`.
-
-    `head` is `[width, padded]`, or `[padded, width]` if it `is_table`. Logits past `vocabulary` are
-    padding, and a target out there gives NaN.
-    """
-    (batch, length), logits = targets.shape, head.shape[not is_table]
-    count, size = _chunk_shape(batch, length, logits)
-    group = manual_group(logits)
-    is_scattered = not group and count * size == length and _can_scatter(x.shape, size)
-
-    def split(array: jax.Array) -> jax.Array:
-        rest = array.shape[2:]
-        if is_scattered:  # Every `count`th position, so that each device keeps its own.
-            return jnp.moveaxis(array.reshape(batch, size, count, *rest), 2, 0)
-        padding = [(0, 0), (0, count * size - length), *[(0, 0)] * len(rest)]
-        return jnp.pad(array, padding).reshape(batch, count, size, *rest).swapaxes(0, 1)
-
-    if group:
-        x = split(group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape)))
-        dim = int(not is_table)
-        x, head = jnp.moveaxis(x, -2, 1), jnp.moveaxis(group.parts("the head", head, dim), dim, 0)
+    tied: bool,
+    vocabulary: int | None,
+) -> int:
+    """The vocabulary's size, once the arrays are known to agree."""
+    if vocabulary is not None:
+        require_count("vocabulary", vocabulary)
+    if x.ndim not in (2, 3) or 0 in (*x.shape, *head.shape):
+        fix = "x must be [batch, seq, width] or [seq, width], and nothing may be empty."
+    elif head.ndim != 2 or head.shape[bool(tied)] != x.shape[-1]:
+        fix = "head must be [width, vocabulary], or [vocabulary, width] with tied=True."
+    elif not targets.shape == weights.shape == x.shape[:-1]:
+        fix = f"targets, and weights {weights.shape}, must have the shape {x.shape[:-1]}."
+    elif not jnp.issubdtype(targets.dtype, jnp.integer):
+        fix = f"targets must be integers, and not {targets.dtype}."
+    elif vocabulary is not None and vocabulary > head.shape[not tied]:
+        fix = f"vocabulary={vocabulary} is more than the head's {head.shape[not tied]} logits."
     else:
-        x = split(x if is_scattered else constrain(x, "hidden"))
-    dtype = jnp.result_type(x, head)
-    chunks = _Chunk(x.astype(dtype), split(targets), split(weights))
-    return _total(_Form(vocabulary, is_table, group, is_scattered), head.astype(dtype), chunks)
-
-
-def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
-    """How many chunks, of how many positions. Each can be split as the whole sequence can."""
-    scope = current_scope()
-    shards, parts = (
-        (scope.axes.batch_shards, scope.axes.size(scope.axes.tensor)) if scope else (1, 1)
+        return int(vocabulary or head.shape[not tied])
+    raise ShardingError(
+        f"cross_entropy got x {x.shape}, head {head.shape} and targets {targets.shape}. {fix}"
     )
-    tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, parts)
-    needed = math.ceil(max(_FEWEST_CHUNKS, tokens / _CHUNK_TOKENS, tokens * logits / _CHUNK_LOGITS))
-    even = (count for count in range(needed, 2 * needed) if length % (count * unit) == 0)
-    size = math.ceil(length / unit / next(even, needed)) * unit
-    return math.ceil(length / size), size
 
 
-def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
-    """Whether a chunk can have the stream's layout, which the solver may not have chosen yet."""
-    scope = current_scope()
-    if scope is None or not scope.axes.tensor:
-        return False
-    spec = activation_spec(scope, "residual", shape)
-    return spec is None or size % scope.axes.size(dims_of(spec, 3)[1]) == 0
-
-
-def _gathered(form: _Form, chunk: _Chunk) -> _Chunk:
-    if not form.is_scattered:
-        return chunk
-    return chunk._replace(x=constrain(constrain(chunk.x, "residual"), "hidden"))
-
-
-def _losses(form: _Form, head: jax.Array, chunk: _Chunk) -> tuple[jax.Array, jax.Array]:
-    """Each position's loss, and the gradient of their weighted sum by the logits."""
-    product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
-    product = jnp.moveaxis(product, 0, 2) if form.group else product
-    logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
-    loss = form.group.cross_entropy if form.group else cross_entropy
-    losses, gradient = loss(logits, chunk.targets, form.vocabulary)
-    gradient = (gradient * chunk.weights[..., None]).astype(logits.dtype)
-    gradient = constrain(gradient, "logits").reshape(product.shape)
-    return losses, jnp.moveaxis(gradient, 2, 0) if form.group else gradient
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _total(form: _Form, head: jax.Array, chunks: _Chunk) -> jax.Array:
-    losses = jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[0], chunks)
-    return (losses * chunks.weights).sum()
-
-
-@functools.partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The total is a scalar, so its gradients can be taken at once, while a chunk's logits last."""
-    (head, chunks), (head_tangent, chunk_tangents) = primals, tangents
-    wide = jnp.promote_types(head.dtype, jnp.float32)
-    of_x, of_head, of_logits = form.subscripts
-
-    def iterate(by_head: jax.Array | None, chunk: _Chunk) -> tuple[jax.Array | None, Any]:
-        chunk = _gathered(form, chunk)
-        losses, by_logits = _losses(form, head, chunk)
-        if by_head is not None:
-            by_head += jnp.einsum(
-                f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
-            )
-        by_x = jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head)
-        return by_head, (losses, constrain(by_x, "residual") if form.is_scattered else by_x)
-
-    start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
-    by_head, (losses, by_x) = jax.lax.scan(iterate, start, chunks)
-    total = (losses * chunks.weights).sum()
-    pairs: Any = (by_head, head_tangent), (by_x, chunk_tangents.x), (losses, chunk_tangents.weights)
-    terms = [jnp.sum(g.astype(wide) * t.astype(wide)) for g, t in pairs if not _is_zero(t)]
-    return total, sum(terms, jnp.zeros_like(total))
-
-
-def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+def head_loss(*arrays: jax.Array, vocabulary: int, is_table: bool) -> jax.Array:
+    return cross_entropy(*arrays, reduction="sum", tied=is_table, vocabulary=vocabulary)

@@ -6,61 +6,122 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
 from jshard.hardware.capabilities import has_flash_attention, lacks_bfloat16
-from jshard.hardware.compile_only import attention_stand_in, needs_stand_in
-from jshard.nn.activations import activation_spec, constrain
+from jshard.hardware.compile_only import needs_stand_in
+from jshard.nn.activations import activation_spec, constrain_to
+from jshard.nn.attention_kernels import (
+    Documents,
+    Scoring,
+    flash_attention,
+    plain_attention,
+    stand_in,
+    suits_flash,
+    visible,
+)
+from jshard.nn.per_example import per_example
 from jshard.sharding.scope import Scope, current_scope
 from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.current_mesh import on_auto_axes
+from jshard.utils.errors import ShardingError, require_count
 
-_attention: Any = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
-
-def causal_attention(
+@on_auto_axes
+def attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    documents: jax.Array | None = None,
+    *,
+    causal: bool = False,
     window: int | None = None,
+    documents: jax.Array | tuple[jax.Array, jax.Array] | None = None,
+    scale: float | jax.Array | None = None,
 ) -> jax.Array:
-    """Grouped-query attention over `[batch, seq, heads, head_dim]`, laid out as `"@heads"` says.
+    """`softmax(scale * q @ k.T) @ v` for each head, in the shape of `q`.
 
-    In half precision on an NVIDIA GPU since Ampere it is cuDNN's flash attention. With `documents`,
-    of shape `[batch, seq]`, a position sees only those with its own number. With `window`, it sees
-    only that many, itself included.
+    Under a plan, tensor parallelism splits the heads. In half precision on an NVIDIA GPU since
+    Ampere it is cuDNN's flash attention, if `head_dim` is a multiple of 8 up to 128.
+
+    Args:
+      q: `[batch, seq, heads, head_dim]`. Leave out `batch` for one example, as under `vmap`.
+      k, v: the same, but they may have another length, and any number of heads that divides `q`'s.
+      causal: whether a query sees no later key. With more keys than queries, the queries are the
+        last positions.
+      window: a query sees only the keys fewer than this many positions away.
+      documents: integers of shape `[batch, seq]`. A query sees only the keys with its own number.
+        A pair gives the queries' and the keys' apart, and a query that sees no key gives zeros.
+      scale: by default, `head_dim ** -0.5`.
     """
-    q, k, v = split_heads(q, k, v)
-    scope = current_scope()
-    device = scope.axes.device if scope else jax.devices()[0]
-    reach = (window - 1, 0) if window and window < q.shape[1] else None
-    plain = functools.partial(_plain_attention, reach=reach, device=device)
-    is_flash = has_flash_attention(device) and _suits_flash(q)
-    attend = functools.partial(_flash_attention, reach=reach) if is_flash else plain
-    if scope is None:
-        return attend(q, k, v, documents)
+    q, k, v = (jnp.asarray(x) for x in (q, k, v))
+    _check_shapes(q, k, v, is_ordered=causal or window is not None)
+    pair = _read_documents(documents, q, k)
+    if window is not None:
+        require_count("window", window)
+    if scale is not None and jnp.ndim(scale):
+        raise ShardingError(f"scale must be one number, not of shape {jnp.shape(scale)}.")
+    if isinstance(scale, jax.Array):  # The kernel takes only a constant.
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    window = int(window) if window and window < k.shape[-3] else None
+    scale = None if scale is None else float(scale)
+    scoring = Scoring(bool(causal), window, scale, may_see_nothing=isinstance(documents, tuple))
 
-    if scope.for_solver:  # Priced as on a GPU, in whichever layout the solver picks.
-        priced: Any = _stand_in if _suits_flash(q) and not lacks_bfloat16(device) else plain
-        return constrain(priced(q, k, v, documents), "heads")
-    if not is_flash:
-        return constrain(attend(q, k, v, documents), "heads")
-    rows, heads = head_axes(scope, q.shape)
-    local = spec_of([rows, (), heads, ()])
-    kernel: Any = _stand_in if needs_stand_in(device) else attend
-    specs = (local, local, local, spec_of([rows]))
-    sharded = jax.shard_map(kernel, mesh=scope.axes.mesh, in_specs=specs, out_specs=local)
-    return constrain(sharded(q, k, v, documents), "heads")
+    scope = current_scope()
+    attend = functools.partial(_attend, scope, scoring)
+    if q.ndim == 4:
+        return attend((q, k, v), pair)
+    if scope or has_flash_attention(jax.devices()[0]):
+        return per_example(attend, (q, k, v), pair)
+    return attend(*jax.tree.map(lambda x: x[None], ((q, k, v), pair)))[0]
+
+
+def _attend(
+    scope: Scope | None,
+    scoring: Scoring,
+    qkv: tuple[jax.Array, jax.Array, jax.Array],
+    documents: Documents | None,
+) -> jax.Array:
+    q, k, v = _split_heads(scope, *qkv)
+    out = _kernel(scope, scoring, q)(q, k, v, documents)
+    if scoring.may_see_nothing:
+        seen: Any = visible(q.shape[1], k.shape[1], documents, scoring)
+        out = jnp.where(seen.any(-1)[..., None, None], out, 0)
+    return _as_heads(scope, out)
+
+
+def _kernel(scope: Scope | None, scoring: Scoring, q: jax.Array) -> Any:
+    """A function of `q, k, v, documents`."""
+    device = scope.axes.device if scope else jax.devices()[0]
+    plain = functools.partial(plain_attention, scoring=scoring, device=device)
+    if scope and scope.for_solver:  # Priced as on a GPU, in whichever layout the solver picks.
+        is_flash = suits_flash(q) and not lacks_bfloat16(device)
+        return functools.partial(stand_in, scoring=scoring) if is_flash else plain
+    if not (has_flash_attention(device) and suits_flash(q)):
+        return plain
+    if scope is None:
+        return functools.partial(flash_attention, scoring=scoring)
+    batch, heads = head_axes(scope, q.shape)
+    local = spec_of([batch, (), heads, ()])
+    return jax.shard_map(
+        functools.partial(stand_in if needs_stand_in(device) else flash_attention, scoring=scoring),
+        mesh=scope.axes.mesh,
+        in_specs=(local, local, local, spec_of([batch])),
+        out_specs=local,
+    )
 
 
 def split_heads(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
     """With fewer KV heads than devices, each device takes a copy of those that its queries read."""
+    return _split_heads(current_scope(), q, k, v)
+
+
+def _split_heads(scope: Scope | None, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
     dtype = jnp.result_type(q, k, v)  # A frozen weight is not cast, and widens its projection.
     q, k, v = (x.astype(dtype) for x in (q, k, v))
-    if scope := current_scope():
+    if scope:
         shards = scope.axes.size(head_axes(scope, q.shape)[1])
         k, v = (repeat_to_divide(x, 2, shards) for x in (k, v))
-    return [constrain(x, "heads") for x in (q, k, v)]
+    return [_as_heads(scope, x) for x in (q, k, v)]
 
 
 def repeat_to_divide(x: jax.Array, dim: int, shards: int) -> jax.Array:
@@ -70,44 +131,59 @@ def repeat_to_divide(x: jax.Array, dim: int, shards: int) -> jax.Array:
 
 def head_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The mesh axes that split the batch, and the heads, of queries of this shape."""
-    spec = activation_spec(scope, "heads", shape)
+    spec = _heads_spec(scope, shape)
     if spec is None:
-        return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else (), ()
-    rows, _, heads, _ = dims_of(spec, 4)
-    return rows, heads
+        return _batch_axes(scope, shape), ()
+    batch, _, heads, _ = dims_of(spec, 4)
+    return batch, heads
 
 
-def _mask(documents: jax.Array | None) -> jax.Array | None:
-    return None if documents is None else documents[:, None, :, None] == documents[:, None, None, :]
+def _heads_spec(scope: Scope, shape: tuple[int, ...]) -> PartitionSpec | None:
+    """What `"@heads"` says. With no such rule, tensor parallelism splits heads that it divides."""
+    spec, axis = activation_spec(scope, "heads", shape), scope.axes.tensor_group
+    is_solvers = scope.for_solver or any(rule.kind == "solver" for rule in scope.activations)
+    if spec is not None or is_solvers or not axis or shape[2] % scope.axes.size([axis]):
+        return spec
+    return spec_of([_batch_axes(scope, shape), (), [axis], ()])
 
 
-def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, documents: Any) -> jax.Array:
-    return attention_stand_in(q, k, v, _mask(documents))
+def _batch_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[str, ...]:
+    return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else ()
 
 
-def _flash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any
-) -> jax.Array:
-    length = q.shape[1]
-    if documents is not None and length % 2:  # cuDNN takes a mask only at an even length.
-        q, k, v = (jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (q, k, v))
-        documents = jnp.pad(documents, ((0, 0), (0, 1)))
-    mask = _mask(documents)
-    out = _attention(q, k, v, mask=mask, local_window_size=reach, implementation="cudnn")
-    return out[:, :length] if out.shape[1] > length else out
+def _as_heads(scope: Scope | None, x: jax.Array) -> jax.Array:
+    return constrain_to(scope, "heads", x, _heads_spec(scope, x.shape)) if scope else x
 
 
-def _plain_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: Any, reach: Any, device: Any
-) -> jax.Array:
-    # JAX names the matmul's algorithm, and XLA refuses one that the device lacks.
-    is_gpu = device is not None and device.platform == "gpu"
-    lacks_dtype = not is_gpu if q.dtype == jnp.float16 else lacks_bfloat16(device)
-    dtype = jnp.promote_types(q.dtype, jnp.float32) if lacks_dtype else q.dtype
-    wide_q, k, v = (x.astype(dtype) for x in (q, k, v))
-    out = _attention(wide_q, k, v, mask=_mask(documents), local_window_size=reach)
-    return checkpoint_name(out.astype(q.dtype), "jshard.attention")
+def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array, *, is_ordered: bool) -> None:
+    if q.ndim not in (3, 4) or k.ndim != q.ndim or 0 in (*q.shape, *k.shape):
+        fix = "Each must be [batch, seq, heads, head_dim], or that without batch, and not empty."
+    elif k.shape != v.shape:
+        fix = "k and v must have one shape."
+    elif (q.shape[:-3], q.shape[-1]) != (k.shape[:-3], k.shape[-1]):
+        fix = "They must agree in batch and head_dim."
+    elif q.shape[-2] % k.shape[-2]:
+        fix = f"The {k.shape[-2]} heads of k must divide the {q.shape[-2]} of q. Heads follow seq."
+    elif is_ordered and q.shape[-3] > k.shape[-3]:
+        fix = "causal= and window= need at least as many keys as queries."
+    elif not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (q, k, v)):
+        fix = f"They must be floating, and not {q.dtype}, {k.dtype} and {v.dtype}."
+    else:
+        return
+    raise ShardingError(f"attention got q {q.shape}, k {k.shape} and v {v.shape}. {fix}")
 
 
-def _suits_flash(q: jax.Array) -> bool:
-    return q.dtype in (jnp.bfloat16, jnp.float16) and q.shape[-1] in range(8, 129, 8)
+def _read_documents(documents: Any, q: jax.Array, k: jax.Array) -> Documents | None:
+    if documents is None:
+        return None
+    given = documents if isinstance(documents, tuple) else (documents, documents)
+    pair = [jnp.asarray(x) for x in given]
+    if [x.shape for x in pair] != [q.shape[:-2], k.shape[:-2]]:
+        raise ShardingError(
+            f"documents must number the queries {q.shape[:-2]} and the keys {k.shape[:-2]}, but "
+            f"has {' and '.join(str(x.shape) for x in pair)}. For two lengths, give a pair."
+        )
+    return pair[0], pair[1]
+
+
+causal_attention = functools.partial(attention, causal=True)

@@ -4,29 +4,43 @@ import numpy as np
 import optax
 import pytest
 
-from jshard.nn.head import head_loss
-from tests.helpers import assert_close, random
+import jshard
+from jshard.nn import cross_entropy
+from tests.helpers import assert_close, assert_matches_plain_run, random
 
 VOCABULARY = 29
 
 
-def case(length, is_table):
+def case(length, is_table, reduction="sum"):
     targets = np.random.default_rng(0).integers(0, VOCABULARY, (3, length))
     head = random(8, 32)
 
     def chunked(x, head, weights):
-        return head_loss(x, head, targets, weights, vocabulary=VOCABULARY, is_table=is_table)
+        options = {"vocabulary": VOCABULARY, "tied": is_table, "reduction": reduction}
+        losses = cross_entropy(x, head, targets, weights, **options)
+        return jnp.sin(losses).sum() if reduction == "none" else losses
 
     def whole(x, head, weights):
         logits = (x @ (head.T if is_table else head))[..., :VOCABULARY]
-        return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights
+        total = jnp.sin(losses).sum() if reduction == "none" else losses.sum()
+        return total / weights.sum() if reduction == "mean" else total
 
     return chunked, whole, (random(3, length, 8), head.T if is_table else head, random(3, length))
 
 
-@pytest.mark.parametrize(("length", "is_table"), [(1, False), (8, True), (11, False)])
-def test_value_and_gradients_are_those_of_the_whole_logits(length, is_table):
-    *losses, args = case(length, is_table)
+@pytest.mark.parametrize(
+    ("length", "is_table", "reduction"),
+    [
+        (1, False, "sum"),
+        (8, True, "sum"),
+        (11, False, "sum"),
+        (8, False, "mean"),
+        (11, True, "none"),
+    ],
+)
+def test_value_and_gradients_are_those_of_the_whole_logits(length, is_table, reduction):
+    *losses, args = case(length, is_table, reduction)
     found, expected = (
         jax.jit(lambda *args, f=f: (f(*args), jax.value_and_grad(f, (0, 1, 2))(*args)))(*args)
         for f in losses
@@ -57,7 +71,48 @@ def test_logits_far_from_zero_stay_finite():
     x, head = jnp.ones((1, 4, 1)), jnp.array([[-500.0, -300.0, 0.0]])
     targets, weights = np.array([[0, 1, 1, 1]]), jnp.ones((1, 4))
     total, by_head = jax.value_and_grad(
-        lambda head: head_loss(x, head, targets, weights, vocabulary=2, is_table=False)
+        lambda head: cross_entropy(x, head, targets, weights, vocabulary=2, reduction="sum")
     )(head)
     assert total == 200
     np.testing.assert_allclose(by_head, [[-1, 1, 0]])
+
+
+def test_only_a_weight_of_zero_excuses_a_target_outside_the_vocabulary():
+    loss = jax.jit(lambda w: cross_entropy(np.zeros((2, 3)), random(3, 5), np.array([-100, 4]), w))
+    assert loss(np.array([False, True])) == pytest.approx(np.log(5))
+    assert loss(np.array([False, False])) == 0
+    assert np.isnan(loss(np.array([True, True])))
+
+
+@pytest.mark.parametrize("form", ["each", "vmap"])
+def test_a_split_head_trains_as_on_one_device(form):
+    def loss_fn(params, batch):
+        x, head = jnp.tanh(batch["x"] @ params["w"]), params["head"]
+        if form == "vmap":
+            return jax.vmap(cross_entropy, (0, None, 0))(x, head, batch["y"]).mean()
+        return (cross_entropy(x, head, batch["y"], reduction="none") * jnp.arange(8) / 8).mean()
+
+    params = {"w": random(8, 8), "head": random(8, 32)}
+    batch = {"x": random(4, 8, 8), "y": np.arange(32).reshape(4, 8)}
+    plan = jshard.make_plan(
+        params, jshard.make_mesh(data=2, model=4), {"head": jax.P(None, "model")}
+    )
+    assert_matches_plain_run(loss_fn, params, optax.sgd(0.5), [batch] * 2, plan)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": np.ones(3)}, "x must be"),
+        ({"head": np.ones((5, 3))}, "tied=True"),
+        ({"targets": np.zeros((2, 3), int)}, r"must have the shape \(2, 4\)"),
+        ({"weights": np.ones(4)}, r"weights \(4,\)"),
+        ({"targets": np.zeros((2, 4))}, "integers"),
+        ({"vocabulary": 6}, "more than the head's 5"),
+        ({"reduction": "max"}, "not one of"),
+    ],
+)
+def test_mistakes_are_named(changes, message):
+    given = {"x": np.ones((2, 4, 3)), "head": np.ones((3, 5)), "targets": np.zeros((2, 4), int)}
+    with pytest.raises(jshard.ShardingError, match=message):
+        cross_entropy(**given | changes)

@@ -1,0 +1,107 @@
+"""Attention on one device: cuDNN's kernel, the plain mathematics, and a stand-in to compile."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jshard.hardware.capabilities import lacks_bfloat16
+from jshard.hardware.compile_only import attention_stand_in
+
+Documents = tuple[jax.Array, jax.Array]  # the queries' and the keys', each `[batch, seq]`
+
+NOT_CAUSAL_SCOPE = "not_causal"  # around a stand-in that has all of the scores to compute
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """Which keys a query sees by their positions, and what its scores are multiplied by."""
+
+    causal: bool
+    window: int | None
+    scale: float | None
+    may_see_nothing: bool = False  # whether the documents can leave a query with no key
+
+
+def suits_flash(q: jax.Array) -> bool:
+    return q.dtype in (jnp.bfloat16, jnp.float16) and q.shape[-1] in range(8, 129, 8)
+
+
+def flash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Documents | None, scoring: Scoring
+) -> jax.Array:
+    length, keys = q.shape[1], k.shape[1]
+    mask, options = _mask_and_options(q, k, documents, scoring)
+    if length % 2 or keys % 2:  # JAX differentiates the kernel only at even lengths.
+        q, k, v = (_even(x, 1) for x in (q, k, v))
+        if mask is not None:
+            mask = _even(_even(mask, 3, False), 2, True)
+        elif keys % 2 and not options["is_causal"]:
+            options["key_value_seq_lengths"] = jnp.full(len(k), keys, jnp.int32)
+    out = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn", **options)
+    return out[:, :length] if out.shape[1] > length else out
+
+
+def plain_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    documents: Documents | None,
+    scoring: Scoring,
+    device: Any,
+) -> jax.Array:
+    # JAX names the matmul's algorithm, and XLA refuses one that the device lacks.
+    is_gpu = device is not None and device.platform == "gpu"
+    lacks_dtype = not is_gpu if q.dtype == jnp.float16 else lacks_bfloat16(device)
+    dtype = jnp.promote_types(q.dtype, jnp.float32) if lacks_dtype else q.dtype
+    wide_q, k, v = (x.astype(dtype) for x in (q, k, v))
+    mask, options = _mask_and_options(q, k, documents, scoring)
+    out = jax.nn.dot_product_attention(wide_q, k, v, mask=mask, **options)
+    return checkpoint_name(out.astype(q.dtype), "jshard.attention")
+
+
+def stand_in(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: Documents | None, scoring: Scoring
+) -> jax.Array:
+    mask, options = _mask_and_options(q, k, documents, scoring)
+    with contextlib.nullcontext() if options["is_causal"] else jax.named_scope(NOT_CAUSAL_SCOPE):
+        return attention_stand_in(q, k, v, mask)
+
+
+def visible(
+    queries: int, keys: int, documents: Documents | None, scoring: Scoring
+) -> jax.Array | None:
+    """`[batch or 1, queries, keys]`, or None if all are. The last query is at the last key."""
+    conditions = []
+    if documents is not None:
+        conditions.append(documents[0][:, :, None] == documents[1][:, None, :])
+    if scoring.causal or scoring.window:
+        age = jnp.arange(keys - queries, keys)[None, :, None] - jnp.arange(keys)
+        conditions += [age >= 0] if scoring.causal else []
+        conditions += [abs(age) < scoring.window] if scoring.window else []
+    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def _mask_and_options(
+    q: jax.Array, k: jax.Array, documents: Documents | None, scoring: Scoring
+) -> tuple[jax.Array | None, dict[str, Any]]:
+    """The kernel's own options skip whole blocks, but know only causal attention of one length."""
+    queries, keys = q.shape[1], k.shape[1]
+    options: dict[str, Any] = {"scale": scoring.scale, "is_causal": False}
+    if scoring.causal and queries == keys and not scoring.may_see_nothing:
+        reach = (scoring.window - 1, 0) if scoring.window else None
+        options.update(is_causal=True, local_window_size=reach)
+        scoring = Scoring(False, None, scoring.scale)
+    mask = visible(queries, keys, documents, scoring)
+    if mask is not None and scoring.may_see_nothing:  # Its result is dropped, but must be finite.
+        mask |= ~mask.any(-1, keepdims=True)
+    return None if mask is None else mask[:, None], options
+
+
+def _even(x: jax.Array, dim: int, value: Any = 0) -> jax.Array:
+    widths = [(0, size % 2 if i == dim else 0) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=value)

@@ -1,0 +1,159 @@
+"""A head's matmul and cross-entropy, one chunk of positions at a time, and their gradients."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jshard.nn.activations import activation_spec, constrain
+from jshard.nn.logits import cross_entropy
+from jshard.nn.manual_mode import is_sequence_parallel, manual_group
+from jshard.nn.model_group import Group
+from jshard.sharding.scope import current_scope
+from jshard.sharding.specs import dims_of
+
+# Each chunk reads and writes the head's gradient, which a matmul of this many tokens hides.
+_CHUNK_TOKENS = 4096
+_CHUNK_LOGITS = 2**29
+_FEWEST_CHUNKS = 4
+
+
+class Chunk(NamedTuple):
+    x: jax.Array  # batch, seq, width
+    targets: jax.Array  # batch, seq
+    weights: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    vocabulary: int
+    is_table: bool
+    group: Group | None
+    is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
+
+    @property
+    def subscripts(self) -> tuple[str, str, str]:
+        """Of the input, the head and the logits. By hand, `m` is the dimension of devices."""
+        m = "m" if self.group else ""
+        return f"{m}btd", f"{m}vd" if self.is_table else f"{m}dv", f"{m}btv"
+
+
+def in_chunks(
+    whole: Chunk, head: jax.Array, vocabulary: int, is_table: bool
+) -> tuple[_Form, jax.Array, Chunk]:
+    x, targets, weights = whole
+    (batch, length), logits = targets.shape, head.shape[not is_table]
+    count, size = _chunk_shape(batch, length, logits)
+    group = manual_group(logits)
+    is_scattered = not group and count * size == length and _can_scatter(x.shape, size)
+
+    def split(array: jax.Array) -> jax.Array:
+        rest = array.shape[2:]
+        if is_scattered:  # Every `count`th position, so that each device keeps its own.
+            return jnp.moveaxis(array.reshape(batch, size, count, *rest), 2, 0)
+        padding = [(0, 0), (0, count * size - length), *[(0, 0)] * len(rest)]
+        return jnp.pad(array, padding).reshape(batch, count, size, *rest).swapaxes(0, 1)
+
+    if group:
+        x = split(group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape)))
+        dim = int(not is_table)
+        x, head = jnp.moveaxis(x, -2, 1), jnp.moveaxis(group.parts("the head", head, dim), dim, 0)
+    else:
+        x = split(x if is_scattered else constrain(x, "hidden"))
+    dtype = jnp.result_type(x, head)
+    chunks = Chunk(x.astype(dtype), split(targets), split(weights))
+    return _Form(vocabulary, is_table, group, is_scattered), head.astype(dtype), chunks
+
+
+def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
+    """How many chunks, of how many positions. Each can be split as the whole sequence can."""
+    scope = current_scope()
+    shards, parts = (
+        (scope.axes.batch_shards, scope.axes.size(scope.axes.tensor)) if scope else (1, 1)
+    )
+    tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, parts)
+    needed = math.ceil(max(_FEWEST_CHUNKS, tokens / _CHUNK_TOKENS, tokens * logits / _CHUNK_LOGITS))
+    even = (count for count in range(needed, 2 * needed) if length % (count * unit) == 0)
+    size = math.ceil(length / unit / next(even, needed)) * unit
+    return math.ceil(length / size), size
+
+
+def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
+    """Whether a chunk can have the stream's layout, which the solver may not have chosen yet."""
+    scope = current_scope()
+    if scope is None or not scope.axes.tensor:
+        return False
+    spec = activation_spec(scope, "residual", shape)
+    return spec is None or size % scope.axes.size(dims_of(spec, 3)[1]) == 0
+
+
+def _gathered(form: _Form, chunk: Chunk) -> Chunk:
+    if not form.is_scattered:
+        return chunk
+    return chunk._replace(x=constrain(constrain(chunk.x, "residual"), "hidden"))
+
+
+def _losses(form: _Form, head: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
+    """Each position's loss, and the gradient of their weighted sum by the logits."""
+    product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
+    product = jnp.moveaxis(product, 0, 2) if form.group else product
+    logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
+    loss = form.group.cross_entropy if form.group else cross_entropy
+    losses, gradient = loss(logits, chunk.targets, form.vocabulary)
+    gradient = (gradient * chunk.weights[..., None]).astype(logits.dtype)
+    gradient = constrain(gradient, "logits").reshape(product.shape)
+    return losses, jnp.moveaxis(gradient, 2, 0) if form.group else gradient
+
+
+def _unweighted(form: _Form, head: jax.Array, chunks: Chunk) -> jax.Array:
+    return jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[0], chunks)
+
+
+def _each_backward(form: _Form, inputs: Any, cotangent: jax.Array) -> tuple[jax.Array, Any]:
+    """The gradient of a total whose weights are the cotangent."""
+    head, chunks = inputs
+    by_head, by_x = jax.grad(
+        lambda head, x: total_loss(form, head, Chunk(x, chunks.targets, cotangent)), (0, 1)
+    )(head, chunks.x)
+    return by_head, chunks._make([by_x, None, None])
+
+
+each_loss = jax.custom_vjp(_unweighted, nondiff_argnums=(0,))
+each_loss.defvjp(lambda form, *inputs: (_unweighted(form, *inputs), inputs), _each_backward)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def total_loss(form: _Form, head: jax.Array, chunks: Chunk) -> jax.Array:
+    return (_unweighted(form, head, chunks) * chunks.weights).sum()
+
+
+@functools.partial(total_loss.defjvp, symbolic_zeros=True)
+def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The total is a scalar, so its gradients can be taken at once, while a chunk's logits last."""
+    (head, chunks), (head_tangent, chunk_tangents) = primals, tangents
+    wide = jnp.promote_types(head.dtype, jnp.float32)
+    of_x, of_head, of_logits = form.subscripts
+
+    def iterate(by_head: jax.Array | None, chunk: Chunk) -> tuple[jax.Array | None, Any]:
+        chunk = _gathered(form, chunk)
+        losses, by_logits = _losses(form, head, chunk)
+        if by_head is not None:
+            by_head += jnp.einsum(
+                f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
+            )
+        by_x = jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head)
+        return by_head, (losses, constrain(by_x, "residual") if form.is_scattered else by_x)
+
+    start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
+    by_head, (losses, by_x) = jax.lax.scan(iterate, start, chunks)
+    total = (losses * chunks.weights).sum()
+    pairs: Any = (by_head, head_tangent), (by_x, chunk_tangents.x), (losses, chunk_tangents.weights)
+    terms = [jnp.sum(g.astype(wide) * t.astype(wide)) for g, t in pairs if not _is_zero(t)]
+    return total, sum(terms, jnp.zeros_like(total))
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
