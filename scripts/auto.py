@@ -20,7 +20,6 @@ from jshard.hardware.topology import devices_of, devices_per_host
 from jshard.scripts.flags import JobFlags, is_given
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.axes import AXIS_NAMES
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.rules import Table
 from jshard.solver.no_fit import no_fit
@@ -70,7 +69,7 @@ class Candidate:
 def reshaped(mesh: Mesh | AbstractMesh, sizes: dict[str, int]) -> Mesh | AbstractMesh:
     """The same devices in another shape."""
     if isinstance(mesh, AbstractMesh):
-        return AbstractMesh(tuple(sizes[name] for name in AXIS_NAMES), AXIS_NAMES)
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes))
     return jshard.make_mesh(**sizes, devices=list(mesh.devices.flat))
 
 

@@ -15,7 +15,7 @@ from jshard.hardware.memory import claim_memory_share
 from jshard.hardware.profiles import find_hardware
 from jshard.hardware.startup import attached_devices
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.sharding.axes import AXIS_NAMES
+from jshard.sharding.axes import ALL_AXES
 from jshard.sharding.mesh import describe_sizes, mesh_sizes
 
 DEFAULT_DEVICES = 8
@@ -26,10 +26,10 @@ def parse_mesh(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for part in text.split(","):
         name, _, size = (word.strip() for word in part.partition("="))
-        if name not in AXIS_NAMES or name in sizes or not size.removeprefix("-").isdecimal():
+        if name not in ALL_AXES or name in sizes or not size.removeprefix("-").isdecimal():
             raise ShardingError(
                 f"Cannot read {part!r} in --mesh {text}. Give a whole number for any of "
-                f"{', '.join(AXIS_NAMES)}, each once, as in data=4,model=2."
+                f"{', '.join(ALL_AXES)}, each once, as in data=4,model=2."
             )
         sizes[name] = int(size)
     return {"replica": 1, "data": 1 if -1 in sizes.values() else -1, "model": 1, **sizes}
@@ -91,7 +91,7 @@ def target_mesh(flags: JobFlags, cluster: ClusterFlags) -> AbstractMesh:
             f"The mesh {describe_sizes(sizes)} uses {math.prod(sizes.values())} of --devices "
             f"{count}. Make them agree, or set one axis to -1."
         )
-    return AbstractMesh(tuple(sizes.values()), AXIS_NAMES)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
 
 
 def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) -> Mesh:

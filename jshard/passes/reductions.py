@@ -39,7 +39,7 @@ def place_reductions(
             if slot >= loop.carry_count and weight.layer:
                 in_loops[position][slot] = index
                 continue
-        is_partial = splitter.split(gradient, weight.axes.size(weight.axes.gradient))
+        is_partial = splitter.split(gradient, weight.axes.size(weight.summed))
         if is_partial and index in deferred:
             partial.add(index)
             continue

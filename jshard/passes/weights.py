@@ -32,9 +32,14 @@ class Weight:
     axes: Axes
 
     @property
+    def summed(self) -> tuple[str, ...]:
+        """The axes over which its gradient is a partial sum. An expert's tokens all come to it."""
+        return tuple(name for name in self.axes.gradient if name not in axes_in(self.used))
+
+    @property
     def is_worth_hiding(self) -> bool:
         """Whether its gradient's sum is a collective of its own."""
-        return not self.is_small and self.axes.size(self.axes.gradient) > 1
+        return not self.is_small and self.axes.size(self.summed) > 1
 
     @property
     def layer(self) -> "Weight | None":
@@ -49,7 +54,7 @@ class Weight:
     @property
     def partial_spec(self) -> PartitionSpec:
         """The layout of a gradient that has a leading dimension of one partial sum a shard."""
-        return spec_of([self.axes.gradient, *dims_of(self.used)])
+        return spec_of([self.summed, *dims_of(self.used)])
 
     def gather(self, master: jax.Array) -> jax.Array:
         """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""
@@ -69,7 +74,7 @@ class Weight:
             for i, group in itertools.groupby(self._scatters, key=lambda scatter: scatter[1]):
                 names = tuple(name for name, _ in group)
                 total = jax.lax.psum_scatter(total, names, scatter_dimension=i, tiled=True)
-            return (total if self._scatters else jax.lax.psum(total, self.axes.gradient))[None]
+            return (total if self._scatters else jax.lax.psum(total, self.summed))[None]
 
         return self._on_shards(first_hop, self.partial_spec, self._scattered_spec, partial)
 
@@ -87,14 +92,14 @@ class Weight:
     @property
     def _scatters(self) -> list[tuple[str, int]]:
         dims = enumerate(dims_of(self.stored))
-        return [(name, i) for i, names in dims for name in names if name in self.axes.gradient]
+        return [(name, i) for i, names in dims for name in names if name in self.summed]
 
     @property
     def _scattered_spec(self) -> PartitionSpec:
         dims = list(dims_of(self.used))
         for name, i in self._scatters:
             dims[i] += (name,)
-        unsummed = [name for name in self.axes.gradient if name not in axes_in(self.stored)]
+        unsummed = [name for name in self.summed if name not in axes_in(self.stored)]
         return spec_of([unsummed if self._scatters else (), *dims])
 
     def _on_shards(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,12 @@ from jshard.utils.errors import ShardingError
 _ROLES = {
     "replica": {"batch", "gradient"},
     "data": {"batch", "gradient", "storage"},
+    "expert": {"batch", "gradient", "storage", "experts"},
     "model": {"tensor"},
 }
-AXIS_NAMES = tuple(_ROLES)
+ALL_AXES = tuple(_ROLES)
+AXIS_NAMES = ("replica", "data", "model")  # `make_mesh` adds the others only where they exceed 1.
+OPTIONAL_AXES = tuple(name for name in ALL_AXES if name not in AXIS_NAMES)
 BATCH_KEY = ":rows"  # In a table of rules, it gives further axes the roles of `data`.
 
 
@@ -31,10 +34,15 @@ class Axes:
     model: str | None
     like_data: tuple[str, ...] = ()
     given_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
+    expert: str | None = None
 
     @classmethod
-    def of(cls, mesh: Mesh | AbstractMesh, **given: str | None) -> "Axes":
-        """`given` maps standard names to the mesh's own."""
+    def of(cls, mesh: Mesh | AbstractMesh, infer: bool = True, /, **given: str | None) -> "Axes":
+        """`given` maps standard names to the mesh's own.
+
+        An optional axis has its roles by its name alone only on a mesh like `make_mesh`'s, and with
+        `infer`. On a user's own mesh that name may mean anything.
+        """
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise ShardingError(f"{mesh!r} is not a mesh. Make one with jshard.make_mesh.")
         names, taken = mesh.axis_names, list(given.values())
@@ -44,7 +52,9 @@ class Axes:
                     f"{standard}_axis={name!r} must be one of the mesh's axes {names}, "
                     "and have no other role."
                 )
-        own = {x: given.get(x) or (x if x in names and x not in taken else None) for x in _ROLES}
+        is_standard = names == tuple(x for x in ALL_AXES if x in (*AXIS_NAMES, *names))
+        by_name = set(ALL_AXES if is_standard and infer else AXIS_NAMES).intersection(names)
+        own = {x: given.get(x) or (x if x in by_name and x not in taken else None) for x in _ROLES}
         spare = [name for name in names if name not in own.values()]
         if own["data"] is None and spare:
             raise ShardingError(
@@ -55,9 +65,7 @@ class Axes:
             own["model"] = spare[0]
         # On Explicit axes a constraint only asserts, so work on an Auto twin of the same devices.
         auto = mesh.update(axis_types=(AxisType.Auto,) * len(names))
-        return cls(
-            auto, own["replica"], own["data"], own["model"], given_types=tuple(mesh.axis_types)
-        )
+        return cls(auto, **own, like_data=(), given_types=tuple(mesh.axis_types))
 
     def with_batch_over(self, names: Sequence[str]) -> "Axes":
         """The same mesh, on which all of `names` split the batch, as in plain FSDP."""
@@ -72,7 +80,7 @@ class Axes:
 
     @property
     def own_names(self) -> dict[str, str | None]:
-        return {standard: getattr(self, standard) for standard in _ROLES}
+        return {x: getattr(self, x) for x in _ROLES if x in AXIS_NAMES or getattr(self, x)}
 
     @functools.cached_property
     def _kinds(self) -> dict[str, str]:
@@ -110,6 +118,11 @@ class Axes:
         return tuple(name for name in self.gradient if name not in self._having("storage"))
 
     @property
+    def experts(self) -> tuple[str, ...]:
+        """The axis, if it has more than one device, that splits the experts of a mixture."""
+        return self.wide(self._having("experts"))
+
+    @property
     def tensor(self) -> tuple[str, ...]:
         """The axes of more than one device that split heads and features."""
         return self.wide(self._having("tensor"))
@@ -123,9 +136,14 @@ class Axes:
     def batch_shards(self) -> int:
         return self.size(self.batch)
 
-    def with_replicas(self, names: Sequence[str]) -> list[str]:
-        """In an activation's spec, `data` stands for all the standard axes that split the batch."""
-        return [x for name in names for x in (*self.replicas * (name == self.data), name)]
+    def with_batch_axes(self, names: Sequence[str], named: Collection[str]) -> list[str]:
+        """In an activation's spec, `data` stands for all the standard axes that split the batch.
+
+        Those that the spec has `named` stay where they are.
+        """
+        usual = [x for x in self.batch if x not in self.like_data]
+        batch = [x for x in usual if x == self.data or x not in named]
+        return [x for name in names for x in (batch if name == self.data else [name])]
 
     def wide(self, names: Iterable[str]) -> tuple[str, ...]:
         """Those of `names` that have more than one device, and so split anything."""

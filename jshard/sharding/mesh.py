@@ -10,21 +10,30 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jshard.hardware.topology import by_host
-from jshard.sharding.axes import AXIS_NAMES
+from jshard.sharding.axes import ALL_AXES, AXIS_NAMES
 from jshard.utils.errors import ShardingError, ShardingWarning, require_count
 
 
 def make_mesh(
-    *, replica: int = 1, data: int = 1, model: int = 1, devices: Sequence[Any] | None = None
+    *,
+    replica: int = 1,
+    data: int = 1,
+    expert: int = 1,
+    model: int = 1,
+    devices: Sequence[Any] | None = None,
 ) -> Mesh:
     """A mesh with the axes `replica`, `data` and `model`. One size may be -1: all that is left.
 
     `data` is ZeRO's axis (FSDP), and `replica` repeats its shards (HSDP). Neighbours on `model`
     are neighbours in a host, where the links are fastest.
+
+    `expert` splits the experts of a mixture, and for all else acts as more of `data`. The mesh has
+    that axis only if it exceeds 1.
     """
     if devices is None:
         devices = by_host(jax.devices())
-    sizes = mesh_sizes({"replica": replica, "data": data, "model": model}, len(devices))
+    asked = {"replica": replica, "data": data, "expert": expert, "model": model}
+    sizes = mesh_sizes(asked, len(devices))
     needed = math.prod(sizes.values())
     if 1 < needed < len(devices):
         warnings.warn(
@@ -33,11 +42,12 @@ def make_mesh(
             ShardingWarning,
             stacklevel=2,
         )
-    return Mesh(np.array(devices[:needed]).reshape(tuple(sizes.values())), AXIS_NAMES)
+    return Mesh(np.array(devices[:needed]).reshape(tuple(sizes.values())), tuple(sizes))
 
 
 def mesh_sizes(asked: dict[str, int], device_count: int) -> dict[str, int]:
     """`asked` with its -1 filled in, once it is known to fit `device_count` devices."""
+    asked = _in_order(asked)
     free = [name for name, size in asked.items() if size == -1]
     if len(free) > 1:
         raise ShardingError(f"Only one mesh axis may be -1, but {' and '.join(free)} are.")
@@ -53,7 +63,13 @@ def mesh_sizes(asked: dict[str, int], device_count: int) -> dict[str, int]:
             "simulate more devices with jax.config.update('jax_num_cpu_devices', N) or "
             "--cpu-devices N."
         )
-    return {name: int(fixed.get(name, device_count // needed)) for name in asked}
+    return _in_order({name: int(fixed.get(name, device_count // needed)) for name in asked})
+
+
+def _in_order(sizes: dict[str, int]) -> dict[str, int]:
+    """Outermost first, without the optional axes of one device."""
+    absent = [x for x, size in sizes.items() if x not in AXIS_NAMES and repr(size) == "1"]
+    return {name: sizes[name] for name in ALL_AXES if name in sizes and name not in absent}
 
 
 def describe_sizes(sizes: dict[str, int]) -> str:

@@ -59,6 +59,6 @@ def _spec(shape: tuple[int, ...], owner: Placement | None, plan: Plan) -> Partit
         pair = next((i for i in reversed(range(len(unpaired))) if unpaired[i][0] == size), None)
         dims.append(() if pair is None else unpaired.pop(pair)[1])
     spec = spec_of(reversed(dims))
-    if not set(axes.storage).isdisjoint(axes_in(owner.stored)):
+    if not (set(axes.storage) - set(axes_in(owner.used))).isdisjoint(axes_in(owner.stored)):
         spec = split_over_data(rest, spec, axes)
     return spec_of([()] * has_layer_axis + list(dims_of(spec)))

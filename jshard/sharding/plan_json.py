@@ -3,20 +3,23 @@
 import json
 from typing import Any
 
-from jshard.sharding.axes import Axes
+from jshard.sharding.axes import OPTIONAL_AXES, Axes
 from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
-# Version 3 adds `cast`. A plan that has none is written as version 2, for older jshards to read.
+# Version 3 adds `cast` and the optional axes' roles. A plan that has neither is written as version
+# 2, for older jshards to read.
 FORMAT, VERSION = "jshard-plan", 3
 
 
 def plan_to_json(plan: ModelLayout) -> str:
+    has_more = not plan.axes.own_names.keys().isdisjoint(OPTIONAL_AXES)
+    has_more |= any(p.cast is not None for p in plan.placements)
     return json.dumps(
         {
             "format": FORMAT,
-            "version": VERSION if any(p.cast is not None for p in plan.placements) else 2,
+            "version": VERSION if has_more else 2,
             "mesh": dict(plan.mesh.shape),
             "roles": plan.axes.own_names,
             "row_axes": plan.axes.batch,

@@ -43,7 +43,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
             f"The plan was made for the mesh {describe_sizes(saved['mesh'])}, not "
             f"{describe_sizes(dict(mesh.shape))}. Use that mesh, or make a new plan."
         )
-    axes = Axes.of(mesh, **saved["roles"])
+    axes = Axes.of(mesh, False, **saved["roles"])
     abstract = abstract_params(params, axes)
     axes = axes.with_batch_over(saved.get("row_axes", axes.batch))
     prediction = saved.get("prediction")

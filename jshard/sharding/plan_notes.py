@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from jshard.sharding.axes import OPTIONAL_AXES
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
@@ -69,6 +70,18 @@ def notes_on(plan: Plan) -> list[str]:
     notes = []
     if plan.statics.values:
         notes.append(f"These are not arrays, so they stay static: {_listed(plan.statics.paths)}.")
+    axes = plan.axes
+    if axes.experts and not any(axes.experts[0] in axes_in(p.used) for p in plan.placements):
+        notes.append(
+            f"No rule splits experts over {axes.describe(axes.experts)}, so for the weights it "
+            "acts as more of data. A rule for experts is like P('expert', None, 'model')."
+        )
+    notes += [
+        f"The mesh's own axis {name!r} acts as model does. For the roles that it has in "
+        f"make_mesh's meshes, give {name}_axis={name!r}."
+        for name in axes.tensor
+        if name in OPTIONAL_AXES
+    ]
     dtype, wide = plan.compute_dtype, collections.defaultdict(list)
     for p in plan.placements if dtype is not None else ():
         is_matrix = len(p.shape) - p.stacked >= 2 and jnp.issubdtype(p.dtype, jnp.floating)

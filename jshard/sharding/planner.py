@@ -16,7 +16,15 @@ from jshard.sharding.plan import Plan
 from jshard.sharding.plan_notes import notes_on, warn_of_idle_table, warn_of_replicas
 from jshard.sharding.remat import check_remat
 from jshard.sharding.rules import Rule, Table, read_table
-from jshard.sharding.specs import axes_in, dims_of, spec_of, split_over_data, without
+from jshard.sharding.specs import (
+    as_used,
+    axes_in,
+    dims_of,
+    expert_split,
+    spec_of,
+    split_over_data,
+    zero_axes,
+)
 from jshard.utils.errors import ShardingError, nearest, require_count
 from jshard.utils.patterns import fold, matches
 from jshard.utils.selection import Patterns, no_match, select
@@ -46,6 +54,7 @@ def make_plan(
     model_axis: str | None = None,
     replica_axis: str | None = None,
     cast: Patterns | None = None,
+    expert_axis: str | None = None,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -66,7 +75,7 @@ def make_plan(
       stacked: patterns of leaves with a leading layer axis, beside those that Flax marks.
       no_zero: patterns of leaves that ZeRO leaves as they are used.
       fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
-      data_axis, model_axis, replica_axis: your mesh's names for these roles.
+      data_axis, model_axis, replica_axis, expert_axis: your mesh's names for these roles.
       cast: patterns of all the floating leaves that `compute_dtype` casts, such as "**" to cast
         a frozen model too. By default, the trainable ones.
     """
@@ -75,7 +84,7 @@ def make_plan(
     require_count("microbatches", microbatches)
     check_remat(remat)
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
-    axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis)
+    axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis, expert=expert_axis)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
     if batch_rules := [rule for rule in table if rule.pattern == BATCH_KEY]:
         axes = axes.with_batch_over(axes_in(batch_rules[0].spec))
@@ -144,7 +153,7 @@ def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
         for leaf in leaves
         if len(leaf.shape) - leaf.stacked >= 2
         and jnp.issubdtype(leaf.dtype, jnp.floating)
-        and not leaf.path.endswith(("bias", "lora/a", "lora/b"))
+        and not leaf.path.endswith(("bias", "lora/a", "lora/b", "router/kernel"))
     ]
     if not isinstance(fp8, bool):
         return select("The fp8= pattern", fp8, matrices)
@@ -227,11 +236,17 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
     annotation = _annotation_rule(leaf, axes)
     rule = rule or annotation
     spec, notes = rule.fit(name, shape, axes) if rule else (spec_of([()] * len(shape)), [])
+    if rule and expert_split(rule.spec, axes) and not expert_split(spec, axes):
+        raise ShardingError(
+            f"{axes.describe(axes.experts)} does not divide the {shape[0]} experts of {name}: "
+            f"{shape[0]} % {axes.size(axes.experts)} = {shape[0] % axes.size(axes.experts)}. "
+            f"Choose a size that divides {shape[0]}, and give the other devices to data."
+        )
     stored, written = spec, annotation.fit(name, shape, axes)[0] if annotation else spec
     # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.
     if zero >= 1 if leaf.trainable else zero == 3 and len(shape) >= 2:
         stored = split_over_data(shape, spec, axes)
-        if (names := axes.storage) and set(names).isdisjoint(axes_in(stored)):
+        if (names := zero_axes(spec, axes)) and set(names).isdisjoint(axes_in(stored)):
             notes.append(f"ZeRO cannot split it: {axes.describe(names)} divides no dimension")
     dtype = leaf.dtype
     if leaf.trainable and compute_dtype is not None:
@@ -242,7 +257,7 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
         shape=leaf.shape,
         dtype=dtype,
         stored=spec_of([*layer_axis, *dims_of(stored)]),
-        used=spec_of([*layer_axis, *dims_of(without(spec, axes.gradient))]),
+        used=spec_of([*layer_axis, *dims_of(as_used(spec, axes))]),
         source=str(rule) if rule else "no rule",
         trainable=leaf.trainable,
         stacked=leaf.stacked,

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from jax.sharding import PartitionSpec
 
-from jshard.sharding.axes import AXIS_NAMES, BATCH_KEY, Axes
-from jshard.sharding.specs import dims_of, spec_of
+from jshard.sharding.axes import ALL_AXES, BATCH_KEY, OPTIONAL_AXES, Axes
+from jshard.sharding.specs import axes_in, dims_of, spec_of
 from jshard.utils.errors import ShardingError
 
 Table = Mapping[str, PartitionSpec]
@@ -92,9 +92,11 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
 
     def on_mesh(name: str) -> list[str]:
         own = axes.own_names.get(name)
+        if name in OPTIONAL_AXES and name == axes.model and "model" in axes_in(spec):
+            return []  # The mesh's own axis of that name acts as `model`, which is named too.
         if own or name in axes.mesh.axis_names:
             return [own or name]
-        if name in AXIS_NAMES and kind == "rule":  # One table serves every mesh.
+        if name in ALL_AXES and kind == "rule":  # One table serves every mesh.
             return []
         raise ShardingError(
             f"{where} names the axis {name!r}, which the mesh lacks. Use one of its axes: "
@@ -110,6 +112,6 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
         )
     rule = Rule(kind, pattern, spec)
     has_batch = (rule.is_activation and rule.role != "grad") or pattern == BATCH_KEY
-    if has_batch and set(axes.replicas).isdisjoint(named):
-        dims = [axes.with_replicas(dim) for dim in dims]
+    if has_batch:
+        dims = [axes.with_batch_axes(dim, named) for dim in dims]
     return Rule(kind, pattern, spec_of(dims))

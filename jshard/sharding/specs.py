@@ -39,9 +39,24 @@ def shard_size(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> int:
     return math.prod(shape) // axes.size(axes_in(spec))
 
 
+def as_used(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
+    """A weight's `spec` once ZeRO has gathered it. Experts stay on their own devices."""
+    return without(spec, set(axes.gradient) - set(expert_split(spec, axes)))
+
+
+def expert_split(spec: PartitionSpec, axes: Axes) -> tuple[str, ...]:
+    """The axes that split a weight by expert: those that come first on its leading dimension."""
+    return axes.experts if dims_of(spec, 1)[0][:1] == axes.experts else ()
+
+
+def zero_axes(spec: PartitionSpec, axes: Axes) -> tuple[str, ...]:
+    """The axes over which ZeRO stores a weight that is used as `spec`."""
+    return tuple(name for name in axes.storage if name not in expert_split(spec, axes))
+
+
 def split_over_data(shape: Sequence[int], spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     """`spec` with ZeRO's axes, as a rule just `data`, added on a dimension that they divide."""
-    names = axes.storage
+    names = zero_axes(spec, axes)
     if 0 in shape or not set(names).isdisjoint(axes_in(spec)):
         return spec
     dims = list(dims_of(spec, len(shape)))

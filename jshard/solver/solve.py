@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard.hardware.profiles import Hardware, find_hardware
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.axes import AXIS_NAMES, BATCH_KEY, Axes
+from jshard.sharding.axes import ALL_AXES, BATCH_KEY, Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
 from jshard.sharding.rules import Table, read_table
@@ -107,7 +107,7 @@ def make_request(
         raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
     if not isinstance(rules, Mapping | None):
         raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
-    own_names = {name: settings.get(f"{name}_axis") for name in AXIS_NAMES}
+    own_names = {name: settings.get(f"{name}_axis") for name in ALL_AXES}
     return Request(
         loss_fn=loss_fn,
         abstract=abstract_params(params, Axes.of(mesh, **own_names)),

@@ -126,7 +126,7 @@ class _Microbatch:
         for i, weight in enumerate(self._trained):
             axes, shape, spec = weight.axes, weight.shape, weight.stored
             if i in self._partial:
-                shape, spec = (axes.size(axes.gradient), *shape), weight.partial_spec
+                shape, spec = (axes.size(weight.summed), *shape), weight.partial_spec
             values.append(
                 axes.constrain(jnp.zeros(shape, jnp.promote_types(weight.dtype, "float32")), spec)
             )

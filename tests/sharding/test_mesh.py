@@ -115,3 +115,34 @@ def test_importing_starts_no_backend_and_changes_no_variable():
 def test_the_model_axis_stays_in_a_host_when_processes_are_dealt_to_hosts_in_turn():
     gpus = [types.SimpleNamespace(id=i, process_index=i, slice_index=i % 2) for i in range(8)]
     assert [gpu.id for gpu in by_host(gpus)] == [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def test_the_expert_axis_exists_only_above_one():
+    assert jshard.make_mesh(data=8, expert=1).axis_names == ("replica", "data", "model")
+    mesh = jshard.make_mesh(data=2, expert=-1, model=2)
+    assert list(mesh.shape.items()) == [("replica", 1), ("data", 2), ("expert", 2), ("model", 2)]
+
+
+def test_zero_stores_all_but_experts_over_the_expert_axis():
+    params = {"experts": np.zeros((4, 16, 16), "float32"), "w": np.zeros((16, 16), "float32")}
+    rules = {"experts": P("expert", None, "model"), "@x": P("data", None)}
+    mesh = jshard.make_mesh(data=2, expert=2, model=2)
+    plan = jshard.make_plan(params, mesh, rules)
+    assert [(p.stored, p.used) for p in plan.placements] == [
+        (P("expert", "data", "model"), P("expert", None, "model")),
+        (P(("data", "expert"), None), P(None, None)),
+    ]
+    assert plan.activations[0].spec == P(("replica", "data", "expert"), None)
+    assert jshard.plan_from_json(plan.to_json(), params, mesh) == plan
+    plain = jshard.make_plan(params, jshard.make_mesh(data=8), rules)
+    assert plain.placements[0].used == P(None, None, "model")
+    with pytest.raises(jshard.ShardingError, match="expert=8 does not divide the 4 experts"):
+        jshard.make_plan(params, jshard.make_mesh(expert=8), rules)
+
+
+def test_an_own_axis_called_expert_keeps_the_role_that_it_had():
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 4), ("data", "expert"))
+    plan = jshard.make_plan(mlp(), mesh, {"**/w": P(None, "expert")})
+    assert "expert_axis='expert'" in plan.notes[0]
+    assert_matches_plain_run(mlp_loss, mlp(), optax.sgd(0.1), regression_batches(rows=2), plan)
+    assert jshard.make_plan(mlp(), mesh, expert_axis="expert").axes.batch_shards == 8
