@@ -54,11 +54,9 @@ def read_batch(batch: Mapping[str, Any]) -> Rows:
 
     if "attention_mask" in given:
         is_real = given["attention_mask"] != 0
-        if "labels" in given:
-            weights = _without_labelled_padding(weights, is_real)
-        else:
+        if "labels" not in given:
             weights, targets = jnp.where(is_real, weights, 0), jnp.where(is_real, targets, 0)
-        weights = weights * _previous(is_real)  # Padding predicts nothing.
+        weights = _unless_after_padding(weights, is_real)
         documents = jnp.where(is_real, 0 if documents is None else documents, -1)
         tokens = jnp.where(is_real, tokens, 0)
 
@@ -108,15 +106,19 @@ def _known_keys(batch: Mapping[str, Any]) -> tuple[jax.Array, dict[str, jax.Arra
     return tokens, given
 
 
-def _without_labelled_padding(weights: jax.Array, is_real: jax.Array) -> jax.Array:
-    """transformers would train padding to predict padding. Traced, that can only be made NaN."""
+def _unless_after_padding(weights: jax.Array, is_real: jax.Array) -> jax.Array:
+    """Padding predicts nothing.
+
+    Given labels there, transformers would train it to predict more padding. That is refused, or
+    made NaN where the values are not yet known.
+    """
     is_wrong = (weights != 0) & ~is_real & ~_previous(is_real)
     is_wrong &= jnp.arange(weights.shape[1]) > 0
     if not isinstance(is_wrong, jax.core.Tracer) and is_wrong.any():
         raise ShardingError(
             f"The batch has labels where its attention_mask is 0. Set those to {IGNORED_LABEL}."
         )
-    return jnp.where(is_wrong, jnp.nan, weights)
+    return jnp.where(is_wrong, jnp.nan, jnp.where(_previous(is_real), weights, 0))
 
 
 def _previous(x: jax.Array) -> jax.Array:
