@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
+from jshard.models.any_mesh import under_any_mesh
 from jshard.models.batch import as_tokens, read_batch
 from jshard.models.cache import LayerCache
 from jshard.models.projections import (
@@ -112,8 +113,12 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Logits: `[batch, seq] -> [batch, seq, vocabulary]`. A `key` turns dropout on."""
-        x = self.features(as_tokens(tokens), key, Reading())
-        return self.padded_logits(x)[..., : self.config.vocabulary]
+
+        def logits(model: Decoder, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+            x = model.features(as_tokens(tokens), key, Reading())
+            return model.padded_logits(x)[..., : model.config.vocabulary]
+
+        return under_any_mesh(logits, self, tokens, key)
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The start of the residual stream. A token outside the vocabulary gives NaN."""
@@ -164,9 +169,13 @@ def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None)
     each run of equal values is a document that is read alone. `input_ids`, `labels`,
     `attention_mask` and `position_ids` mean what they do in transformers. A `key` turns dropout on.
     """
-    rows = read_batch(batch)
-    x = model.features(rows.tokens, key, Reading(rows.documents, positions=rows.positions))
-    return jshard.Mean(model.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+
+    def mean(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None) -> jshard.Mean:
+        rows = read_batch(batch)
+        x = model.features(rows.tokens, key, Reading(rows.documents, positions=rows.positions))
+        return jshard.Mean(model.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+
+    return under_any_mesh(mean, model, batch, key)
 
 
 def _is_token(config: Config) -> jax.Array:

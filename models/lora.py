@@ -16,6 +16,7 @@ from jshard.models.decoder import Decoder
 from jshard.models.projections import Adapter, Dense
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import nearest, require_count
 from jshard.utils.patterns import fold, matches
@@ -29,6 +30,7 @@ class Frozen(nnx.Variable[Any]):
     """A weight that is not an `nnx.Param`, and so is not trained."""
 
 
+@no_mesh()
 def add_lora(
     model: Decoder,
     targets: str | Iterable[str] = LAYERS,

@@ -11,10 +11,12 @@ from jax.sharding import NamedSharding
 from jshard.models.decoder import Config, Decoder
 from jshard.models.families import create
 from jshard.models.lora import has_lora
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, require_count
 
 
+@no_mesh()
 def grow_vocabulary(model: Decoder, size: int) -> Decoder:
     """A copy of `model` with at least `size` tokens, for a tokenizer to which some were added.
 

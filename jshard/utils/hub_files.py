@@ -60,6 +60,12 @@ def find_folder(source: Source, name: str) -> list[Path]:
     return sorted(path for path in (folder / name).glob("*") if path.is_file())
 
 
+def absolute(source: Source) -> str:
+    """A name for it that works from any folder."""
+    folder = Path(source).expanduser()
+    return os.path.abspath(folder) if folder.is_dir() else str(source)
+
+
 @functools.cache  # so that each is said once
 def _report_lack(source: Source, name: str) -> None:
     log(

@@ -10,26 +10,26 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.data.codec import Codec, load_codec
-from jshard.models.decoder import Config, Decoder
+from jshard.data.template import ChatTemplate, load_template
+from jshard.data.tokenizer import Tokenizer, load_tokenizer
+from jshard.models.decoder import Decoder
 from jshard.models.families import rules
 from jshard.models.generation.decoding import new_tokens
 from jshard.models.generation.programs import weights_for_generation
+from jshard.models.generation.prompts import is_chat, read_prompts
 from jshard.models.generation.sampling import NOT_FINITE, make_sampling
 from jshard.models.generation.text_stream import TextStream
-from jshard.utils.errors import require_count
-
-DEFAULT_MAX_TOKENS = 64
-# No tokenizer packs more characters than this into a token, on average over a real text.
-_CHARACTERS_A_TOKEN = 256
+from jshard.utils.current_mesh import no_mesh
 
 
+@no_mesh()
 def generate(
     model: Decoder,
-    prompts: str | Sequence[str] | Sequence[Sequence[int]],
+    prompts: str | Sequence[Any],
     plan: jshard.Plan | None = None,
     *,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+    chat_template: str | os.PathLike[str] | ChatTemplate | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -39,97 +39,83 @@ def generate(
     tp: str = "compiler",
     stream: Callable[[int, Any], None] | None = None,
 ) -> Any:
-    """What follows each prompt, without the prompt: a text for a text, and tokens for tokens.
+    """What follows each prompt, without the prompt: text for a text or a chat, else tokens.
 
     Args:
       model: from `create` or `load`, or a train state's `params`. It is not changed.
-      prompts: a text, or a list of texts or of lists of tokens, of any lengths.
+      prompts: a text or a chat, or a list of texts, of chats or of lists of tokens, of any lengths.
+        A chat is a list of dicts with `role` and `content`, and gets the assistant's next turn.
       plan: the layout and the compute dtype. By default the family's rules, on the mesh that the
         weights are on and in their own dtype.
-      tokenizer: for texts, a hub name, a folder, a tokenizer.json or "bytes".
-      max_tokens: the most new tokens for a prompt. By default 64, or what the context has room for.
+      tokenizer: for texts, a hub name, a folder, a tokenizer.json, "bytes" or a loaded one.
+      chat_template: a Jinja file, or a folder or hub name with one. By default the tokenizer's.
+      max_tokens: the most new tokens for a prompt. By default 64, or 512 for a chat, or what the
+        context has room for.
       temperature, top_k, top_p: applied in this order. With none of them, it is greedy.
       seed: the same one gives the same draws, on any mesh.
-      stop: tokens that end a text, and are left out. By default, the tokenizer's end of text.
+      stop: tokens that end a text, and are left out. By default the tokenizer's end of text,
+        and for a chat the template's end of turn too.
       tp: "compiler" or "manual": who writes tensor parallelism's collectives.
       stream: called as `stream(index, piece)` with each new token, or piece of text, as it comes.
     """
     if not isinstance(model, Decoder):
         raise ShardingError(f"generate takes one of jshard's models, not a {type(model).__name__}.")
     sampling = make_sampling(temperature, top_k, top_p, seed)
-    codec = None if tokenizer is None else load_codec(tokenizer)
-    given = [prompts] if isinstance(prompts, str) else list(prompts)
-    encoded, count = read_prompts(given, codec, model.config, max_tokens)
-    ends = set(map(int, (codec.ends if codec else ()) if stop is None else stop))
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        tokenizer = load_tokenizer(tokenizer)
+    is_one = isinstance(prompts, str) or is_chat(prompts)
+    given = [prompts] if is_one else list(prompts)
+    template = None
+    if given and is_chat(given[0]):
+        template = _template(chat_template, tokenizer)
+        tokenizer = tokenizer or template.tokenizer
+    elif chat_template is not None:
+        raise ShardingError("chat_template= is for chats: lists of dicts with role and content.")
+    encoded, count = read_prompts(given, tokenizer, template, model.config, max_tokens)
+    ends = set(map(int, default_stop(tokenizer, template) if stop is None else stop))
     plan = plan or _default_plan(model)
     plan.axes.require_devices()
 
     steps = new_tokens(weights_for_generation(model, plan), plan, tp, encoded, count, sampling)
     pieces: Iterator[tuple[int, Any]] = _until_stopped(steps, ends, len(given))
-    is_text = isinstance(given[0], str)
-    if is_text and codec:
-        pieces = _as_text(pieces, [TextStream(codec.decode, prompt) for prompt in encoded])
+    is_text = isinstance(given[0], str) or template is not None
+    if is_text and tokenizer:
+        # An answer is a text of its own, and does not go on from the template's last word.
+        before = [[] if template else prompt for prompt in encoded]
+        pieces = _as_text(pieces, [TextStream(tokenizer.decode, prompt) for prompt in before])
     results: list[Any] = [[] for _ in given]
     for index, piece in pieces:
         results[index].append(piece)
         if stream:
             stream(index, piece)
     results = ["".join(result) for result in results] if is_text else results
-    return results[0] if isinstance(prompts, str) else results
+    return results[0] if is_one else results
 
 
-def read_prompts(
-    prompts: Sequence[Any], codec: Codec | None, config: Config, max_tokens: int | None
-) -> tuple[list[list[int]], int]:
-    """Each prompt's tokens, and how many are to follow, once all are known to fit the model."""
-    if len({isinstance(prompt, str) for prompt in prompts}) != 1:
-        raise ShardingError("Give at least one prompt, and all as texts or all as lists of tokens.")
-    names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {i}" for i in range(len(prompts))]
-    encoded = [_tokens_of(*pair, codec, config) for pair in zip(names, prompts, strict=True)]
-    longest, name = max(zip(map(len, encoded), names, strict=True))
-    room = config.context - longest
-    if max_tokens is not None:
-        require_count("max_tokens", max_tokens)
-    if room < (max_tokens or 1):
-        raise ShardingError(
-            f"{name} has {longest} tokens, and with {max_tokens or 1} more it will not fit the "
-            f"model's context of {config.context}. Shorten it"
-            + (f", or ask for at most {room} new tokens." if room > 0 else ".")
-        )
-    return encoded, max_tokens or min(DEFAULT_MAX_TOKENS, room)
+def default_stop(tokenizer: Tokenizer | None, template: ChatTemplate | None) -> list[int]:
+    """A tokenizer that comes with no list of its own stops at what training puts after a text."""
+    if tokenizer is None:
+        return []
+    own = tokenizer.ends or ([tokenizer.end_of_text] if tokenizer.backend else [])
+    return [x for x in (*own, template and template.end_of_turn) if isinstance(x, int)]
 
 
-def _tokens_of(name: str, prompt: Any, codec: Codec | None, config: Config) -> list[int]:
-    if isinstance(prompt, str):
-        if codec is None:
-            raise ShardingError("A text needs tokenizer=: a hub name, a folder or 'bytes'.")
-        if len(prompt) > _CHARACTERS_A_TOKEN * config.context:
-            raise ShardingError(
-                f"{name} has {len(prompt):,} characters, which will not fit the model's context "
-                f"of {config.context} tokens. Shorten it."
-            )
-        if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise ShardingError(f"{name} has bytes that are not UTF-8 text. Give it as UTF-8.")
-        prompt = codec.encode(prompt) if prompt else []
-    tokens = np.asarray(prompt)
-    if tokens.size == 0:
-        raise ShardingError(f"{name} is empty. Give at least one token to continue from.")
-    if tokens.ndim != 1 or not np.issubdtype(tokens.dtype, np.integer):
-        raise ShardingError(f"{name} must be a text or a list of tokens, as in [[1, 2], [3]].")
-    if unknown := tokens[(tokens < 0) | (tokens >= config.vocabulary)].tolist():
-        raise ShardingError(
-            f"{name} has the token {unknown[0]}, and the model's vocabulary has only "
-            f"{config.vocabulary}. Use the model's own tokenizer."
-        )
-    return tokens.tolist()
+def _template(given: Any, tokenizer: Tokenizer | None) -> ChatTemplate:
+    if isinstance(given, ChatTemplate):
+        return given
+    if tokenizer is None:
+        raise ShardingError("A chat needs tokenizer=: a hub name or a folder.")
+    return load_template(tokenizer, given)
 
 
 def _default_plan(model: Decoder) -> jshard.Plan:
     sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
-    return jshard.make_plan(
-        model, mesh if isinstance(mesh, Mesh) else jshard.make_mesh(), rules(model), zero=0
-    )
+    # Arrays made while some other mesh was current are on that, each device holding all of them.
+    if sharding and mesh and "data" not in mesh.shape and sharding.is_fully_replicated:
+        mesh = None
+    own = mesh if isinstance(mesh, Mesh) else jshard.make_mesh()
+    return jshard.make_plan(model, own, rules(model), zero=0)
 
 
 def _until_stopped(

@@ -15,6 +15,7 @@ from jshard.models.cache import LayerCache
 from jshard.models.decoder import Decoder, Reading
 from jshard.models.generation.sampling import Sampling
 from jshard.sharding.scope import following
+from jshard.utils.dispatch import paced
 from jshard.utils.trees import PyTree
 
 TP_PATHS = ("compiler", "manual")
@@ -66,14 +67,14 @@ class Programs:
     def _decode(
         self, model: Decoder, caches: list[LayerCache], cursor: Cursor, sampling: Sampling
     ) -> tuple[list[LayerCache], Cursor, jax.Array]:
-        def turn(carry: Any, _: None) -> tuple[Any, jax.Array]:
+        def next_token(carry: Any, _: None) -> tuple[Any, jax.Array]:
             caches, (tokens, positions, made) = carry
             reading = Reading(caches=caches, positions=positions[:, None])
             x = model.features(tokens[:, None], None, reading)
             cursor = self._advance(model, x, positions + 1, made, sampling)
             return (caches, cursor), cursor.tokens
 
-        (caches, cursor), tokens = jax.lax.scan(turn, (caches, cursor), length=TOKENS_A_CALL)
+        (caches, cursor), tokens = jax.lax.scan(next_token, (caches, cursor), length=TOKENS_A_CALL)
         return caches, self._everywhere(cursor), self._everywhere(tokens)
 
     def _advance(
@@ -112,10 +113,10 @@ def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:
         if isinstance(x, jax.ShapeDtypeStruct):
             leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=used))
         else:
-            leaves.append(jax.device_put(x if x.dtype == dtype else x.astype(dtype), used))
+            leaves.append(paced(jax.device_put(x if x.dtype == dtype else x.astype(dtype), used)))
     placed = jax.tree.unflatten(jax.tree.structure(model), leaves)
     if not isinstance(placed.layers, nnx.List):
         stacks, structure = jax.tree.flatten(placed.layers)
-        layers = zip(*map(jnp.unstack, stacks), strict=True)
+        layers = zip(*(paced(jnp.unstack(x)) for x in stacks), strict=True)
         placed.layers = nnx.List([jax.tree.unflatten(structure, layer) for layer in layers])
     return placed

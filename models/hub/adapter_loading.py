@@ -31,11 +31,13 @@ from jshard.models.projections import Adapter
 from jshard.models.vocabulary import laid_out_like, with_tables
 from jshard.sharding.planner import float_dtype
 from jshard.utils import hub_files as files
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
 from jshard.utils.trees import describe_leaves
 
 
+@no_mesh()
 def load_adapter(model: Decoder, source: files.Source, *, dtype: Any = None) -> Decoder:
     """A frozen copy of `model` with the LoRA in a folder that PEFT wrote, or with that hub name.
 

@@ -27,11 +27,13 @@ from jshard.models.lora import is_adapter
 from jshard.sharding.planner import float_dtype
 from jshard.utils import disk, processes
 from jshard.utils import hub_files as files
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.trees import describe_leaves
 
 _PARTIAL = ".partial"
 
 
+@no_mesh()
 def export(
     model: Decoder,
     folder: str | os.PathLike[str],
@@ -64,13 +66,13 @@ def export(
     folder, dtype = Path(folder).expanduser(), float_dtype("dtype", dtype)
     source = model.origin.source if source is None else source
     inherited = files.read_json(files.require_file(source, "config.json")) if source else {}
-    extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config.vocabulary)
+    extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config)
     writer = _Writer(folder)
     groups: Iterable[dict[str, np.ndarray]]
     if adapter:
         vocabulary = read_config(source).vocabulary if source else None
         tensors, settings = adapter_files(model, vocabulary)
-        settings["base_model_name_or_path"] = source and os.fspath(source)
+        settings["base_model_name_or_path"] = source and files.absolute(source)
         groups = [{name: narrowed(name, x, dtype) for name, x in tensors.items()}]
         finish = functools.partial(writer.finish_adapter, settings, extras)
     else:

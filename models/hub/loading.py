@@ -3,9 +3,7 @@
 import concurrent.futures
 import functools
 import math
-import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,6 +24,7 @@ from jshard.sharding.layout import check_shapes
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.specs import one_layer
 from jshard.utils import hub_files as files
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.trees import Leaf, describe_leaves
 
@@ -33,6 +32,7 @@ _HEAD = "lm_head.weight"
 _BLOCK_BYTES = 2**20
 
 
+@no_mesh()
 def load(
     source: files.Source,
     *,
@@ -67,9 +67,8 @@ def load(
             layers = [_place(found[x.name], x, shape, dtype, sharding) for x in wanted[leaf.path]]
             arrays.append(paced(_stacker(stack)(layers)) if leaf.stacked else layers[0])
     model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
-    is_folder = Path(source).expanduser().is_dir()
     model.origin = Origin(
-        os.path.abspath(os.path.expanduser(source)) if is_folder else str(source),
+        files.absolute(source),
         {name: (x.name, jnp.dtype(DTYPES[x.dtype])) for name, x in found.items()},
     )
     return model

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jshard.data.template import ChatTemplate, load_template
 from jshard.data.tokenizer import Tokenizer, find_tokenizer, for_model, load_tokenizer
 from jshard.data.tokenizer_config import end_tokens, read_optional
+from jshard.models.decoder import Config
 from jshard.models.hub.special_tokens import Vocabularies
 from jshard.utils import disk
 from jshard.utils import hub_files as files
@@ -35,7 +36,7 @@ def text_files(
     tokenizer: files.Source | Tokenizer | None,
     chat_template: files.Source | ChatTemplate | None,
     stop: Iterable[int],
-    vocabulary: int,
+    config: Config,
 ) -> TextFiles:
     """The arguments are `export`'s. A file that needs no change is copied as it is."""
     if tokenizer is None and source and files.find_file(source, "tokenizer.json"):
@@ -44,7 +45,7 @@ def text_files(
         tokenizer = load_tokenizer(tokenizer)
     found = _tokenizer_files(tokenizer, source)
     is_foreign = tokenizer is not None and tokenizer.source != str(source)
-    trained = list(stop)
+    trained, vocabulary = list(stop), config.vocabulary
     if chat_template is not None:
         template = _template(chat_template, tokenizer)
         _set_template(found, template.sources)
@@ -65,6 +66,11 @@ def text_files(
         # Unless told, transformers rebuilds a tokenizer as the model's family's own.
         if _CONFIG not in found or (is_foreign and "tokenizer_class" not in _json(found, _CONFIG)):
             _update(found, _CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast"})
+        if config.model_type == "qwen2" and b'"Qwen2Tokenizer' not in found[_CONFIG]:
+            log(
+                "AutoTokenizer reads the tokenizer of any qwen2 model as Qwen's. If this one is "
+                "not, load it with PreTrainedTokenizerFast."
+            )
         if trained or (ends and is_foreign and "eos_token" not in tokenizer.named):
             _name_the_end(found, tokenizer, ends[0])
     if not is_foreign and set(trained) <= set(own := end_tokens(source) if source else ()):

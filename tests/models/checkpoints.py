@@ -55,3 +55,33 @@ def write_checkpoint(folder, tensors=TENSORS, **config):
     (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }} {{ m.content }}<turn>{% endfor %}"
+    "{% if add_generation_prompt %}a {% endif %}"
+)
+
+
+def write_chat_tokenizer(folder, **config):
+    """Letters, then <s> (26), </s> (27) and <turn> (28). It starts each text with <s>."""
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = enumerate(["<s>", "</s>", "<turn>"], 26)
+    start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    tokenizer = {
+        **TOKENIZER,
+        "added_tokens": [{"id": i, "content": x, "special": True, **flags} for i, x in added],
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, one],
+            "pair": [start, one, other],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [26], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "BPE", "vocab": {chr(97 + i): i for i in range(26)}, "merges": []},
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    config = {"bos_token": "<s>", "eos_token": "</s>", **config}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

@@ -6,7 +6,7 @@ import pytest
 
 import jshard
 import jshard.models
-from jshard.data.codec import load_encoder
+from jshard.data.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.hub
 
@@ -43,7 +43,7 @@ def assert_agrees(source, tokens, atol, **options):
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def test_real_checkpoints(name, sharded):
-    tokens = load_encoder(name)(TEXT)[:20]
+    tokens = np.array(load_tokenizer(name).encode(TEXT, False)[:20])
     options = {"mesh": jshard.make_mesh(data=2, model=4), "scan": True} if sharded else {}
     assert_agrees(name, np.stack([tokens, tokens[::-1]]), 1e-3, **options)
 

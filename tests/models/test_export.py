@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import jshard
 import jshard.models
-from jshard.data.codec import load_codec
+from jshard.data.tokenizer import load_tokenizer
 from jshard.models import export, load
 from tests.helpers import assert_close
 from tests.models.checkpoints import TENSORS, write_checkpoint
@@ -41,7 +41,7 @@ def test_import_then_export_returns_the_same_bits(tmp_path, stored, loaded, zero
     assert len(list(out.glob("*.safetensors"))) > 1
     assert json.loads((out / "config.json").read_text())["dtype"] == stored
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    assert load_codec(out).ends == (3,)
+    assert load_tokenizer(out).ends == (3,)
     assert jax.tree.structure(load(out, scan=scan)) == jax.tree.structure(model)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies
 
 import jshard
 import jshard.models
-from jshard.data.codec import load_codec
+from jshard.data.tokenizer import load_tokenizer
 from jshard.models import generate
 from jshard.models.generation import decoding
 from jshard.models.generation.programs import programs_for, weights_for_generation
@@ -153,7 +153,7 @@ def test_the_distribution_of_draws(options, expected):
     strategies.text(min_size=1), strategies.text().filter(lambda x: "\ufffd" not in x)
 )
 def test_streamed_text_never_breaks_a_character(prompt, text):
-    stream = TextStream(load_codec("bytes").decode, prompt.encode())
+    stream = TextStream(load_tokenizer("bytes").decode, prompt.encode())
     assert [piece for byte in text.encode() if (piece := stream.add(byte))] == list(text)
 
 

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import jshard
 import jshard.models
-from jshard.data.codec import load_encoder
+from jshard.data.tokenizer import load_tokenizer
 from jshard.models.families import find_family
 from jshard.models.hub.loading import read_slice
 from jshard.models.hub.stored import find_tensors
@@ -97,8 +97,8 @@ def test_damaged_pickled_and_absent_files_are_named(tmp_path):
 
 
 def test_a_tokenizers_saved_limit_does_not_cut_the_text(tmp_path):
-    encode = load_encoder(str(write_checkpoint(tmp_path)))
-    assert encode("ab c a b abc").tolist() == [3, 2, 0, 1, 3, 2]
+    encode = load_tokenizer(write_checkpoint(tmp_path)).encode
+    assert encode("ab c a b abc") == [3, 2, 0, 1, 3, 2]
 
 
 def test_a_tied_weight_may_be_stored_under_the_heads_name(tmp_path):
