@@ -14,6 +14,7 @@ from jshard.models.hub.exporting import require_empty
 from jshard.models.hub.stored import narrowest_dtype
 from jshard.scripts.flags import AsJson, Dtype
 from jshard.scripts.launching import rank_or_launch
+from jshard.scripts.recipe import is_adapter_folder
 from jshard.scripts.saved_model import ModelFlags, SavedModel, find_model
 from jshard.scripts.training.flags import HostFlags
 from jshard.scripts.training.hosts import joined
@@ -25,6 +26,14 @@ from jshard.utils.text import format_bytes, printable
 @dataclasses.dataclass(frozen=True)
 class ExportFlags:
     out: Annotated[Path | None, Option(help="A new or empty folder.")] = None
+    adapter: Annotated[
+        bool,
+        Option(
+            "--adapter",
+            help="Write only the LoRA, for PEFT. Followed by a folder that PEFT wrote, merge that "
+            "into the model instead.",
+        ),
+    ] = False
     dtype: Annotated[
         Dtype | None, Option(help="Of the files. Default: whichever rounds nothing.")
     ] = None
@@ -36,18 +45,24 @@ def export_command(
     output: ExportFlags,
     hosts: HostFlags,
     as_json: AsJson = False,
-    run: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    named: Annotated[
+        list[str] | None, Argument(metavar="[MODEL]", help="The same as --model.")
+    ] = None,
 ) -> None:
     """Write a run's or a checkpoint's weights, with the tokenizer, for transformers to load."""
     if output.out is None:
         raise ShardingError("There is nowhere to write. Name a new folder with --out.")
     require_empty(output.out.expanduser())
+    model, merged = _model_and_adapter(flags.model, named or [], output.adapter)
+    output = dataclasses.replace(output, adapter=output.adapter and not merged)
     with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
-        flags = dataclasses.replace(flags, model=run or flags.model)
-        folder = _export(find_model(flags, axis="data", zero=output.zero), output.out, output.dtype)
+        flags = dataclasses.replace(flags, model=model)
+        saved = find_model(flags, axis="data", zero=output.zero, dtype="float32", adapter=merged)
+        folder = _export(saved, output, output.out)
     if not processes.is_first():
         return
-    sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
     if not any(name.startswith(("tokenizer", "vocab")) for name in sizes):
         log("No tokenizer is known for this model. Name one with --tokenizer.")
     if as_json:
@@ -56,11 +71,40 @@ def export_command(
         print(printable(f"Wrote {format_bytes(sum(sizes.values()))} to {folder}."))
 
 
-def _export(saved: SavedModel, out: Path, dtype: str | None) -> Path:
+def _model_and_adapter(
+    model: str | None, named: list[str], has_flag: bool
+) -> tuple[str | None, str | None]:
+    """The folder in `--adapter FOLDER` arrives as the last of the arguments that follow no flag."""
+    if len(named) > 1 + has_flag or (has_flag and model and len(named) > 1):
+        raise ShardingError(f"{named[-1]} follows no flag. Export one model at a time.")
+    if has_flag and named and (model or len(named) == 2 or is_adapter_folder(named[0])):
+        return model or (named[0] if len(named) == 2 else None), named[-1]
+    return named[0] if named else model, None
+
+
+def _export(saved: SavedModel, flags: ExportFlags, out: Path) -> Path:
+    job, tokenizer = saved.job, saved.load_tokenizer()
+    template = saved.given_template(tokenizer)
+    if flags.adapter and not job.recipe.has_lora:
+        raise ShardingError(
+            f"{saved.name} has no LoRA, so there is no adapter to write. Drop --adapter, or follow "
+            "it with the folder of one to merge."
+        )
+    if flags.adapter and job.is_preset:
+        log(f"The base of this adapter is the random weights of {job.flags.model}.")
     held = jnp.float32
-    if saved.source and not saved.checkpoints:
-        held = narrowest_dtype(saved.source, saved.job.config)
+    if saved.source and not saved.run:
+        held = narrowest_dtype(saved.source, job.recipe.base)
     model = saved.read(jnp.dtype(held))
+    if saved.run and saved.run["flags"]["seq"] > model.config.context:  # It has learned those too.
+        model.config = dataclasses.replace(model.config, context=saved.run["flags"]["seq"])
     return jshard.models.export(
-        model, out, dtype=dtype, source=saved.source, tokenizer=saved.tokenizer
+        model,
+        out,
+        adapter=flags.adapter,
+        dtype=flags.dtype,
+        source=saved.source,
+        tokenizer=tokenizer,
+        chat_template=template,
+        stop=saved.ends(tokenizer),
     )

@@ -92,6 +92,12 @@ class JobFlags:
         list[str] | None, Option(metavar="PATTERN", help="LoRA's matrices. Default: the layers'.")
     ] = None
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None
+    adapter: Annotated[
+        str | None, Option(metavar="FOLDER", help="LoRA in PEFT's format, to go on training.")
+    ] = None
+    grow_vocabulary: Annotated[
+        bool, Option(help="Add rows to the embedding and the head for the tokenizer's new tokens.")
+    ] = False
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[
         str | None,

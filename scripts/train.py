@@ -59,8 +59,8 @@ def _job(flags: JobFlags, run: TrainFlags) -> Job:
         flags = dataclasses.replace(flags, seq=flags.seq or before["flags"]["seq"])
         with contextlib.suppress(ShardingError):  # It may not divide over this mesh.
             same = dataclasses.replace(flags, batch=flags.batch or before["flags"]["batch"])
-            return make_job(same, mesh, seed=run.seed)
-    return make_job(flags, mesh, seed=run.seed)
+            return make_job(same, mesh, seed=run.seed, tokenizer=run.tokenizer)
+    return make_job(flags, mesh, seed=run.seed, tokenizer=run.tokenizer)
 
 
 def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:

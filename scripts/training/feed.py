@@ -18,7 +18,8 @@ from jshard.data.reader import Reader
 from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
 from jshard.scripts.data.preview import print_examples
 from jshard.scripts.flags import JobFlags, is_given
-from jshard.scripts.job import Job, _config
+from jshard.scripts.job import Job
+from jshard.scripts.recipe import default_tokenizer, model_config
 from jshard.scripts.training import record
 from jshard.scripts.training.flags import TrainFlags
 from jshard.training.batch import needed_rows, shard_needed_rows
@@ -66,7 +67,7 @@ def read_data(job: Job, run: TrainFlags) -> Data:
 
 def preview(flags: JobFlags, run: TrainFlags, as_json: bool) -> None:
     """It needs no device and no weights, and reads little more than it prints."""
-    reader = _reader(flags, run, _config(flags).vocabulary, _as_begun(run)[0])
+    reader = _reader(flags, run, model_config(flags, run.tokenizer).vocabulary, _as_begun(run)[0])
     print_examples(reader, run.data or (), run.preview, flags.seq, as_json)
 
 
@@ -78,7 +79,7 @@ def _as_begun(run: TrainFlags) -> tuple[bool, str]:
 
 
 def _reader(flags: JobFlags, run: TrainFlags, vocabulary: int, is_old: bool) -> Reader:
-    source = run.tokenizer or ("bytes" if flags.model in jshard.models.PRESETS else flags.model)
+    source = run.tokenizer or default_tokenizer(flags)
 
     def tokenizer() -> Tokenizer:
         return for_model(load_tokenizer(source, file_alone=is_old), vocabulary, run.end_of_text)

@@ -128,7 +128,9 @@ def _ladder(job: Job) -> list[Changes]:
 
 def _needs(job: Job, tx: optax.GradientTransformation, changes: Changes) -> int:
     same: Changes = {"batch": job.batch, "seq": job.seq}
-    other = make_job(dataclasses.replace(job.flags, **same | changes), job.plan.mesh)
+    other = make_job(
+        dataclasses.replace(job.flags, **same | changes), job.plan.mesh, recipe=job.recipe
+    )
     state = jshard.abstract_state(other.create, tx, other.plan)
     # Tuning kernels takes memory, and the help of processes that may not have run out.
     options = {"xla_gpu_autotune_level": 0} if job.plan.axes.device.platform == "gpu" else None

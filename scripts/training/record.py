@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jshard.models.decoder import Config
-from jshard.scripts.job import Job, lora_options
+from jshard.scripts.job import Job
 from jshard.scripts.training.config_file import saved_config_path
 from jshard.scripts.training.flags import TrainFlags
 from jshard.trainer import record
@@ -26,7 +26,7 @@ def architecture(config: Config) -> dict[str, Any]:
 
 def model_identity(job: Job, run: TrainFlags) -> Identity:
     config = architecture(job.config)
-    config["LoRA"] = lora_options(job.flags, job.plan.compute_dtype)
+    config["LoRA"] = job.recipe.lora_identity()
     config["first weights"] = "random" if job.is_preset else _weights(job.flags.model)
     return {"model": config, "optimizer": {"--optimizer": run.optimizer}}
 

@@ -36,6 +36,9 @@ def train(job: Job, run: TrainFlags) -> dict[str, Any]:
     run = dataclasses.replace(run, learning_rate=peak, out=run.out and run.out.expanduser())
     require_agreement(job, run)
     use_compile_cache(run.compile_cache, job.plan.axes.device)
+    if rates := job.recipe.unused_dropout():
+        named = ", ".join(f"{name}={rate}" for name, rate in rates.items())
+        log(f"jshard trains without dropout, so it does not apply {named}.")
     # What can be refused without the data is refused before that is read.
     memory.Fit(job, _optimizer(run, run.steps)[1])
     with contextlib.ExitStack() as stack:
