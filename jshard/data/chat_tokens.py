@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jshard.data.cache import Notes
 from jshard.data.chats import Chat, chat_of, tool_name
 from jshard.data.records import Record
-from jshard.data.template import ChatTemplate
+from jshard.data.template import REASONING, ChatTemplate
 from jshard.data.text import Place, check_text
 from jshard.data.tokenizing import groups, refuse_token
 from jshard.data.turns import Rendered, TurnFinder
@@ -111,4 +112,11 @@ def _omissions(chat: Chat, rendered: Rendered) -> set[str]:
         message, turn = chat.messages[index], rendered.text[start:stop]
         if any(tool_name(call) not in turn for call in message.get("tool_calls", ())):
             found.add("a tool call")
+        content = message.get("content", "")
+        answer = content if isinstance(content, str) else "".join(x["text"] for x in content)
+        reasoning = next((message[name] for name in REASONING if name in message), "")
+        for what, text in (("an answer", answer), ("a turn's reasoning", str(reasoning))):
+            # Its last word stands for it, since templates trim and escape what they write.
+            if any(word not in turn for word in re.findall(r"[^\W_]+", text[-64:])[-1:]):
+                found.add(what)
     return found

@@ -68,7 +68,7 @@ class Dataset:
         first, *others = (source.tokens.digest for source in self.sources)
         return hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
 
-    def keys(self, *, is_padded: bool) -> list[str]:
+    def _keys(self, *, is_padded: bool) -> list[str]:
         """What a batch holds."""
         has_segments = self.has_chats or any(x.separator is not None for x in self.sources)
         return ["tokens", *["mask"] * (is_padded or self.has_chats), *["segments"] * has_segments]
@@ -123,7 +123,7 @@ class Dataset:
     ) -> Any:
         import grain
 
-        keys = self.keys(is_padded=is_padded)
+        keys = self._keys(is_padded=is_padded)
 
         def batch(start: int) -> Batch:
             found = [self._sequence(index(start + row)) for row in rows]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from jshard.data import packing
 from jshard.data.cache import Notes, Part
@@ -101,14 +103,14 @@ def _chats(reader: Reader, found: Sequence[DataFile], seq: int, held_out: float)
         )
     chats, cache = Corpus(parts), reader.cache
 
+    def sequences(is_held: bool, notes: Notes) -> Iterator[np.ndarray]:
+        yield from packing.packed_chats(chats, seq, held_out, is_held, cache.folder, notes)
+        for key in notes.keys() & {"first_cut", "first_no_target"}:
+            notes[key] = str(reader.place_of(found, notes[key]))
+
     def packed(is_held: bool) -> Dataset:
-        options = seq, held_out, is_held
-        part = cache.part(
-            found,
-            ["packed", packing.VERSION, chats.digest, *options],
-            lambda notes: [packing.packed_chats(chats, *options, cache.folder, notes)],
-            "int32",
-        )
+        how = ["packed", packing.VERSION, chats.digest, seq, held_out, is_held]
+        part = cache.part(found, how, lambda notes: [sequences(is_held, notes)], "int32")
         return _of_packed(part, f"what is held out of {name}" if is_held else name, seq)
 
     ends = () if template.end_of_turn is None else (template.end_of_turn,)
@@ -128,17 +130,15 @@ def _of_packed(part: Part, name: str, seq: int) -> Dataset:
         cause = next((x for key, x in causes.items() if counts[key]), "it has too few of them")
         raise ShardingError(f"No chat in {name} has a target: {cause}.")
     counts["padding"] = part.length - counts["tokens"]
+    shape, wasted = f"{part.length // seq:,} x {seq}", counts["padding"] / part.length
     log(
-        f"Packed {counts['chats']:,} chats from {name} into {part.length // seq:,} sequences, with "
-        f"{counts['targets']:,} targets and {counts['padding'] / part.length:.1%} padding."
+        f"Packed {_chats_in_words(counts['chats'])} from {name} into {shape} tokens, with "
+        f"{counts['targets']:,} targets and {wasted:.1%} padding."
     )
-    if counts["cut"]:
-        log(f"{counts['cut']:,} were cut at --seq {seq}; the first is chat {notes['first_cut']:,}.")
-    if counts["no_target"]:
-        log(
-            f"{counts['no_target']:,} more had no target within --seq {seq} and were left out; the "
-            f"first is chat {notes['first_no_target']:,}."
-        )
+    for key, what in (("cut", "Cut at"), ("no_target", "Left out, with no target within")):
+        if counts[key]:
+            first = notes[f"first_{key}"]
+            log(f"{what} --seq {seq}: {_chats_in_words(counts[key])}, first at {first}.")
     if counts["lost_targets"]:
         log(f"A larger --seq would keep {counts['lost_targets']:,} more targets.")
     sequences = Sequences(Corpus([part]), seq, range(part.length // seq), has_chats=True)
@@ -149,6 +149,10 @@ def report_omissions(notes: Sequence[Notes]) -> None:
     for what in sorted({what for own in notes for what in own}):
         counts, places = zip(*(own[what] for own in notes if what in own), strict=True)
         log(
-            f"The chat template leaves {what} out of {sum(counts):,} chats, first at {places[0]}. "
-            "To train on that, give a --chat-template that writes it."
+            f"The chat template leaves {what} out of {_chats_in_words(sum(counts))}, first at "
+            f"{places[0]}. To train on that, give a --chat-template that writes it."
         )
+
+
+def _chats_in_words(count: int) -> str:
+    return f"{count:,} chat{'s' * (count != 1)}"

@@ -89,7 +89,7 @@ def packed_chats(
             counts["lost_targets"] += lost
             if fault := "no_target" if not targets else "cut" if len(tokens) > seq else "":
                 counts[fault] += 1
-                notes[f"first_{fault}"] = min(number + 1, notes.get(f"first_{fault}", total))
+                notes[f"first_{fault}"] = min(number, notes.get(f"first_{fault}", total))
             size = min(seq, len(tokens)) if targets else 0
             counts.update(chats=int(size > 0), tokens=size, targets=targets)
             return size

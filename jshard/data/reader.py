@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from jshard.data.files import DataFile, Format
 from jshard.data.progress import Progress
 from jshard.data.records import documents_of, records_of
 from jshard.data.template import ChatTemplate, load_template, stored_templates
-from jshard.data.text import text_document
+from jshard.data.text import Place, text_document
 from jshard.data.token_files import scan_tokens
 from jshard.data.tokenizer import Tokenizer
 from jshard.data.tokenizing import tokenize
@@ -92,6 +93,15 @@ class Reader:
     @property
     def fields(self) -> list[str]:
         return [self.field or "text", *chats.FIELDS]
+
+    def place_of(self, found: Sequence[DataFile], number: int) -> Place:
+        """Of a record, counting from 0 through all of the files."""
+        return next(itertools.islice(self._places(found), number, None))
+
+    def _places(self, found: Sequence[DataFile]) -> Iterator[Place]:
+        for file in found:
+            with file.open() as (content, _):
+                yield from (place for place, _ in records_of(file, content, self.fields))
 
     def corpus(self, found: Sequence[DataFile]) -> Corpus:
         """The documents and tokens of some files, or with none, of Python's help topics."""

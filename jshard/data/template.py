@@ -21,7 +21,10 @@ Message = Mapping[str, Any]
 View = tuple[int, bool, str]
 
 MAX_TEMPLATE = 2**20
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+# A chat that shows what a template writes around messages. No filter of case changes digits.
+QUESTION: dict[str, Any] = {"role": "user", "content": "314159"}
+ANSWER: dict[str, Any] = {"role": "assistant", "content": "271828"}
 _PLAIN = (
     "{{ start }}{% for message in messages %}{{ message.content }}"
     "{% if message.role == 'assistant' %}{{ end }}{% endif %}{% endfor %}"
@@ -93,8 +96,7 @@ class ChatTemplate:
     @functools.cached_property
     def closing(self) -> str:
         """What follows the assistant's last words in a chat."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
-        _, found, after = self.render(chat).rpartition("Goodbye")
+        _, found, after = self.render([QUESTION, ANSWER]).rpartition(ANSWER["content"])
         return after if found else ""
 
     @functools.cached_property
@@ -116,7 +118,7 @@ class ChatTemplate:
 def _as_given_to_templates(message: Message) -> dict[str, Any]:
     """Without null fields, and with its reasoning under each name that templates look for."""
     given = {key: value for key, value in message.items() if value is not None}
-    if name := next((name for name in _REASONING if name in given), None):
+    if name := next((name for name in REASONING if name in given), None):
         return {"thinking": given[name], **given, "reasoning_content": given[name]}
     return given
 

@@ -13,13 +13,11 @@ import re
 from typing import Any
 
 from jshard.data.chats import Chat
-from jshard.data.template import ChatTemplate, View
+from jshard.data.template import ANSWER, QUESTION, ChatTemplate, View
 from jshard.utils.errors import ShardingError
 
 Span = tuple[int, int]
 
-_QUESTION: dict[str, Any] = {"role": "user", "content": "Hello"}
-_ANSWER: dict[str, Any] = {"role": "assistant", "content": "Goodbye"}
 _SPEAKERS = ("user", "assistant")
 
 
@@ -33,18 +31,20 @@ class Rendered:
 class TurnFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        bare, prompted = (template.render([_QUESTION], prompt) for prompt in (False, True))
+        bare, prompted = (template.render([QUESTION], prompt) for prompt in (False, True))
         self._prompt = prompted[_common(bare, prompted) :]
         # Earlier turns may have only the first part of it, such as the role without `<think>`.
-        earlier = template.render([_QUESTION, _ANSWER, _QUESTION]).rpartition("Goodbye")[0]
-        tail, earlier = (text.rpartition("Hello")[2] for text in (prompted, earlier))
-        self._header = tail[max(0, len(tail) - len(self._prompt)) : _common(tail, earlier)]
+        earlier = template.render([QUESTION, ANSWER, QUESTION])
+        earlier = earlier.rpartition(ANSWER["content"])[0]
+        tail, earlier = (x.rpartition(QUESTION["content"])[2] for x in (prompted, earlier))
+        shared = tail[max(0, len(tail) - len(self._prompt)) : _common(tail, earlier)]
+        self._header = _without_open_tag(shared)
         end, closing = template.end_of_turn, template.closing
         self._ending = closing if end is None else template.tokenizer.added[end]
         self._after_ending = closing.partition(self._ending)[2] if self._ending else ""
         self._takes_parts = False
         with contextlib.suppress(ShardingError):
-            chat = [_QUESTION, _ANSWER]
+            chat = [QUESTION, ANSWER]
             parts = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in chat]
             self._takes_parts = template.render(parts) == template.render(chat)
 
@@ -136,8 +136,9 @@ class TurnFinder:
             return bare if prompt and earliest <= bare <= same else None
         own = prompt.rfind(header)
         at = text.find(header, max(earliest, min(same, own)))
-        if at < 0:
-            return None
+        if at < 0:  # The prompt may hold more than the role, such as the end of no reasoning.
+            same = len(_without_open_tag(prompt[:same]))
+            return same if max(earliest - 1, own) < same and own >= 0 else None
         return at + len(prompt[own:] if own >= 0 and text.startswith(prompt[own:], at) else header)
 
     def _length(self, text: str, start: int, through: str) -> int | None:
@@ -156,14 +157,18 @@ class TurnFinder:
         if ending.strip() and ending in rest:  # The turn was rewritten, and ends as it did.
             pieces = rest.split(ending)
             count = min(max(1, turn.count(ending)), len(pieces) - 1)
-            return len(ending.join(pieces[:count])) + len(ending)
+            found = ending.join(pieces[:count])
+            # Unless that is where a later turn ends.
+            if not self._header or found.count(self._header) <= turn.count(self._header):
+                return len(found) + len(ending)
         # Else it is known by its last words, and by whatever now closes them.
         words = turn.removesuffix(closing.removesuffix(self._after_ending))
         size = next((n for n in range(min(len(words), 256), 0, -1) if words[-n:] in rest), 0)
-        if size < min(len(words.rstrip().rpartition("\n")[2].rpartition(">")[2]), 256) or not size:
+        last_line = words.rstrip().rpartition("\n")[2].rpartition(">")[2]
+        if size < min(len(last_line), 256) or (words and not size):
             return None
         stop = rest.find(words[-size:], len(words) - size if rest.startswith(words) else 0) + size
-        token = self._template.markup.match(rest, stop)
+        token = self._template.markup.match(rest, stop) if closing.strip() else None
         return token.end() if token else stop + _common(rest[stop:], turn[len(words) :])
 
 
@@ -172,6 +177,11 @@ def _common(first: str, second: str) -> int:
         return len(second)
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, len(first))
+
+
+def _without_open_tag(text: str) -> str:
+    """`<think>` and `</think>` begin alike, but no turn starts inside one."""
+    return text.removesuffix("/").removesuffix("<") if text.endswith(("<", "</")) else text
 
 
 def _first_text(message: dict[str, Any]) -> str:

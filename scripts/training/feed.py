@@ -134,14 +134,6 @@ def _describe(data: Data, steps: int) -> None:
         log(f"The last {left:,} tokens fill no sequence of {training.seq}, and are left out.")
 
 
-def batch_shapes(job: Job, data: Data) -> dict[str, jax.ShapeDtypeStruct]:
-    tokens = job.batch_shapes["tokens"]
-    return {
-        key: tokens.update(dtype=bool) if key == "mask" else tokens
-        for key in data.training.keys(is_padded=bool(data.epochs))
-    }
-
-
 def sharded_batches(job: Job, data: Data, seed: int, position: int) -> Iterator[Any]:
     rows, options = needed_rows(job.batch, job.plan), {"seed": seed, "position": position}
     batches = data.training.rows_of_batches(job.batch, rows, epochs=data.epochs, **options)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 
 import jshard.data
 
@@ -46,19 +45,34 @@ def bytes_of(data, **options):
 
 def write_tokenizer(folder, markup=MARKUP, merges=(), adds_start=False, **config):
     """A token for each byte, then one for each merge and each piece of markup."""
-    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, list(merges))
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(list(markup))
-    if adds_start:
-        special = [("<s>", backend.token_to_id("<s>"))]
-        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, special)
-    write(Path(folder, "tokenizer.json"), backend.to_str())
+    letters = [*range(33, 127), *range(161, 173), *range(174, 324)]  # GPT-2's, one for each byte
+    pieces = [*map(chr, letters), *map("".join, merges)]
+    ids = {piece: i for i, piece in enumerate([*pieces, *markup])}
+    options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    to_bytes = {"add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    saved = {
+        "version": "1.0",
+        "added_tokens": [{"id": ids[x], "content": x, "special": True, **options} for x in markup],
+        "pre_tokenizer": {"type": "ByteLevel", **to_bytes},
+        "post_processor": _start_first(ids["<s>"]) if adds_start else None,
+        "decoder": {"type": "ByteLevel", **to_bytes},
+        "model": {"type": "BPE", "vocab": {x: ids[x] for x in pieces}, "merges": list(merges)},
+    }
+    write(Path(folder, "tokenizer.json"), json.dumps(saved))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE, **config}
     write(Path(folder, "tokenizer_config.json"), json.dumps(config))
     return str(folder)
+
+
+def _start_first(token):
+    start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, second],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [token], "tokens": ["<s>"]}},
+    }
 
 
 def chat(*texts, **fields):
