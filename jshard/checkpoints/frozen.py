@@ -10,6 +10,7 @@ from jshard.checkpoints.arrays import Slot, slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.sources import Source, Stored
 from jshard.training.state import TrainState
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree, leaves_with_paths
@@ -22,8 +23,15 @@ def fingerprint(state: TrainState, paths: Collection[str]) -> Fingerprint:
     """The checksums of the parameters at `paths`, for `Checkpoints.save(frozen=)`."""
     names = {f"params/{path}" for path in paths}
     slots = [slot for slot in slots_of(state) if slot.name in names and not slot.is_empty]
-    with jax.set_mesh(None):
+    with no_mesh():
         return checksums({slot.name: slot.to_stored() for slot in slots})
+
+
+def held_by(like: TrainState) -> MakeParams | None:
+    """Copies of a state's own parameters, unless it is only shapes or has been donated."""
+    if all(isinstance(x, jax.Array) and not x.is_deleted() for x in jax.tree.leaves(like.arrays)):
+        return lambda: jax.tree.map(lambda x: paced(x.copy()), like.arrays)
+    return None
 
 
 def take_frozen(

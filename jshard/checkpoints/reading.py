@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
-from jshard.checkpoints.frozen import MakeParams, take_frozen
+from jshard.checkpoints.frozen import MakeParams, held_by, take_frozen
 from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_manifest, step_path
 from jshard.checkpoints.sources import Source, Stored, find_sources
 from jshard.training.state import TrainState
 from jshard.utils import disk, processes
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
 
@@ -44,6 +45,7 @@ def load(
     `like` is a state or an `abstract_state`, on any mesh and ZeRO stage, scanned or not. With
     `like.replace(opt_state=None)` the optimizer's state is not read. If the checkpoint left its
     frozen weights out, `frozen()` is called for parameters that hold them, and they are checked.
+    With no `frozen`, they are taken from `like`, if that holds arrays.
     """
     folder = disk.named_path("folder", folder).absolute()
     steps = processes.on_first(lambda: list_steps(folder))
@@ -60,8 +62,8 @@ def restore_newest(
     for step in reversed(steps):
         path = step_path(folder, step)
         try:
-            with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
-                return _restore(path, like, frozen)
+            with no_mesh():  # The caller's may be the Explicit twin of the state's.
+                return _restore(path, like, frozen or held_by(like))
         except Damaged as damage:
             message = f"The checkpoint {path} is damaged: {damage}."
         if step == steps[0]:

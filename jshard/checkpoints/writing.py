@@ -17,6 +17,7 @@ from jshard.checkpoints.manifest import Manifest, list_steps, step_path, write_m
 from jshard.checkpoints.reading import Restored, restore_newest
 from jshard.training.state import TrainState
 from jshard.utils import disk, processes
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, require_count
 
 # A process that was killed a moment ago may not have let go yet.
@@ -79,7 +80,7 @@ class Checkpoints:
         """
         if self._is_closed:
             raise ShardingError(f"{self.folder} was closed. Make a new Checkpoints to save there.")
-        with jax.set_mesh(None):  # The caller's may be the Explicit twin of the state's.
+        with no_mesh():  # The caller's may be the Explicit twin of the state's.
             self._save(state, _as_json(info), _key_as_json(rng), frozen or {})
 
     def check(self) -> None:

@@ -1,5 +1,6 @@
 """The keywords that a loss gets beside its batch."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,22 @@ from jshard.sharding.plan import Plan
 from jshard.trainer.task import Extras
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
+from jshard.utils.statics import Statics, find_statics
+from jshard.utils.trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """An extra that `jit` takes, though it be an Equinox model with functions for leaves."""
+
+    arrays: PyTree
+    statics: Statics = dataclasses.field(metadata={"static": True})
+
+
+def as_given(extras: Extras) -> dict[str, PyTree]:
+    """What `extras_at` gave, as the loss takes it. Call it inside `jit`."""
+    return {name: x.statics.merge(x.arrays) for name, x in extras.items()}
 
 
 def extras_at(extras: Any, plan: Plan) -> Callable[[int], Extras]:
@@ -39,4 +56,11 @@ def _on_mesh(extras: Any, plan: Plan) -> Extras:
         # device_put would compare the array between processes, which blocks.
         return jax.make_array_from_callback(x.shape, everywhere, lambda _: x)
 
-    return jax.tree.map(placed, dict(extras))
+    on_mesh = jax.tree.map(placed, dict(extras))
+    for name, extra in on_mesh.items():
+        if jax.tree_util.all_leaves([extra]) and (isinstance(extra, str) or callable(extra)):
+            raise ShardingError(
+                f"The extra {name!r} is a {type(extra).__name__}, and extras are arrays, numbers "
+                "or trees of them. Bind it to the loss with functools.partial."
+            )
+    return {name: _Split(*find_statics(x).split(x)) for name, x in on_mesh.items()}

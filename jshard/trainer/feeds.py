@@ -46,6 +46,11 @@ class _FunctionFeed:
         self._batch_at, self._plan = batch_at, plan
 
     def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
+        if position:
+            raise ShardingError(
+                "The run began with a dataset for its batches, whose order a function would not "
+                "continue. Give it that dataset, or choose a new out=."
+            )
         batches = map(self._batch_at, range(step, sys.maxsize))
         return (shard_batch(batch, self._plan) for batch in batches)
 

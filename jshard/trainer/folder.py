@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jshard.trainer import record
 from jshard.trainer.logs import Logs
 from jshard.trainer.settings import Caller
 from jshard.trainer.task import Task
 from jshard.training.state import TrainState
 from jshard.utils import disk, processes
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
 from jshard.utils.trees import PyTree
@@ -116,7 +115,7 @@ class RunFolder(contextlib.ExitStack):
         from jshard.checkpoints.checksums import are_finite
 
         started, leaves = time.perf_counter(), task.plan.flatten(state.params)
-        with jax.set_mesh(None):
+        with no_mesh():
             if not are_finite([leaves[i] for i in task.plan.trained]):
                 raise self.diverged(f"The weights are not finite after step {position.step}")
         if self.logs:

@@ -32,7 +32,7 @@ def identity_of(
 def parameter_count(state: TrainState) -> int:
     """Without the padding, which depends on the mesh."""
     unpadded = getattr(state.params, "unpadded_shapes", {})
-    leaves = leaves_with_paths(state.params)
+    leaves = leaves_with_paths(state.arrays)
     return sum(math.prod(unpadded.get(path, x.shape)) for path, x in leaves)
 
 

@@ -24,6 +24,7 @@ from jshard.trainer.settings import Row, Settings
 from jshard.trainer.task import Extras, Step, Task
 from jshard.training.state import TrainState
 from jshard.utils import processes, watchdog
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
@@ -48,6 +49,7 @@ class Loop:
         self._logs = folder.logs if folder else None
         self._first_row = self._logs.first if self._logs else {}
         self._last_row = self._logs.last if self._logs else {}
+        self.signal = 0  # one that was caught, even too late to stop anything
         self._resumed_from, self._signal, self._save_pause = position.step, 0, 0.0
         self._rate_at = _rate_reader(task.learning_rate) if task.learning_rate else None
         if self._rate_at:
@@ -86,10 +88,12 @@ class Loop:
                 if is_last:
                     break
             self._finish()
+            self.signal = self._signal or asked.signal
         return state
 
     def summary(self) -> dict[str, Any]:
         last = self._last_row
+        is_stopped = self._signal and self._position.step < self._settings.steps
         return {
             "steps": self._position.step,
             "first_loss": self._first_row.get("loss"),
@@ -99,7 +103,7 @@ class Loop:
             "skipped": self._position.skipped,
             "resumed_from": self._resumed_from or None,
             "save_pause_s": self._save_pause,
-            "stopped_by": signal.Signals(self._signal).name if self._signal else None,
+            "stopped_by": signal.Signals(self._signal).name if is_stopped else None,
         }
 
     def _validates(self, number: int) -> bool:
@@ -137,7 +141,7 @@ class Loop:
     def _validate(self, state: TrainState, extras: Extras) -> Row:
         assert self._task.validate
         with self._progress.paused():
-            found = on_host(self._task.validate(state.params, extras))
+            found = on_host(self._task.validate(state, extras))
         watchdog.note_progress()
         found = {name.removeprefix("validation_"): x for name, x in found.items()}
         shown = (
@@ -173,7 +177,7 @@ class Loop:
         self._finish()
         return ShardingError(
             f"The data ended after step {self._position.step} of {self._settings.steps}. Repeat "
-            f"it, or lower {self._settings.caller.option('steps')}."
+            f"it, or lower {self._settings.caller.option(self._settings.steps_option)}."
         )
 
     def _save(self, state: TrainState, is_last: bool) -> None:
@@ -188,8 +192,6 @@ class Loop:
         self._last_save, self._owes_save = time.monotonic(), False
 
     def _finish(self) -> None:
-        if self._position.step == self._settings.steps:
-            self._signal = 0  # It came too late to stop anything.
         if self._folder and self._settings.save_every != 0:
             self._folder.checkpoints.wait()
             log(f"Saved step {self._position.step} in {self._folder.checkpoints.folder}.")
@@ -201,7 +203,7 @@ def _rate_reader(schedule: optax.Schedule) -> Callable[[int], float]:
 
     @functools.lru_cache(1)
     def block_at(first: int) -> np.ndarray:
-        with jax.set_mesh(None):
+        with no_mesh():
             return np.asarray(rates(first))
 
     return lambda update: float(block_at(update - update % _RATES_AT_ONCE)[update % _RATES_AT_ONCE])

@@ -22,7 +22,7 @@ class Requests(contextlib.ExitStack):
 
     def __init__(self, mesh: Any) -> None:
         super().__init__()
-        self._mesh, self._signal = mesh, 0
+        self._mesh, self.signal = mesh, 0
         self._vote = functools.cache(self._on_devices)
         everywhere = NamedSharding(mesh, PartitionSpec())
         self._count = jax.jit(lambda votes: votes.max(0), out_shardings=everywhere)
@@ -38,12 +38,12 @@ class Requests(contextlib.ExitStack):
     def poll(self, save: bool) -> Callable[[], Request]:
         """Call it before a step is queued, and its result after: the devices then never wait."""
         if jax.process_count() == 1:
-            return lambda: Request(self._signal, save)
-        votes = self._count(self._vote(self._signal, save))
+            return lambda: Request(self.signal, save)
+        votes = self._count(self._vote(self.signal, save))
         return lambda: Request(*np.asarray(votes).tolist())
 
     def _note(self, number: int, _: object) -> None:
-        self._signal = self._signal or number
+        self.signal = self.signal or number
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 

@@ -27,6 +27,7 @@ from jshard.utils.log import log
 class Outcome:
     state: TrainState
     summary: dict[str, Any]
+    signal: int = 0  # one that was caught
 
 
 def run_task(task: Task, settings: Settings, folder: RunFolder | None) -> Outcome:
@@ -61,7 +62,7 @@ def run_task(task: Task, settings: Settings, folder: RunFolder | None) -> Outcom
             folder.begin(position.step, is_done=False, tensorboard=settings.tensorboard)
         loop = Loop(task, settings, position, folder)
         state = loop.train(step, state, itertools.chain([first], batches))
-    return Outcome(state, loop.summary())
+    return Outcome(state, loop.summary(), loop.signal)
 
 
 def require_same_settings(plan: Plan, settings: Mapping[str, Any], what: str) -> None:

@@ -24,7 +24,7 @@ class Task:
     feed: Feed
     description: str  # of the model, for the log
     extras: Callable[[int], Extras] = lambda _: {}
-    validate: Callable[[PyTree, Extras], Mapping[str, Any]] | None = None
+    validate: Callable[[TrainState, Extras], Mapping[str, Any]] | None = None
     learning_rate: optax.Schedule | None = None  # only to be logged
     tokens_per_step: int | None = None
     flops_per_token: float | None = None

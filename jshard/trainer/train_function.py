@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
 from jshard.trainer import compile_cache
-from jshard.trainer.extras import extras_at
+from jshard.trainer.extras import as_given, extras_at
 from jshard.trainer.feeds import feed_of
 from jshard.trainer.folder import RunFolder
 from jshard.trainer.identity import identity_of, parameter_count
@@ -28,7 +29,9 @@ from jshard.training.state import TrainState, abstract_state, init_state
 from jshard.training.step import make_train_step
 from jshard.training.xla_options import compiler_options
 from jshard.utils import disk, processes, watchdog
+from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.log import silenced
 from jshard.utils.trees import PyTree
 
 
@@ -43,7 +46,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
     keep: int = 3,
-    save_frozen: bool = True,
+    save_frozen: bool | None = None,
     identity: Mapping[str, Any] | None = None,
     rng: jax.Array | None = None,
     extras: Extras | Callable[[int], Extras] | None = None,
@@ -75,7 +78,8 @@ def train(
       out: the folder for checkpoints and logs. With none, nothing is written.
       save_every: steps between checkpoints, or 0 for none. By default, every 15 minutes.
       keep: how many checkpoints to keep.
-      save_frozen: if False, untrained weights that are still as in `params` are left out.
+      save_frozen: whether checkpoints hold the untrained weights that are still as in `params`,
+        or only their checksums. By default they do unless most weights are frozen, as under LoRA.
       identity: JSON values, such as the data's name, that a resumed run must share.
       rng: if given, `loss_fn` gets a third argument: a new key for each step and microbatch.
       extras: keywords for `loss_fn`, or a function from the step's number to them.
@@ -99,7 +103,7 @@ def train(
         steps=steps,
         out=None if out is None else disk.named_path("out", out),
         save_every=save_every,
-        save_frozen=save_frozen,
+        save_frozen=_is_mostly_trained(plan) if save_frozen is None else save_frozen,
         max_skipped=max_skipped,
         tensorboard=tensorboard,
         profile=profile,
@@ -121,7 +125,9 @@ def train(
     as_called = functools.partial(_under_mesh, jax.sharding.get_mesh())
     with contextlib.ExitStack() as stack:
         stack.enter_context(watchdog.watching(hang_timeout, "hang_timeout="))
-        stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(no_mesh())
+        if not processes.is_first():
+            stack.enter_context(silenced())
         stack.enter_context(compile_cache.only_if_shared(plan.axes.device))
         settings = dataclasses.replace(settings, callbacks=[*map(as_called, settings.callbacks)])
         state = abstract_state(params, tx, plan)
@@ -130,7 +136,7 @@ def train(
         task = Task(
             plan=plan,
             abstract_state=state,
-            initial_state=lambda: init_state(params, tx, plan),
+            initial_state=lambda: _like(state, init_state(params, tx, plan)),
             compile=functools.partial(_compile, step, plan, state, taken),
             feed=feed_of(as_called(batches) if callable(batches) else batches, plan, steps),
             description=f"{parameter_count(state):,} parameters",
@@ -149,18 +155,32 @@ def train(
         if settings.out:
             folder = stack.enter_context(RunFolder(settings.out, keep, whose, Caller.PYTHON))
         outcome = run_task(task, settings, folder)
-    if name := outcome.summary["stopped_by"]:
-        _pass_on(signal.Signals[name])
+    if outcome.signal:
+        _pass_on(signal.Signals(outcome.signal))
     return outcome.state
+
+
+def _is_mostly_trained(plan: Plan) -> bool:
+    sizes = [math.prod(p.shape) for p in plan.placements]
+    return 2 * sum(sizes[i] for i in plan.trained) >= sum(sizes)
+
+
+def _like(abstract: TrainState, state: TrainState) -> TrainState:
+    """A model that is built twice may hold a new lambda each time, which makes it another tree."""
+    return jax.tree.unflatten(jax.tree.structure(abstract), jax.tree.leaves(state))
 
 
 def _compile(
     step: Step, plan: Plan, state: TrainState, taken: set[str], batch: PyTree, /, **extras: PyTree
 ) -> Step:
+    def train_step(state: TrainState, batch: PyTree, /, **extras: PyTree) -> Any:
+        return step(state, batch, **as_given(extras))
+
     # Replicated, a metric of any shape can be read by every process.
     shardings = (jax.tree.map(lambda x: x.sharding, state), plan.axes.sharding(PartitionSpec()))
+    options = compiler_options(plan)
     jitted = jax.jit(
-        step, donate_argnums=0, out_shardings=shardings, compiler_options=compiler_options(plan)
+        train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
     )
     lowered = jitted.lower(state, batch, **extras)
     require_free_names(lowered.out_info[1], taken)
@@ -175,14 +195,14 @@ def _validator(
     loss_fn: Callable[..., Any],
     plan: Plan,
     rng: jax.Array | None,
-) -> Callable[[PyTree, Extras], Mapping[str, Any]] | None:
+) -> Callable[[TrainState, Extras], Mapping[str, Any]] | None:
     if validation is None:
         return None
     if not callable(validation):
         return Validation(loss_fn, plan, validation, rng)
 
-    def validate(params: PyTree, _: Extras) -> Mapping[str, Any]:
-        found = as_called(validation)(params)
+    def validate(state: TrainState, _: Extras) -> Mapping[str, Any]:
+        found = as_called(validation)(state.params)
         return values_of(found if isinstance(found, Mapping) else {"loss": found})
 
     return validate

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
+from jshard.trainer.extras import as_given
 from jshard.trainer.task import Extras
 from jshard.training.applied import apply
-from jshard.training.batch import shard_batch
-from jshard.training.losses import Mean, Output, read_result
+from jshard.training.batch import check_batch, shard_batch
+from jshard.training.losses import Mean, Output, is_metric, read_result
+from jshard.training.state import TrainState
 from jshard.training.xla_options import compiler_options
 from jshard.utils import watchdog
 from jshard.utils.errors import ShardingError
@@ -36,12 +39,18 @@ class Validation:
                 f"validation= has {len(batches):,} batches, and takes 1 to {_MAX_BATCHES:,}. If it "
                 "repeats for ever, take a slice."
             )
+        try:
+            for batch in _samples(batches):
+                check_batch(batch, plan.axes, 1)
+        except ShardingError as error:
+            raise ShardingError(f"validation= has a batch that does not fit. {error}") from None
         self._batches, self._plan = batches, dataclasses.replace(plan, microbatches=1)
         keys = () if rng is None else (rng,)
 
         def totals(params: PyTree, batch: PyTree, extras: Extras) -> PyTree:
             # Closed over, the extras reach the loss as they do in a step: whole, and not cast.
-            loss = apply(lambda params, batch: loss_fn(params, batch, *keys, **extras), self._plan)
+            given = as_given(extras)
+            loss = apply(lambda params, batch: loss_fn(params, batch, *keys, **given), self._plan)
             rows = next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
             return read_result(_weighted(loss(params, batch), rows))[0]
 
@@ -51,11 +60,11 @@ class Validation:
             compiler_options=compiler_options(plan),
         )
 
-    def __call__(self, params: PyTree, extras: Extras) -> dict[str, Any]:
+    def __call__(self, state: TrainState, extras: Extras) -> dict[str, Any]:
         totals = None
         for batch in self._batches:
-            found = jax.device_get(self._totals(params, shard_batch(batch, self._plan), extras))
-            found = jax.tree.map(lambda x: x.astype(np.result_type(x, np.float64)), found)
+            found = self._totals(state.arrays, shard_batch(batch, self._plan), extras)
+            found = jax.tree.map(_widened, jax.device_get(found))
             totals = found if totals is None else jax.tree.map(operator.add, totals, found)
             watchdog.note_progress()
         if totals is None:
@@ -65,21 +74,28 @@ class Validation:
 
 def values_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Each `Mean` or `Sum` as its value."""
-    return jax.tree.map(
-        lambda x: x.value if _is_aggregate(x) else x, dict(metrics), is_leaf=_is_aggregate
-    )
+    return jax.tree.map(lambda x: x.value if is_metric(x) else x, dict(metrics), is_leaf=is_metric)
 
 
-def _is_aggregate(node: Any) -> bool:
-    return dataclasses.is_dataclass(node) and hasattr(type(node), "value")
+def _samples(batches: Any) -> list[PyTree]:
+    """Those that are quick to read. A dataset's last is the one that may be short."""
+    if isinstance(batches, list | tuple):
+        return list(batches)
+    if isinstance(batches, Sized) and hasattr(batches, "__getitem__"):
+        return [batches[0], batches[len(batches) - 1]]
+    return []
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.result_type(x, np.int64))  # Floats become float64, and counts stay whole.
 
 
 def _weighted(result: Any, rows: int) -> Output:
     """A plain mean counts by its batch's size, so that a short last batch weighs less."""
     output = result if isinstance(result, Output) else Output(result)
     loss, metrics = jax.tree.map(
-        lambda x: x if _is_aggregate(x) else Mean(x * float(rows), rows),
+        lambda x: x if is_metric(x) else Mean(x * jnp.float32(rows), rows),
         (output.loss, output.metrics),
-        is_leaf=_is_aggregate,
+        is_leaf=is_metric,
     )
     return Output(loss, metrics)

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+from collections.abc import Iterator
 
 from jshard.utils.text import printable
 
@@ -19,3 +20,14 @@ def log(message: str) -> None:
 def silence() -> None:
     """For every process but the first."""
     _silenced.set()
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    was_silenced = _silenced.is_set()
+    silence()
+    try:
+        yield
+    finally:
+        if not was_silenced:
+            _silenced.clear()

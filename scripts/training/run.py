@@ -110,7 +110,7 @@ def _task(
         feed=_Feed(job, data, run.seed),
         description=job.flags.model,
         batch_description=f"{job.batch} x {job.seq} tokens a step",
-        validate=(lambda params, _: validation(params)) if validation else None,
+        validate=(lambda state, _: validation(state.params)) if validation else None,
         learning_rate=schedule,
         tokens_per_step=job.batch * job.seq,
         flops_per_token=job.flops_per_token,

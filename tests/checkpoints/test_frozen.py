@@ -35,8 +35,12 @@ def test_frozen_weights_come_from_the_base_in_any_layout(tmp_path, saved, read):
     assert_close(load(tmp_path, like, frozen=lambda: model(read)).state, like, atol=0)
     with pytest.raises(jshard.ShardingError, match=r"different base model: params/layers/(1/)?w"):
         load(tmp_path, like, frozen=lambda: model(read, changed=1))
+    assert_close(load(tmp_path, like).state, like, atol=0)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like
+    )
     with pytest.raises(jshard.ShardingError, match="holds only what was trained"):
-        load(tmp_path, like)
+        load(tmp_path, shapes)
 
 
 @pytest.mark.parametrize("scan", [False, True])

@@ -1,7 +1,8 @@
+import concurrent.futures
 import json
-import os
 import signal
 import threading
+import time
 
 import grain
 import jax
@@ -12,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jshard
-from jshard.checkpoints import load
+from jshard.checkpoints import load, storage
 from tests.helpers import COMPILATIONS, assert_close, plain_run, python, random
 from tests.scripts.runs import numbers, rows, saved_steps, snapshot
 from tests.trainer import toy
@@ -42,9 +43,11 @@ def test_it_equals_plain_training_and_compiles_one_step():
 
 @pytest.mark.slow
 def test_a_killed_run_ends_bit_identical_to_one_that_was_not(unbroken, tmp_path):
-    killed = python("-m", "tests.trainer.toy", tmp_path, 10)
+    killed = python("-m", "tests.trainer.toy", tmp_path, "SIGKILL", 7)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert saved_steps(tmp_path)[-1] in (6, 9)
+    assert saved_steps(tmp_path)[-1] in (3, 6)
+    stopped = python("-m", "tests.trainer.toy", tmp_path, "SIGTERM", 9)
+    assert (stopped.returncode, saved_steps(tmp_path)[-1]) == (143, 10), stopped.stderr
     assert_close(toy.train(out=tmp_path, steps=12), unbroken[1], atol=0)
     assert numbers(tmp_path) == numbers(unbroken[0])
 
@@ -106,28 +109,39 @@ def test_data_that_ends_early_loses_no_step(tmp_path):
     assert (saved_steps(tmp_path), len(rows(tmp_path))) == ([4], 4)
 
 
-def signalling(number):
+def test_data_that_fails_lets_the_pending_save_finish(tmp_path, monkeypatch):
+    has_failed, finish = threading.Event(), storage.Writer.finish
+
+    def finish_late(writer):
+        has_failed.wait(60)
+        time.sleep(0.3)
+        finish(writer)
+
     def batches(step):
-        if step == 2:
-            os.kill(os.getpid(), number)
+        if step == 3:
+            has_failed.set()
+            raise jshard.ShardingError("tokens.npy has changed")
         return toy.batch_at(step)
 
-    return batches
+    monkeypatch.setattr(storage.Writer, "finish", finish_late)
+    with pytest.raises(jshard.ShardingError, match="has changed"):
+        plain(batches=batches, out=tmp_path, save_every=2)
+    assert saved_steps(tmp_path) == [2]
 
 
 @pytest.mark.parametrize(
-    ("number", "handler", "raised"),
+    ("number", "handler", "raised", "steps"),
     [
-        (signal.SIGTERM, signal.SIG_DFL, SystemExit),
-        (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
-        (signal.SIGTERM, lambda *_: 1 / 0, ZeroDivisionError),
+        (signal.SIGTERM, signal.SIG_DFL, SystemExit, 6),
+        (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt, 3),
+        (signal.SIGTERM, lambda *_: 1 / 0, ZeroDivisionError, 6),
     ],
 )
-def test_a_signal_saves_and_then_has_its_usual_effect(number, handler, raised, tmp_path):
+def test_a_signal_saves_and_then_has_its_usual_effect(number, handler, raised, steps, tmp_path):
     before, config = signal.signal(number, handler), dict(jax.config.values)
     try:
         with pytest.raises(raised):
-            plain(batches=signalling(number), out=tmp_path)
+            plain(batches=toy.signalling(number, 2), out=tmp_path, steps=steps)
         assert signal.getsignal(number) is handler
     finally:
         signal.signal(number, before)
@@ -153,6 +167,36 @@ def test_validation_weighs_each_example_once_and_callbacks_may_end_the_run(tmp_p
     assert [row["learning_rate"] for row in rows(tmp_path)] == [0, 0.5, 1, 1.5]
 
 
+def test_extras_change_with_no_recompilation_and_sums_stay_whole(tmp_path):
+    def loss(params, batch, scale):
+        metrics = {"scale": scale, "count": jshard.Sum(2**24 + 1)}
+        return jshard.Output(squared_error(params, batch, scale), metrics)
+
+    before, held = COMPILATIONS["jit(train_step)"], [toy.batch_at(50)] * 3
+    plain(loss=loss, extras=lambda n: {"scale": n / 2}, out=tmp_path, steps=3, validation=held)
+    assert COMPILATIONS["jit(train_step)"] == before + 1
+    found = [(row["scale"], row["validation_scale"]) for row in rows(tmp_path)]
+    assert found == [(0, 0), (0.5, 0.5), (1, 1)]
+    assert rows(tmp_path)[0]["validation_count"] == 3 * (2**24 + 1)
+
+
+def test_it_runs_off_the_main_thread(unbroken, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        state = pool.submit(toy.train, out=tmp_path, steps=12).result()
+    assert_close(state, unbroken[1], atol=0)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_arrays_made_under_another_mesh_train_the_same(unbroken, kind):
+    def batches(step):
+        return jax.tree.map(lambda x: jnp.asarray(x) + 0, toy.batch_at(step))
+
+    with jax.set_mesh(jax.make_mesh((8,), ("x",), axis_types=(kind,))):
+        weights = jax.tree.map(lambda x: jnp.asarray(x) + 0, toy.params())
+        state = toy.train(batches, weights=weights, steps=12, validation=[batches(50)])
+    assert_close(state, unbroken[1], atol=0)
+
+
 def test_the_callers_functions_run_under_the_callers_mesh(tmp_path):
     mesh = jax.make_mesh((8,), ("x",))
 
@@ -165,8 +209,8 @@ def test_the_callers_functions_run_under_the_callers_mesh(tmp_path):
     assert (row["validation_devices"], row["validation_nan"]) == (8, None)
 
 
-def test_frozen_weights_may_be_left_out(tmp_path):
-    options = {"plan": toy.plan_on(trainable="w2"), "save_frozen": False}
+def test_a_base_that_outweighs_what_trains_is_left_out(tmp_path):
+    options = {"plan": toy.plan_on(trainable="w2")}
     plain(out=tmp_path, steps=3, **options)
     state = plain(out=tmp_path, **options)
     assert_close(state, plain(**options), atol=0)
@@ -193,6 +237,8 @@ def named_step(params, batch):
         ({"batches": iter([])}, "cannot find its place"),
         ({"batches": shuffled()[:5]}, "5 batches, fewer than steps=6"),
         ({"extras": [1]}, "dict of keywords"),
+        ({"extras": {"scale": "half"}}, "'scale' is a str"),
+        ({"validation": [toy.batch_at(0), {"x": random(3, 8)}]}, "validation= has a batch"),
         ({"hang_timeout": -1}, "number of seconds"),
         ({"identity": {"a": object()}}, "that JSON holds"),
         ({"loss": named_step}, "metric named 'step'"),

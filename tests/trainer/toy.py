@@ -40,10 +40,10 @@ def train(batches=batch_at, *, loss=loss, weights=params, tx=TX, plan=None, **op
     return jshard.trainer.train(loss, weights, tx, plan or plan_on(2, weights), batches, **options)
 
 
-def killed_at(last):
+def signalling(number, last):
     def batches(step):
         if step == last:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), number)
         return batch_at(step)
 
     return batches
@@ -51,4 +51,5 @@ def killed_at(last):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    train(killed_at(int(sys.argv[2])), out=sys.argv[1], steps=12, save_every=3)
+    out, name, last = sys.argv[1:]
+    train(signalling(signal.Signals[name], int(last)), out=out, steps=12, save_every=3)
