@@ -9,6 +9,7 @@ nav:
       - rules.md
       - training.md
       - own-models.md
+      - trainer.md
       - solver.md
       - inspect.md
       - tensor-parallelism.md

@@ -130,6 +130,7 @@ def train(
             stack.enter_context(silenced())
         stack.enter_context(compile_cache.only_if_shared(plan.axes.device))
         settings = dataclasses.replace(settings, callbacks=[*map(as_called, settings.callbacks)])
+        rng = None if rng is None else _on_no_mesh(rng)
         state = abstract_state(params, tx, plan)
         taken = figure_names(tokens_per_step) | ({"learning_rate"} if learning_rate else set())
         step = make_train_step(loss_fn, tx, plan, rng=rng)
@@ -163,6 +164,13 @@ def train(
 def _is_mostly_trained(plan: Plan) -> bool:
     sizes = [math.prod(p.shape) for p in plan.placements]
     return 2 * sum(sizes[i] for i in plan.trained) >= sum(sizes)
+
+
+def _on_no_mesh(key: jax.Array) -> jax.Array:
+    """A key belongs to the mesh that was current when it was made, and no other would take it."""
+    data = jax.device_get(jax.random.key_data(key))
+    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key)) if is_typed else data
 
 
 def _like(abstract: TrainState, state: TrainState) -> TrainState:

@@ -128,7 +128,7 @@ def saved_config_path(out: Path) -> Path:
 
 
 def _is_path(value: str) -> bool:
-    return value not in (*PRESETS, "bytes", "off") and os.path.exists(value)
+    return value not in (*PRESETS, "bytes", "off", "plain") and os.path.exists(value)
 
 
 def _absolute(path: str | Path) -> str:

@@ -52,9 +52,6 @@ class DataFlags:
     end_of_text: Annotated[
         int | None, Option(min=0, help="The token after a document. Default: the tokenizer's.")
     ] = None
-    mask_documents: Annotated[
-        bool, Option(help="Keep attention inside each document of a packed sequence.")
-    ] = False
     held_out: Annotated[
         float, Option(min=0, max=0.5, help="Validate on this share of the data, from its end.")
     ] = 0.0

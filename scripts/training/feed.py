@@ -23,7 +23,7 @@ from jshard.scripts.recipe import default_tokenizer, model_config
 from jshard.scripts.training import record
 from jshard.scripts.training.flags import TrainFlags
 from jshard.training.batch import needed_rows, shard_needed_rows
-from jshard.utils import processes
+from jshard.utils import processes, watchdog
 from jshard.utils.log import log
 
 _READING_THREADS, _BATCHES_AHEAD = 4, 8
@@ -100,7 +100,7 @@ def _read(job: Job, run: TrainFlags, reader: Reader) -> Data:
     if has_only_chats and run.end_of_text is not None and run.chat_template != "plain":
         raise ShardingError("--end-of-text ends documents. A chat ends as its template says.")
     separator = None
-    if run.mask_documents:
+    if job.flags.mask_documents:
         separator = loading.separator(reader, trained and [*trained, *held], run.end_of_text)
 
     training = mix(
@@ -160,6 +160,7 @@ class Validation:
         for batch in _read_ahead(self._batches):
             mean = self._loss(params, shard_needed_rows(batch, self._batch, self._plan))
             total, count = total + float(mean.total), count + float(mean.count)
+            watchdog.note_progress()
         loss = total / max(1, count)
         perplexity = math.exp(loss) if loss < math.log(1e300) else math.inf
         return {"validation_loss": loss, "validation_perplexity": perplexity}

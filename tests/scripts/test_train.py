@@ -18,6 +18,7 @@ from jshard.scripts.train import TrainFlags, train
 from jshard.scripts.training import memory, record
 from jshard.scripts.training.plot import plot_loss
 from jshard.trainer import loop
+from jshard.trainer.folder import RunFolder
 from jshard.trainer.logs import Logs
 from jshard.trainer.record import VERSION
 from tests.helpers import ROOT, assert_close
@@ -28,7 +29,7 @@ DOCUMENTS = [f"Document {i} says {'ha' * (i % 7)}." for i in range(40)]
 
 @pytest.fixture(scope="module")
 def job():
-    return tiny_job()
+    return tiny_job(mask_documents=True)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def finished(job, tmp_path_factory):
     (folder / "a.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in DOCUMENTS))
     run = TrainFlags(folder / "a.jsonl", steps=6, out=folder / "run", save_every=2, keep=2)
     run = dataclasses.replace(run, data_cache=folder / "tokens", plot=False)
-    run = dataclasses.replace(run, mask_documents=True, held_out=0.2, validate_every=4)
+    run = dataclasses.replace(run, held_out=0.2, validate_every=4)
     return run, train(job, run)
 
 
@@ -133,6 +134,47 @@ def test_a_run_of_skipped_steps_stops_with_the_last_good_checkpoint(job, tmp_pat
     assert [row["skipped"] for row in rows(tmp_path)] == [False, True, True, True]
     assert "Step 2 is skipped" in capsys.readouterr().err
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(last_state(job, tmp_path).state))
+
+
+def test_tokens_rewritten_during_a_run_stop_it_with_a_whole_checkpoint(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", np.arange(4096) % 256)
+    job, save = tiny_job(), RunFolder.save
+
+    def save_and_rewrite(*args):
+        np.save(tmp_path / "a.npy", np.arange(8))
+        return save(*args)
+
+    monkeypatch.setattr(RunFolder, "save", save_and_rewrite)
+    with pytest.raises(jshard.ShardingError, match=r"a\.npy has changed"):
+        train(job, TrainFlags(tmp_path / "a.npy", out=tmp_path / "run", steps=99, save_every=2))
+    assert 2 <= last_state(job, tmp_path / "run").step < 99
+    assert not list(tmp_path.glob("run/checkpoints/*.partial*"))
+
+
+@pytest.mark.slow
+def test_a_lora_run_saves_only_what_trains_and_refuses_another_base(tmp_path, monkeypatch):
+    def export(seed):
+        shutil.rmtree(tmp_path / "base", ignore_errors=True)
+        model = jshard.models.create("llama-tiny", layers=1, seed=seed)
+        jshard.models.export(model, tmp_path / "base", tokenizer="bytes")
+
+    export(0)
+    job = tiny_job(model=str(tmp_path / "base"), layers=None, lora_rank=2)
+    run = TrainFlags(steps=4, out=tmp_path / "run", save_every=2, plot=False)
+    train(job, run)
+    unbroken, last = numbers(run.out), run.out / "checkpoints/step-00000004"
+    size = sum(path.stat().st_size for path in last.rglob("*") if path.is_file())
+    assert size < (tmp_path / "base/model.safetensors").stat().st_size / 4
+    shutil.rmtree(last)
+    assert (train(job, run)["resumed_from"], numbers(run.out)) == (2, unbroken)
+
+    samples = record._weights(job.flags.model)
+    export(1)
+    with pytest.raises(jshard.ShardingError, match=r"different model \(first weights"):
+        train(job, run)
+    monkeypatch.setattr(record, "_weights", lambda _: samples)  # as if they had missed the change
+    with pytest.raises(jshard.ShardingError, match="different base model: params/"):
+        train(job, run)
 
 
 def test_too_little_data_is_named(job, tmp_path):

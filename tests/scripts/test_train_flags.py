@@ -62,7 +62,7 @@ def test_saved_flags_come_back_the_same(tmp_path):
 
 def test_a_config_of_each_version_is_read():
     flags, run = parse("--config", ROOT / f"tests/fixtures/run_v{config_file.VERSION}/config.toml")
-    assert (flags.layers, run.steps, run.held_out, run.mask_documents) == (1, 8, 0.01, True)
+    assert (flags.layers, run.steps, run.held_out, flags.mask_documents) == (1, 8, 0.01, True)
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ def ended(tmp_path_factory):
 
 def test_the_compilation_cache_serves_every_process_or_none(ended):
     _, found, (told, _) = ended
-    assert found["shared"]
-    assert not (found["each its own"] or found["only the first"] or found["on CPUs"])
+    cases = ("shared", "each its own", "only the first", "on CPUs")
+    assert [case for case in cases if found[case]] == ["shared"]
     assert "cache is off, since not every process uses cache" in told
 
 
