@@ -80,7 +80,9 @@ def test_a_preview_marks_the_targets_and_trains_nothing(base):
     text = run(f"{TRAIN.removesuffix(' --json')} --preview 2 --out run")
     assert "assistant\n⟦A<|close|>⟧" in text
     assert "a.jsonl, line 2: 64 tokens, cut from 122" in text
-    assert not ("\x1b" in text or "unseen" in text or Path("run").exists())
+    assert "\x1b" not in text
+    assert "unseen" not in text
+    assert not Path("run").exists()
     (example,) = json.loads(run(f"{TRAIN} --preview 1"))["examples"]
     assert np.compress(example["mask"], example["tokens"]).tolist() == [32, CLOSE]
 
