@@ -53,5 +53,13 @@ def _carried(op: Op, dims: BatchDims) -> Iterator[tuple[Value, int]]:
         for j, y in enumerate(op.outputs):
             if factors is None and y.shape[dim : dim + 1] == x.shape[dim : dim + 1]:
                 yield y, dim
+            elif op.name == "shard_map":  # It goes where the same mesh axes do.
+                before, after = op.params["in_specs"][i], op.params["out_specs"][j]
+                names = _names(before[dim]) if dim < len(before) else set()
+                yield from ((y, k) for k, entry in enumerate(after) if names & _names(entry))
             elif factors and (factor := factors.operands[i][dim]) is not None:
                 yield from ((y, k) for k, own in enumerate(factors.results[j]) if own == factor)
+
+
+def _names(entry: str | tuple[str, ...] | None) -> set[str]:
+    return {entry} if isinstance(entry, str) else set(entry or ())
