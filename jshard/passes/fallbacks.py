@@ -1,10 +1,11 @@
-"""Where a pass gives up hiding a collective, it says why in the operation's name.
+"""Where a pass falls back on something slower, it says why in the operation's name.
 
 A name outlives JAX's caches of traces, so `inspect` finds it in any lowered step.
 """
 
 import collections
 import re
+from typing import Any
 
 import jax
 
@@ -23,14 +24,20 @@ _REASONS = {
         "At ZeRO stages 0 and 1 with microbatches, the gradient of the scanned {} is summed after "
         "the last backward pass, so compute waits for it."
     ),
+    "complex": "An FP8 weight meets complex numbers, so those matmuls do not run in FP8.",
 }
 _SHOWN_PATHS = 4
 
 
+def fallback(reason: str, path: str = "") -> Any:
+    """A context, or a decorator, that marks the operations that are traced in it."""
+    assert reason in _REASONS
+    return jax.named_scope(f"unhidden[{reason}:{fold(path)}]")
+
+
 def give_up(op: Op, reason: str, path: str) -> Op:
     """`op`, which moves the weight at `path` with no matmul to hide behind."""
-    assert reason in _REASONS
-    op.run = jax.named_scope(f"unhidden[{reason}:{fold(path)}]")(op.run)
+    op.run = fallback(reason, path)(op.run)
     return op
 
 

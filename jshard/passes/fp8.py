@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jshard.ir.primitives import BARRIERS, VIEWS, is_linear
 from jshard.ir.program import Loop, Op, Program, Value
+from jshard.passes.fallbacks import fallback
 from jshard.passes.signature import Signature
 
 # Gradients need the range more than the precision.
@@ -82,6 +83,8 @@ def _rewrite(
 def _quantize(dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`x` as FP8 numbers, and its largest magnitude, from which their one scale follows."""
     largest = jnp.max(jnp.abs(x), initial=0)
+    if jnp.iscomplexobj(x):  # FP8 has no complex numbers.
+        return x, largest
     return (x.astype(jnp.float32) * (1 / _scale(largest, dtype))).astype(dtype), largest
 
 
@@ -91,6 +94,10 @@ def _scale(largest: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.isfinite(least), jnp.ldexp(jnp.float32(1), jnp.frexp(least)[1]), jnp.nan)
 
 
+def _restore(x: jax.Array, largest: jax.Array, dtype: Any) -> jax.Array:
+    return x.astype(dtype) * _scale(largest, x.dtype).astype(dtype)
+
+
 def _matmul(params: Any, is_weight: Sequence[bool], *inputs: jax.Array) -> list[jax.Array]:
     """Takes two operands, then the largest magnitude of each that is quantized already."""
     given = iter(inputs[2:])
@@ -98,8 +105,14 @@ def _matmul(params: Any, is_weight: Sequence[bool], *inputs: jax.Array) -> list[
         _quantize(_FORWARD, x) if flag else (x, next(given))
         for x, flag in zip(inputs, is_weight, strict=False)
     ]
+    if any(jnp.iscomplexobj(x) for x, _ in operands):
+        with fallback("complex"):
+            left, right = (
+                x if jnp.iscomplexobj(x) else _restore(x, top, jnp.float32) for x, top in operands
+            )
+            return [jax.lax.dot_general(left, right, **{**params, "out_sharding": None})]
     dtype = params["preferred_element_type"] or operands[0][1].dtype
     wide = dtype if dtype == jnp.bfloat16 else jnp.float32  # float16 cannot hold the scales.
     # XLA turns this pattern into one FP8 kernel of cuBLAS, and needs no FP8 hardware to run it.
-    left, right = (x.astype(wide) * _scale(top, x.dtype).astype(wide) for x, top in operands)
+    left, right = (_restore(x, top, wide) for x, top in operands)
     return [jax.lax.dot_general(left, right, params["dimension_numbers"]).astype(dtype)]

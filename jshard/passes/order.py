@@ -5,6 +5,7 @@ from collections.abc import Callable
 from jshard.ir.program import Program
 from jshard.passes.collectives import place_collectives
 from jshard.passes.constraints import add_constraints
+from jshard.passes.convolutions import guard_convolutions
 from jshard.passes.fp8 import quantize_matmuls
 from jshard.passes.signature import Signature
 from jshard.passes.views import follow_weights
@@ -13,7 +14,8 @@ PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
     add_constraints,
     follow_weights,
     quantize_matmuls,
-    place_collectives,  # Last, since it needs to see every matmul as it will run.
+    place_collectives,  # It needs to see every matmul as it will run.
+    guard_convolutions,  # It changes only what is inside an operation.
 )
 
 

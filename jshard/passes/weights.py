@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import Axes
@@ -118,6 +119,13 @@ class Weight:
             return self.axes.constrain(gradient, self.stored)
 
 
+def _reduce_dtype(own: Any, asked: Any) -> Any:
+    if asked is None:
+        return own
+    # A real dtype would drop the imaginary part, and there is no narrower complex one.
+    return jnp.promote_types(own, asked) if jnp.issubdtype(own, jnp.complexfloating) else asked
+
+
 def weights_of(plan: Plan) -> list[Weight]:
     """A Weight for each leaf of the plan."""
     sizes = [p.layer_size * plan.compute_dtype_of(p).itemsize for p in plan.placements]
@@ -130,9 +138,7 @@ def weights_of(plan: Plan) -> list[Weight]:
             stored=p.stored,
             used=p.used,
             dtype=plan.compute_dtype_of(p),
-            reduce_dtype=plan.compute_dtype_of(p)
-            if plan.reduce_dtype is None
-            else plan.reduce_dtype,
+            reduce_dtype=_reduce_dtype(plan.compute_dtype_of(p), plan.reduce_dtype),
             is_gathered=p.is_gathered(plan.axes),
             is_small=size < small,
             is_stack=p.stacked,

@@ -1,0 +1,94 @@
+"""Keep convolutions out of the layouts that XLA partitions wrongly.
+
+- With grouped channels, XLA may abort or give wrong values, on every supported jax. `vmap` over
+  kernels makes such groups. So jshard splits a grouped convolution itself.
+- On jax 0.10.2, an image that is split by pixel can give gradients several times too large.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jshard.ir.program import Loop, Program
+from jshard.ir.substitution import Substitution
+from jshard.passes.signature import Signature
+from jshard.sharding.axes import Axes
+from jshard.sharding.specs import spec_of
+
+CAN_SPLIT_PIXELS = jax.__version_info__ >= (0, 12)  # Checked on 0.10.2 and 0.12.1.
+
+
+def guard_convolutions(program: Program, signature: Signature) -> Program:
+    program = program.copy()
+    _guard(program, safe_convolutions(signature.plan.axes))
+    return program
+
+
+def safe_convolutions(axes: Axes) -> Substitution:
+    """A decorator, for a function that no pass sees."""
+    return Substitution("conv_general_dilated", functools.partial(_convolve, axes))
+
+
+def _guard(program: Program, substitution: Substitution) -> None:
+    for op in program.ops:
+        if isinstance(op.run, Loop):
+            _guard(op.run.body, substitution)
+        elif substitution.occurs_in(op.name, op.params):
+            op.run = substitution(op.run)
+
+
+def _convolve(axes: Axes, params: Mapping[str, Any], *operands: jax.Array) -> jax.Array:
+    convolve = functools.partial(jax.lax.conv_general_dilated, **{**params, "out_sharding": None})
+    if axes.mesh.size == 1:
+        return convolve(*operands)
+    if params["feature_group_count"] * params["batch_group_count"] > 1:
+        return _on_shards(convolve, axes, params, *operands)
+    if CAN_SPLIT_PIXELS:
+        return convolve(*operands)
+
+    def whole_pixels(x: jax.Array, dims: tuple[int, ...]) -> jax.Array:
+        spec = [PartitionSpec.UNCONSTRAINED if i in dims[:2] else None for i in range(x.ndim)]
+        sharding = jax.sharding.NamedSharding(axes.mesh, PartitionSpec(*spec))
+        with jax.named_scope(f"whole_pixels[jax {jax.__version__}]"):
+            return jax.lax.with_sharding_constraint(x, sharding)
+
+    dims = params["dimension_numbers"]
+    return whole_pixels(convolve(*map(whole_pixels, operands, dims)), dims.out_spec)
+
+
+def _on_shards(
+    convolve: Callable[..., jax.Array],
+    axes: Axes,
+    params: Mapping[str, Any],
+    image: jax.Array,
+    kernel: jax.Array,
+) -> jax.Array:
+    """The batch's axes split the examples if they can. Any axis left over splits the groups."""
+    dims = params["dimension_numbers"]
+    # A kernel's gradient has its groups in the image's batch dimension, and sums over examples.
+    is_summed = params["batch_group_count"] > 1
+    count = "batch_group_count" if is_summed else "feature_group_count"
+    examples = image.shape[dims.lhs_spec[is_summed]]
+    by_example = axes.wide(axes.batch) if examples % axes.batch_shards == 0 else ()
+    by_group: tuple[str, ...] = ()
+    for name in axes.wide((*axes.batch, *axes.tensor)):
+        if name not in by_example and params[count] % axes.size((*by_group, name)) == 0:
+            by_group += (name,)
+
+    def local(image: jax.Array, kernel: jax.Array) -> jax.Array:
+        result = convolve(image, kernel, **{count: params[count] // axes.size(by_group)})
+        return jax.lax.psum(result, by_example) if is_summed and by_example else result
+
+    if is_summed:
+        splits = [(by_group, by_example), (by_group, by_example), ((), by_group)]
+    else:
+        splits = [(by_example, by_group), (by_group, ()), (by_example, by_group)]
+    *in_specs, out_spec = (
+        spec_of([dict(zip(own, split, strict=False)).get(i, ()) for i in range(image.ndim)])
+        for own, split in zip(dims, splits, strict=True)
+    )
+    run = jax.shard_map(local, mesh=axes.mesh, in_specs=tuple(in_specs), out_specs=out_spec)
+    return run(image, kernel)
