@@ -1,4 +1,4 @@
-"""Replace a primitive wherever a function uses it, even in a `cond` or a custom derivative."""
+"""Replace primitives wherever a function uses them, even in a `cond` or a custom derivative."""
 
 import dataclasses
 import functools
@@ -13,14 +13,15 @@ from jax.extend import core, source_info_util
 class Substitution:
     """The body of a `shard_map` is left alone, since its author has partitioned it."""
 
-    name: str  # of a primitive with one result
-    replacement: Callable[..., jax.Array]  # replacement(params, *operands)
+    # By the name of a primitive with one result: replacement(params, *operands).
+    replacements: Mapping[str, Callable[..., jax.Array]]
 
     def occurs_in(self, name: str, params: Mapping[str, Any]) -> bool:
-        """Whether an operation is the primitive, or holds it."""
+        """Whether an operation is one of the primitives, or holds one."""
         bodies = () if name == "shard_map" else core.jaxprs_in_params(params)
         inner = (equation for body in bodies for equation in body.eqns)
-        return name == self.name or any(self.occurs_in(x.primitive.name, x.params) for x in inner)
+        is_held = any(self.occurs_in(x.primitive.name, x.params) for x in inner)
+        return is_held or name in self.replacements
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
@@ -41,7 +42,7 @@ class Substitution:
         name = equation.primitive.name
         if not self.occurs_in(name, equation.params):
             return equation
-        if name == self.name:
+        if name in self.replacements:
             return _as_call(equation, functools.partial(self._replace_one, equation))
         params = {key: self._in_jaxprs(x) for key, x in equation.params.items()}
         if name in ("custom_jvp_call", "custom_vjp_call"):
@@ -49,7 +50,7 @@ class Substitution:
         return equation.replace(params=params)
 
     def _replace_one(self, equation: Any, *operands: jax.Array) -> list[jax.Array]:
-        run = functools.partial(self.replacement, equation.params)
+        run = functools.partial(self.replacements[equation.primitive.name], equation.params)
         if jax.sharding.get_abstract_mesh().explicit_axes:
             run = jax.sharding.auto_axes(run, out_sharding=equation.outvars[0].aval.sharding.spec)
         return [run(*operands)]

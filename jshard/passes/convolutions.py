@@ -1,15 +1,17 @@
-"""Keep convolutions out of the layouts that XLA partitions wrongly.
+"""Keep convolutions and pooling out of the layouts that XLA partitions wrongly.
 
 - With grouped channels, XLA may abort or give wrong values, on every supported jax. `vmap` over
   kernels makes such groups. So jshard splits a grouped convolution itself.
 - On jax 0.10.2, an image that is split by pixel can give gradients several times too large.
+- On every supported jax, the gradient of max pooling is wrong where windows span two shards.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+from jax.extend.core import primitives
 from jax.sharding import PartitionSpec
 
 from jshard.ir.program import Loop, Program
@@ -19,6 +21,12 @@ from jshard.sharding.axes import Axes
 from jshard.sharding.specs import spec_of
 
 CAN_SPLIT_PIXELS = jax.__version_info__ >= (0, 12)  # Checked on 0.10.2 and 0.12.1.
+# The forward operations too, since `jshard.apply` may be differentiated after the passes have run.
+_POOLS = (
+    primitives.reduce_window_max_p,
+    primitives.reduce_window_min_p,
+    primitives.select_and_scatter_add_p,
+)
 
 
 def guard_convolutions(program: Program, signature: Signature) -> Program:
@@ -29,7 +37,8 @@ def guard_convolutions(program: Program, signature: Signature) -> Program:
 
 def safe_convolutions(axes: Axes) -> Substitution:
     """A decorator, for a function that no pass sees."""
-    return Substitution("conv_general_dilated", functools.partial(_convolve, axes))
+    pools = {pool.name: functools.partial(_pool, axes, pool) for pool in _POOLS}
+    return Substitution({"conv_general_dilated": functools.partial(_convolve, axes), **pools})
 
 
 def _guard(program: Program, substitution: Substitution) -> None:
@@ -50,13 +59,27 @@ def _convolve(axes: Axes, params: Mapping[str, Any], *operands: jax.Array) -> ja
         return convolve(*operands)
 
     def whole_pixels(x: jax.Array, dims: tuple[int, ...]) -> jax.Array:
-        spec = [PartitionSpec.UNCONSTRAINED if i in dims[:2] else None for i in range(x.ndim)]
-        sharding = jax.sharding.NamedSharding(axes.mesh, PartitionSpec(*spec))
-        with jax.named_scope(f"whole_pixels[jax {jax.__version__}]"):
-            return jax.lax.with_sharding_constraint(x, sharding)
+        return _whole(axes, x, dims[2:])
 
     dims = params["dimension_numbers"]
     return whole_pixels(convolve(*map(whole_pixels, operands, dims)), dims.out_spec)
+
+
+def _pool(axes: Axes, primitive: Any, params: Mapping[str, Any], *operands: jax.Array) -> jax.Array:
+    windows = zip(
+        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
+    pixels = [i for i, window in enumerate(windows) if window != (1, 1, (0, 0))]
+    pooled = primitive.bind(*(_whole(axes, x, pixels) for x in operands), **params)
+    return _whole(axes, pooled, pixels)
+
+
+def _whole(axes: Axes, x: jax.Array, pixels: Collection[int]) -> jax.Array:
+    """`x` with these dimensions not split, and the others left to XLA."""
+    spec = [None if i in pixels else PartitionSpec.UNCONSTRAINED for i in range(x.ndim)]
+    sharding = jax.sharding.NamedSharding(axes.mesh, PartitionSpec(*spec))
+    with jax.named_scope(f"whole_pixels[jax {jax.__version__}]"):
+        return jax.lax.with_sharding_constraint(x, sharding)
 
 
 def _on_shards(

@@ -69,6 +69,15 @@ def test_an_image_split_by_pixel(kind):
     assert_same_gradients(KINDS[kind], (3, 3, 4, 4), (4, 8, 8, 4), mesh_of(2, 2), P(None, "model"))
 
 
+@pytest.mark.parametrize(("pick", "through"), [(lax.max, "step"), (lax.min, "apply")])
+def test_pooling_whose_windows_overlap_two_shards(pick, through):
+    def layer(x, gain):
+        start = -np.inf if pick is lax.max else np.inf
+        return gain * lax.reduce_window(x, start, pick, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
+
+    assert_same_gradients(layer, (4,), (4, 8, 8, 4), mesh_of(2, 2), P("data", "model"), through)
+
+
 def test_an_image_split_by_pixel_and_by_channel():
     spec = P(None, "model", None, "data")
     assert_same_gradients(convolve, (3, 3, 4, 4), (4, 8, 8, 4), mesh_of(2, 2), spec, "apply")
