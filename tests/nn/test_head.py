@@ -13,17 +13,17 @@ VOCABULARY = 29
 
 def case(length, is_table, reduction="sum"):
     targets = np.random.default_rng(0).integers(0, VOCABULARY, (3, length))
-    head = random(8, 32)
+    head, cotangents = random(8, 32), random(3, length, seed=1)
 
     def chunked(x, head, weights):
         options = {"vocabulary": VOCABULARY, "tied": is_table, "reduction": reduction}
         losses = cross_entropy(x, head, targets, weights, **options)
-        return jnp.sin(losses).sum() if reduction == "none" else losses
+        return (losses * cotangents).sum() if reduction == "none" else losses
 
     def whole(x, head, weights):
         logits = (x @ (head.T if is_table else head))[..., :VOCABULARY]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights
-        total = jnp.sin(losses).sum() if reduction == "none" else losses.sum()
+        total = (losses * cotangents).sum() if reduction == "none" else losses.sum()
         return total / weights.sum() if reduction == "mean" else total
 
     return chunked, whole, (random(3, length, 8), head.T if is_table else head, random(3, length))
