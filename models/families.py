@@ -10,6 +10,7 @@ from jshard import ShardingError
 from jshard.models.decoder import Config, Decoder
 from jshard.models.family import Family
 from jshard.models.lora import adapter_rules
+from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import PRESETS, config_of, find_policy
 
@@ -30,9 +31,16 @@ def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes
 
 
 def rules(model: Any) -> dict[str, PartitionSpec]:
-    """A fresh copy of the rule table for a preset, or for any model that has a policy."""
-    model = _preset(model) if isinstance(model, str) else model
-    return rules_by(find_policy(model), model, config_of(model))
+    """A fresh copy of the rule table for a preset, or for any model that has a policy.
+
+    For any other tree, or a function that builds one, it has the rules of each such model inside
+    it, under that model's path.
+    """
+    table: dict[str, PartitionSpec] = {}
+    for part in find_parts(_preset(model) if isinstance(model, str) else model):
+        own = part.prefixed(rules_by(part.policy, part.model, config_of(part.model)))
+        table |= {key: spec for key, spec in own.items() if key not in table}
+    return table
 
 
 def rules_by(policy: Policy, model: Any, config: Any) -> dict[str, PartitionSpec]:

@@ -38,15 +38,9 @@ def register(policy: Policy) -> Policy:
 
 def find_policy(subject: Any) -> Policy:
     """The policy of a model, a config, a class or a `model_type`. A class's comes first."""
-    if isinstance(subject, Policy):
-        return subject
+    if policy := known_policy(subject):
+        return policy
     classes, model_types = _keys_of(subject)
-    keys: list[Any] = [*classes, *model_types]
-    if not any(key in _policies for key in keys):
-        _register_installed()
-    for key in keys:
-        if key in _policies:
-            return _policies[key]
     names = [*(own.__qualname__ for own in classes[:1]), *model_types]
     known = ", ".join(dict.fromkeys(policy.name for policy in _policies.values()))
     raise ShardingError(
@@ -54,6 +48,16 @@ def find_policy(subject: Any) -> Policy:
         "Pass or register a jshard.models.Policy of your own, give jshard.make_plan a dict of "
         "rules, or let jshard.solve choose the layout."
     )
+
+
+def known_policy(subject: Any) -> Policy | None:
+    if isinstance(subject, Policy):
+        return subject
+    classes, model_types = _keys_of(subject)
+    keys: list[Any] = [*classes, *model_types]
+    if not any(key in _policies for key in keys):
+        _register_installed()
+    return next((_policies[key] for key in keys if key in _policies), None)
 
 
 def _keys_of(subject: Any) -> tuple[tuple[type, ...], list[str]]:

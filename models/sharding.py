@@ -1,5 +1,6 @@
 """A model that already exists, into its shards by its policy, and back."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jshard
 from jshard import ShardingError
-from jshard.models.families import rules_by
+from jshard.models.families import rules, rules_by
+from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import config_of, find_policy
 from jshard.utils.selection import select
@@ -28,8 +30,7 @@ def shard(model: PyTree, mesh: Mesh, policy: Any = None, **options: Any) -> Shar
     `policy` is a Policy, or what to find one by if not the model: for Linen's variables, their
     module. `options` are `make_plan`'s, such as `overrides` and `zero`.
     """
-    subject = model if policy is None else policy
-    found, config = find_policy(subject), _config(model, policy)
+    found, config = _policy(model, policy), _config(model, policy)
     if faults := [fault for check in found.checks if (fault := check(config, mesh))]:
         raise ShardingError(f"The policy of {found.name} refuses this mesh: {'; '.join(faults)}.")
     model = replace_modules(model, found.replacements)
@@ -43,7 +44,7 @@ def shard(model: PyTree, mesh: Mesh, policy: Any = None, **options: Any) -> Shar
 
 def unshard(model: PyTree, policy: Any = None) -> PyTree:
     """Undo `shard`: the model in its own classes and shapes, whole, in the host's memory."""
-    found, config = find_policy(model if policy is None else policy), _config(model, policy)
+    found, config = _policy(model, policy), _config(model, policy)
     transforms = table_for(found.transforms, config)
     model = _each_leaf(model, lambda _, x: to_host(x))
     model = _transformed(model, {pattern: each.outward for pattern, each in transforms.items()})
@@ -68,6 +69,30 @@ def to_host(x: Any) -> Any:
 
 def _copy_to(x: Any, sharding: NamedSharding) -> jax.Array:
     return jax.device_put(x, sharding, may_alias=False)  # Donating it must not delete the original.
+
+
+def _policy(model: PyTree, given: Any) -> Policy:
+    """The one that is given, the model's own, or one made from those of the models inside it."""
+    if given is not None:
+        return find_policy(given)
+    parts = find_parts(model)
+    if not parts[0].prefix:
+        return parts[0].policy
+    transforms, checks = {}, []
+    for part in parts:
+        if part.policy.replacements and not part.policy.family:  # `create` makes a family's.
+            raise ShardingError(
+                f"The policy of {part.policy.name} replaces modules, which it cannot do in "
+                f"{part.prefix[:-1]} alone. Pass a Policy for the whole model."
+            )
+        config = config_of(part.model)
+        transforms |= part.prefixed(table_for(part.policy.transforms, config))
+        checks += [functools.partial(_check_part, check, config) for check in part.policy.checks]
+    return Policy(model_class=type(model), rules=rules(model), transforms=transforms, checks=checks)
+
+
+def _check_part(check: Callable[..., str | None], config: Any, _: Any, mesh: Mesh) -> str | None:
+    return check(config, mesh)
 
 
 def _config(model: PyTree, policy: Any) -> Any:
