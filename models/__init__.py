@@ -7,6 +7,7 @@ from jshard.models.generation.generate import generate
 from jshard.models.hub import export, load, load_adapter
 from jshard.models.llama import llama_like
 from jshard.models.lora import add_lora
+from jshard.models.optimizers import muon
 from jshard.models.policy import Policy, Replacement, Transform
 from jshard.models.registry import PRESETS, register
 from jshard.models.sharding import shard, unshard
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "load_adapter",
     "loss",
+    "muon",
     "register",
     "rules",
     "shard",

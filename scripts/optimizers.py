@@ -5,22 +5,31 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jshard.utils.trees import PyTree, leaves_with_paths
+from jshard.models import muon
+from jshard.utils.trees import PyTree, global_norm, leaves_with_paths
 
-Optimizer = Literal["adamw", "adafactor", "lion", "sgd"]
+Optimizer = Literal["adamw", "adafactor", "lion", "muon", "sgd"]
 Schedule = Literal["cosine", "linear", "wsd", "constant"]
 
 _DIRECTIONS: dict[Optimizer, Callable[[], optax.GradientTransformation]] = {
     "adamw": functools.partial(optax.scale_by_adam, b2=0.95),
     "adafactor": lambda: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0)),
     "lion": optax.scale_by_lion,
+    "muon": functools.partial(muon, -1.0, adam_b2=0.95),  # At this rate it only gives a direction.
     "sgd": functools.partial(optax.trace, 0.9),
 }
 DECAYED = ("kernel", "embedding")
 # What each needs of AdamW's learning rate.
-RATE_FACTORS: dict[Optimizer, float] = {"adamw": 1, "adafactor": 1, "lion": 0.2, "sgd": 30}
+RATE_FACTORS: dict[Optimizer, float] = {
+    "adamw": 1,
+    "adafactor": 1,
+    "lion": 0.2,
+    "muon": 1,
+    "sgd": 30,
+}
 
 
 def make_schedule(
@@ -67,7 +76,19 @@ def make_optimizer(
         optax.add_decayed_weights(weight_decay, decayed),
         optax.scale_by_learning_rate(schedule),
     )
-    return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), descent)
+    return optax.chain(_clip(clip) if clip else optax.identity(), descent)
+
+
+def _clip(limit: float) -> optax.GradientTransformation:
+    """optax's own clipping makes a gradient zero if its square overflows."""
+
+    def clipped(gradients: PyTree, _: PyTree) -> PyTree:
+        norm = global_norm(gradients)
+        return jax.tree.map(
+            lambda g: jnp.where(norm < limit, g, (g / norm * limit).astype(g.dtype)), gradients
+        )
+
+    return optax.stateless(clipped)
 
 
 def decayed(params: PyTree) -> PyTree:

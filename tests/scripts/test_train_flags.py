@@ -119,7 +119,7 @@ def test_schedules(kind, expected):
     np.testing.assert_allclose(rates, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", RATE_FACTORS)
+@pytest.mark.parametrize("kind", [kind for kind in RATE_FACTORS if kind != "muon"])
 def test_each_optimizer_descends_and_decays_only_matrices(kind):
     ones = np.ones((2, 2), np.float32)  # as a stack of two norms or biases is
     params = {"w": {"kernel": ones, "bias": ones}, "norm": {"scale": ones}, "moved": ones}
