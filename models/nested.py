@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def find_parts(model: Any) -> list[Part]:
-    """The outermost first. `model` may be a function that builds one. It raises if none is found."""
+    """The outermost first, and at least one. `model` may be a function that builds it."""
     if inspect.isroutine(model) or isinstance(model, functools.partial):
         abstract = abstract_params(model)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in abstract.leaves]
