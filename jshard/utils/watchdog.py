@@ -31,8 +31,7 @@ class _Watchdog(threading.Thread):
     def run(self) -> None:
         cpu, moved = time.process_time(), _bytes_moved()
         while True:
-            # This thread needs the GIL. The timer does not, and ends a process that withholds it.
-            faulthandler.dump_traceback_later(self.seconds + self._tick, file=_STDERR, exit=True)
+            self.restart_timer()
             if self.is_over.wait(self._tick):
                 faulthandler.cancel_dump_traceback_later()
                 return
@@ -43,6 +42,10 @@ class _Watchdog(threading.Thread):
                 self.last_progress = time.monotonic()
             if time.monotonic() - self.last_progress > self.seconds:
                 self._exit()
+
+    def restart_timer(self) -> None:
+        """This thread needs the GIL. The timer does not, and ends a process that withholds it."""
+        faulthandler.dump_traceback_later(self.seconds + self._tick, file=_STDERR, exit=True)
 
     def on_start(self, event: str, *_: Any, **__: Any) -> None:
         if event.startswith(_COMPILE_EVENTS):
@@ -82,6 +85,7 @@ def watching(seconds: float, option: str) -> Iterator[None]:
     jax.monitoring.register_scalar_listener(watchdog.on_start)
     jax.monitoring.register_event_duration_secs_listener(watchdog.on_end)
     _running.append(watchdog)
+    watchdog.restart_timer()
     watchdog.start()
     try:
         yield

@@ -22,12 +22,9 @@ def stuck_reader(step):
 toy.train(stuck_reader, out=sys.argv[1], save_every=2, hang_timeout=600)
 """
 KEEPS_THE_GIL = """
-import ctypes, faulthandler, threading
+import ctypes
 from jshard.utils import watchdog
-is_armed, arm = threading.Event(), faulthandler.dump_traceback_later
-faulthandler.dump_traceback_later = lambda *args, **more: (arm(*args, **more), is_armed.set())
 with watchdog.watching(2, "--flag"):
-    is_armed.wait()
     ctypes.PyDLL(None).sleep(100)
 """
 
@@ -43,7 +40,7 @@ def test_a_stuck_run_prints_its_threads_and_exits_with_a_whole_checkpoint(tmp_pa
 @pytest.mark.slow
 def test_native_code_that_keeps_the_gil_is_ended_too():
     done = python("-c", KEEPS_THE_GIL)
-    assert (done.returncode, 'File "<string>", line 8' in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, 'File "<string>", line 5' in done.stderr) == (1, True), done.stderr
 
 
 @pytest.mark.parametrize(
