@@ -15,7 +15,10 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
-from jshard.hardware.profiles import Hardware, find_hardware
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import planned_memory, usable_memory
+from jshard.hardware.profiles import find_hardware
+from jshard.hardware.topology import devices_of
 from jshard.sharding.abstract_params import abstract_params
 from jshard.sharding.axes import ALL_AXES, BATCH_KEY, Axes
 from jshard.sharding.plan import Plan
@@ -29,8 +32,6 @@ from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
 
-# Less of a GPU than is usable, to leave room for the prediction's error.
-PLANNED_MEMORY = 0.85
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
 _WORTH_NEW_ROLES = 0.05
 
@@ -60,7 +61,8 @@ def solve(
       mesh: from `make_mesh`, or your own. It may be abstract, or of other devices than `hardware`.
       tx: an optimizer, to count its state. By default, Adam's is assumed.
       hardware: a name in `HARDWARE`, a `Hardware`, or the path of a profile.
-      memory: bytes on each device. By default, 85% of the hardware's.
+      memory: bytes on each device. By default, a little under what JAX may use: that is read from
+        attached GPUs, and otherwise comes to 85% of the hardware's.
       overrides: hard constraints. The rest is solved round them.
       rules: like `overrides`, but as lenient as `make_plan`'s. This prices a model's own table.
       time_limit: seconds of search, after which the best plan so far is given, with its gap.
@@ -102,7 +104,7 @@ def make_request(
 ) -> Request:
     profile = find_hardware(hardware)
     if memory is None:
-        memory = profile.memory_bytes * PLANNED_MEMORY
+        memory = planned_memory(usable_memory(profile, devices_of(mesh)))
     if not _is_number(memory) or memory < 1:
         raise ShardingError(f"memory={memory!r} is not a number of bytes, such as 70 * 2**30.")
     if not isinstance(rules, Mapping | None):

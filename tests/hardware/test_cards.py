@@ -16,8 +16,10 @@ from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.inspect import inspect_job
 from jshard.scripts.job import make_job
 from jshard.sharding.scope import following
+from jshard.solver import solve as solve_module
 from tests.hardware.fakes import GIB, attached
 from tests.inspection.gpus import array, h100s
+from tests.solver import cases
 
 H100 = jshard.HARDWARE["h100"]
 SMALL = {"model": "llama3.2-1b", "layers": 1, "batch": 2, "seq": 256}
@@ -114,6 +116,26 @@ def test_one_share_serves_the_run_and_the_plan(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "90%")
     with pytest.raises(jshard.ShardingError, match="90% is not a share"):
         claim_memory_share()
+
+
+def solved(hardware, **settings):
+    batch, mesh = cases.shape(4096, 1024), cases.mesh(data=1)
+    arguments = cases.mlp_loss, cases.mlp_shapes(), batch, mesh
+    return jshard.solve(*arguments, hardware=hardware, compute_dtype="bfloat16", **settings)
+
+
+def test_solve_plans_within_the_share_that_the_run_will_have(monkeypatch):
+    assert solved("h100").prediction.memory_limit == pytest.approx(0.85 * H100.memory_bytes)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    assert 0.45 < solved("h100").prediction.memory_limit / H100.memory_bytes < 0.5
+    monkeypatch.setattr(solve_module, "devices_of", lambda mesh: attached("NVIDIA L4", "8.9"))
+    assert 18 * GIB < solved("h100").prediction.memory_limit < 20 * GIB
+
+
+@pytest.mark.parametrize(("name", "has_fp8"), [("a100", False), ("h100", True)])
+def test_the_solver_gains_from_fp8_only_on_a_card_that_has_it(name, has_fp8):
+    plain, fp8 = (solved(name, fp8=x).prediction.step_ms for x in (False, ["up", "down"]))
+    assert fp8 < 0.8 * plain if has_fp8 else fp8 >= plain
 
 
 def test_hosts_of_any_size_and_no_cluster_past_the_limit():
