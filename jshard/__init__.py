@@ -4,9 +4,10 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jshard import _checkout, manual, nn
+from jshard.hardware.cards import HARDWARE
 from jshard.hardware.compile_only import absent_devices
+from jshard.hardware.gpu import Hardware
 from jshard.hardware.measure import measure_hardware
-from jshard.hardware.profiles import HARDWARE, Hardware
 from jshard.inspection.inspector import inspect
 from jshard.inspection.report import Report
 from jshard.nn.activations import constrain

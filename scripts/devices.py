@@ -15,7 +15,7 @@ from jshard.hardware.memory import claim_memory_share
 from jshard.hardware.profiles import find_hardware
 from jshard.hardware.startup import attached_devices
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.sharding.axes import ALL_AXES
+from jshard.sharding.axes import ALL_AXES, AXIS_NAMES, DEFAULT_AXIS
 from jshard.sharding.mesh import describe_sizes, mesh_sizes
 
 DEFAULT_DEVICES = 8
@@ -32,7 +32,8 @@ def parse_mesh(text: str) -> dict[str, int]:
                 f"{', '.join(ALL_AXES)}, each once, as in data=4,model=2."
             )
         sizes[name] = int(size)
-    return {"replica": 1, "data": 1 if -1 in sizes.values() else -1, "model": 1, **sizes}
+    rest = {} if -1 in sizes.values() else {DEFAULT_AXIS: -1}
+    return dict.fromkeys(AXIS_NAMES, 1) | rest | sizes
 
 
 def attached_mesh(flags: JobFlags) -> Mesh:

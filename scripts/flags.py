@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from jshard.hardware.profiles import HARDWARE
+from jshard.hardware.cards import HARDWARE
 from jshard.models import PRESETS
 from jshard.sharding.remat import REMAT_POLICIES
 

@@ -146,7 +146,7 @@ HARDWARE = {
             _PCIE4,
             Chip(8, 142, 128, 2.52, 96 * _MIB, 102_400, 864 * _GB, 9),
         ),
-        # A large matmul is measured at 162 TFLOP/s, of which a step gets the H100's share.
+        # A large matmul is taken to come near the peak, and a step to get the H100's share of that.
         _pcie_card(
             "rtx4090",
             "NVIDIA GeForce RTX 4090",

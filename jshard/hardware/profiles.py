@@ -14,15 +14,6 @@ from jshard.hardware.profile_file import read_hardware
 from jshard.hardware.topology import devices_per_host
 from jshard.utils.errors import ShardingError, ShardingWarning
 
-__all__ = [
-    "HARDWARE",
-    "Hardware",
-    "find_hardware",
-    "hardware_for",
-    "hardware_of",
-    "nearest_hardware",
-]
-
 
 def find_hardware(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
     """A profile, from its name or the path of its file."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jshard.hardware.costs import collective_time
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.inspection.groups import device_groups
 from jshard.inspection.hlo import Array, Instruction
 

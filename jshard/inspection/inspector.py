@@ -10,15 +10,11 @@ import jax
 from jax.sharding import Mesh
 
 from jshard.hardware.capabilities import check_card
+from jshard.hardware.cards import HARDWARE
 from jshard.hardware.compile_only import STAND_IN_SCOPE
+from jshard.hardware.gpu import Hardware
 from jshard.hardware.memory import JAX_MEMORY, memory_limit, memory_share, usable_memory
-from jshard.hardware.profiles import (
-    HARDWARE,
-    Hardware,
-    find_hardware,
-    hardware_of,
-    nearest_hardware,
-)
+from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
 from jshard.inspection.compiling import compile_with_log, lower
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory

@@ -6,7 +6,7 @@ import re
 
 from jshard.hardware.compile_only import STAND_IN_SCOPE, STAND_IN_TARGET
 from jshard.hardware.costs import attention_flops, kernel_seconds
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.inspection.hlo import Array, Instruction, Module
 
 # These launch nothing.

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.inspection.collectives import Transfer, kind_of, read_transfer
 from jshard.inspection.hlo import Computation, Instruction, Module
 from jshard.inspection.kernels import FREE, Kernel, read_kernel

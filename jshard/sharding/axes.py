@@ -21,6 +21,7 @@ _ROLES = {
 ALL_AXES = tuple(_ROLES)
 AXIS_NAMES = ("replica", "data", "model")  # `make_mesh` adds the others only where they exceed 1.
 OPTIONAL_AXES = tuple(name for name in ALL_AXES if name not in AXIS_NAMES)
+DEFAULT_AXIS = "data"  # On the command line, it takes the devices that no other axis was given.
 BATCH_KEY = ":rows"  # In a table of rules, it gives further axes the roles of `data`.
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jshard.hardware.costs import CollectiveTime, collective_time
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.sharding.axes import Axes
 from jshard.sharding.specs import Dims, dims_of, format_spec, spec_of
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, overlap_terms

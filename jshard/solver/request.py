@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jshard.hardware.profiles import Hardware
+from jshard.hardware.gpu import Hardware
 from jshard.sharding.abstract_params import AbstractParams
 from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.plan import Plan

@@ -5,7 +5,8 @@ from typing import Any
 from jax.sharding import AbstractMesh, Mesh
 
 import jshard
-from jshard.hardware.profiles import Hardware, find_hardware
+from jshard.hardware.gpu import Hardware
+from jshard.hardware.profiles import find_hardware
 from jshard.scripts.bench.case import Case
 from jshard.scripts.devices import attached_mesh, compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
