@@ -5,6 +5,7 @@ site_dir: build/site
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - gpus.md
   - Shard a model:
       - rules.md
       - training.md

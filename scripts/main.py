@@ -7,6 +7,7 @@ import typer
 
 from jshard import ShardingError
 from jshard.scripts.bench.command import bench_command
+from jshard.scripts.check.command import check_command
 from jshard.scripts.export import export_command
 from jshard.scripts.flags import with_flags
 from jshard.scripts.generate import generate_command
@@ -23,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("check")(with_flags(check_command))
 app.command("train")(with_flags(train_command))
 app.command("plan")(with_flags(plan_command))
 app.command("inspect")(with_flags(inspect_command))

@@ -5,18 +5,8 @@ import hypothesis
 import jax
 import pytest
 
-# Tiny models spend their time compiling.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
-)
-if jax.__version_info__ < (0, 11):  # The older emitters, gone since, compile in half the time.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update(
-    "jax_compilation_cache_dir", str((Path(__file__).parents[1] / ".cache").resolve())
-)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+from jshard.hardware.memory import claim_memory_share
+from jshard.hardware.startup import attached_devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,8 +19,46 @@ CORE = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="Run the gpu tests on the CPU.")
+
+
+def pytest_configure(config):
+    """A process has one kind of device, so the gpu tests run apart from all others."""
+    is_gpu_only = config.option.markexpr.split(" and ")[0].strip() == "gpu"
+    if is_gpu_only and not config.getoption("rehearse"):
+        claim_memory_share()
+        return
+    # Tiny models spend their time compiling.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
+    )
+    if jax.__version_info__ < (0, 11):  # The older emitters, gone since, compile in half the time.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update(
+        "jax_compilation_cache_dir", str((Path(__file__).parents[1] / ".cache").resolve())
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def gpus(request):
+    """The attached GPUs, which may be only one. A rehearsal has four simulated devices."""
+    devices = attached_devices()
+    if request.config.getoption("rehearse"):
+        return devices[:4]
+    if devices[0].platform != "gpu":
+        pytest.fail("JAX has no GPU. Run pytest -m gpu where it has, or add --rehearse.", False)
+    return devices
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.option.markexpr and not config.getoption("rehearse"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
     for item in items:
         is_quick = not any(map(item.get_closest_marker, ("cuda", "gpu", "hub", "slow")))
         if is_quick and item.path.relative_to(Path(__file__).parent).parts[0] in CORE:

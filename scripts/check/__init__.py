@@ -1,0 +1,1 @@
+"""`jshard check`: a preflight of the attached devices."""

@@ -1,0 +1,30 @@
+"""Every check, in an order in which the first to fail is nearest to the cause.
+
+To add one, write a module like these, give it a line here, and give it a fault in
+tests/scripts/check/test_checks.py. `pytest -m gpu` then runs it too.
+"""
+
+from jshard.scripts.check import (
+    attention,
+    checkpoint,
+    collectives,
+    devices,
+    fp8,
+    prediction,
+    step,
+    versions,
+)
+from jshard.scripts.check.common import Check
+
+CHECKS = {
+    "versions": Check(versions.check, versions.ADVICE),
+    "devices": Check(devices.check, devices.ADVICE),
+    "collectives": Check(collectives.check, collectives.ADVICE),
+    "attention": Check(attention.check, attention.ADVICE),
+    "fp8": Check(fp8.check, fp8.ADVICE),
+    "step": Check(step.check, step.ADVICE),
+    "checkpoint": Check(checkpoint.check, checkpoint.ADVICE),
+    # A peak shows only if it is a new record, so no check above may take more memory than this.
+    "memory": Check(prediction.check_memory, prediction.MEMORY_ADVICE),
+    "time": Check(prediction.check_time, prediction.TIME_ADVICE),
+}
