@@ -101,6 +101,12 @@ class Decoder(nnx.Module):
             self.lm_head.kernel[...] *= _is_token(config)
 
     @property
+    def attention_heads(self) -> tuple[int, int, int]:
+        """Heads, KV heads and head_dim, from which a plan can tell how attention will be split."""
+        c = self.config
+        return c.heads, getattr(c, "kv_heads", c.heads), getattr(c, "head_dim", c.width // c.heads)
+
+    @property
     def unpadded_shapes(self) -> dict[str, tuple[int, ...]]:
         """What a checkpoint keeps of each padded weight."""
         vocabulary, width = self.config.vocabulary, self.config.width

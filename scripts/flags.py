@@ -46,8 +46,15 @@ class JobFlags:
     ] = "llama-tiny"
     layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
     mesh: Annotated[
-        str, Option(help="Sizes of replica, data, expert, model. By default data takes the rest.")
+        str,
+        Option(
+            help="Sizes of replica, data, expert, context, model. By default data takes the rest."
+        ),
     ] = _MESH
+    context_method: Annotated[
+        Literal["all-to-all", "all-gather"] | None,
+        Option(help="How attention crosses the context axis. Default: by the cost model."),
+    ] = None
     zero: Annotated[int, Option(min=0, max=3, help="The ZeRO stage.")] = _ZERO
     rules: Annotated[Path | None, Option(help="A TOML file of overrides.")] = None
     settings: Annotated[

@@ -117,6 +117,7 @@ def make_job(
     settings: dict[str, Any] = {
         **{name: getattr(flags, name) for name in _PLAN_SETTINGS},
         "compute_dtype": dtype,
+        "context_method": flags.context_method,
         "no_zero": flags.no_zero or (),
     }
     if flags.auto and flags.tp == "manual":

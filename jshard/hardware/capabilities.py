@@ -32,6 +32,11 @@ def has_flash_attention(card: Any) -> bool:
     return compute_capability(card) is not None and not lacks_bfloat16(card)
 
 
+def has_packed_attention(card: Any) -> bool:
+    """Whether that kernel takes documents as offsets, as it does from Hopper on."""
+    return (9, 0) <= (compute_capability(card) or (0, 0)) < (12, 0)
+
+
 def default_dtype(card: Any) -> str:
     """The compute dtype that suits `card`. None stands for a GPU of no stated kind."""
     if getattr(card, "platform", None) == "cpu":
@@ -49,8 +54,8 @@ def check_card(card: Any, compute_dtype: Any, fp8: bool = False) -> list[str]:
                 "compute_dtype='float16'), whose loss jshard scales, or float32."
             )
         notes.append(
-            f"The {card.device_kind} cannot run cuDNN's attention. Plain attention's memory grows "
-            "with the square of the sequence."
+            f"The {card.device_kind} cannot run cuDNN's attention, so XLA's slower one runs, in "
+            "blocks where the sequence is long."
         )
     if fp8 and lacks_fp8(card):
         notes.append(

@@ -1,6 +1,7 @@
 """Compile-only GPUs, which need not be there. All of this rests on experimental JAX."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -103,9 +104,20 @@ def mask_workspace_shape(batch: int, heads: int, length: int) -> tuple[int, ...]
     return batch, heads, padded, padded
 
 
-def _opaque(direction: str, results: list[jax.ShapeDtypeStruct], *operands: jax.Array) -> Any:
+def stand_in_mask(causal: bool, window: int | None) -> Any:
+    """A scope that says of a stand-in what cuDNN's own call says in its configuration."""
+    return jax.named_scope(f"mask[{'CAUSAL' if causal else 'NO_MASK'},{window or 0}]")
+
+
+def iterations_scope(count: float) -> Any:
+    """A scope that tells `inspect` how often to count a loop whose length depends on the data."""
+    return jax.named_scope(f"iterations[{count:.4f}]")
+
+
+def opaque_attention(direction: str, results: Sequence[Any], *operands: jax.Array) -> Any:
+    """A call that computes nothing, and gives arrays like `results`."""
     with jax.named_scope(f"{STAND_IN_SCOPE}_{direction}"):
-        arrays = jax.ffi.ffi_call(STAND_IN_TARGET, results)(*operands)
+        arrays = jax.ffi.ffi_call(STAND_IN_TARGET, list(map(_shape, results)))(*operands)
     varying = jax.typeof(operands[0]).mat.varying
     return [
         jax.lax.pcast(x, tuple(varying - jax.typeof(x).mat.varying), to="varying") for x in arrays
@@ -120,7 +132,7 @@ def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> tu
     batch, length, heads, _ = q.shape
     operands = [q, k, v] if mask is None else [q, k, v, mask.astype(q.dtype)]
     statistics = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    out, saved = _opaque("forward", [_shape(q), statistics], *operands)
+    out, saved = opaque_attention("forward", [_shape(q), statistics], *operands)
     return out, (*operands, saved, out)
 
 
@@ -130,7 +142,7 @@ def _stand_in_backward(saved: Any, cotangent: jax.Array) -> Any:
     if mask and _DIFFERENTIATES_MASKS:
         batch, length, heads, _ = q.shape
         results.append(jax.ShapeDtypeStruct(mask_workspace_shape(batch, heads, length), q.dtype))
-    return *_opaque("backward", results, *saved, cotangent)[:3], None
+    return *opaque_attention("backward", results, *saved, cotangent)[:3], None
 
 
 @jax.custom_vjp

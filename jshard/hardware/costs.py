@@ -43,7 +43,11 @@ def kernel_seconds(
     return max(touched / hardware.memory_bandwidth, flops / rate)
 
 
-def attention_flops(queries: Sequence[int], keys: int, *, causal: bool, backward: bool) -> float:
+def attention_flops(
+    queries: Sequence[int], keys: int, *, causal: bool, backward: bool, window: int | None = None
+) -> float:
     """For queries of shape `[batch, seq, heads, head_dim]`, over so many keys."""
-    flops = 4 * math.prod(queries) * keys / (1 + causal)
+    reach = min(window or keys, keys, queries[1])
+    seen = reach - reach**2 / (2 * queries[1]) if causal else keys  # by the average query
+    flops = 4 * math.prod(queries) * seen
     return flops * _ATTENTION_BACKWARD if backward else flops

@@ -1,5 +1,6 @@
 """Known ways for a sharded step to waste memory or time, each with its fix."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -36,6 +37,7 @@ class Evidence:
     is_planned_in_half: bool
     planned_all_to_alls: Collection[tuple[tuple[str, ...] | None, int]]  # their axes and bytes
     compiler_log: str
+    sequence_axes: tuple[str, ...] = ()
 
     def large(self, kind: str) -> Iterator[tuple[Instruction, Transfer, Array]]:
         for x, transfer in self.replay.transfers.items():
@@ -111,6 +113,20 @@ def _unplanned_all_to_alls(e: Evidence) -> Iterator[str]:
             yield e.at(x, format_bytes(size))
 
 
+def _sequence_traffic(e: Evidence) -> Iterator[str]:
+    """What crosses the context axis alone, other than for a weight or for jshard's attention."""
+    totals: dict[tuple[str, str], list[float]] = collections.defaultdict(lambda: [0, 0])
+    for x, transfer in e.replay.transfers.items():
+        is_ours = re.search(r"\b(gather|reduce|context)\[", x.op_name)
+        is_large = any(a.bytes >= LARGE_BYTES and a.dtype[0] in "bf" for a in transfer.arrays)
+        if is_large and not is_ours and transfer.axes and transfer.axes == e.sequence_axes:
+            total = totals[transfer.kind, origin(e.replay.module, x)]
+            total[0] += e.replay.counts[x] * transfer.moved
+            total[1] += e.replay.counts[x] * transfer.seconds
+    for (kind, place), (size, seconds) in totals.items():
+        yield f"{kind} of {format_bytes(round(size))} a step, {seconds * 1e3:.1f} ms, at {place}"
+
+
 def _rematerializations(e: Evidence) -> Iterator[str]:
     for line in e.compiler_log.splitlines():
         if "involuntary full rematerialization" in line.lower():
@@ -158,6 +174,12 @@ _CHECKS: dict[str, tuple[Callable[[Evidence], Iterator[str]], str, str]] = {
         "The partitioner added an all-to-all to get from one layout to another.",
         "Name the activations round it with jshard.constrain, and have them split the same "
         "dimension over the same axis.",
+    ),
+    "sequence-traffic": (
+        _sequence_traffic,
+        "Activations cross the context axis as the partitioner sees fit, which is what a model's "
+        "own attention causes. Such attention also holds all its scores, and skips none of them.",
+        "Call jshard.nn.attention: its memory is linear in the length, and its traffic is hidden.",
     ),
     "full-rematerialization": (
         _rematerializations,

@@ -16,6 +16,7 @@ from jshard.hardware.gpu import Hardware
 from jshard.hardware.memory import JAX_MEMORY, memory_limit, memory_share, usable_memory
 from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
+from jshard.inspection.attention import attention_notes
 from jshard.inspection.compiling import compile_with_log, lower
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory
 from jshard.inspection.hlo import Instruction, Module
@@ -81,6 +82,7 @@ def inspect(
         is_planned_in_half=bool(plan and getattr(plan.compute_dtype, "itemsize", 4) == 2),
         planned_all_to_alls={(c.axes, c.bytes) for c in planned if c.kind == "all-to-all"},
         compiler_log=log,
+        sequence_axes=axes.sequence if axes else (),
     )
     findings = find_faults(evidence, on_cpu=device.platform == "cpu")
     peak = sum(memory.values())
@@ -101,7 +103,12 @@ def inspect(
         compute_ms=_compute_ms(replay) if profile else None,
         findings=tuple(findings),
         not_understood=_not_understood(replay, name) if device.platform != "cpu" else (),
-        notes=(*_notes(device, profile, peak, hlo), *card_notes, *read_fallbacks(lowered)),
+        notes=(
+            *_notes(device, profile, peak, hlo),
+            *card_notes,
+            *read_fallbacks(lowered),
+            *attention_notes(hlo),
+        ),
         timeline=_timeline(replay, name) if profile else (),
         hlo=hlo,
     )
@@ -123,7 +130,7 @@ def _collectives(
         alike[transfer, name(x)].append(x)
     rows = []
     for (transfer, cause), calls in alike.items():
-        count = sum(replay.counts[x] for x in calls)
+        count = round(sum(replay.counts[x] for x in calls))
         rows.append(
             Collective(
                 kind=transfer.kind,

@@ -56,10 +56,13 @@ def _heavy(instruction: Instruction, hardware: Hardware) -> Kernel | None:
     target, operands = instruction.target, [x.arrays[0] for x in instruction.operands if x.arrays]
     is_stand_in = target == STAND_IN_TARGET and STAND_IN_SCOPE in instruction.op_name
     if target.startswith("__cudnn$fmha") or is_stand_in:
+        # A stand-in's name says what cuDNN's own configuration does.
+        window = instruction.find(r'(?:"sliding_window_length":\s*"?|\bmask\[\w+,)(\d+)')
         flops = attention_flops(
             operands[0].shape,
             operands[1].shape[1],
-            causal=is_stand_in or "CAUSAL" in instruction.attributes,
+            causal="CAUSAL" in instruction.attributes,
+            window=int(window or 0),
             backward="Backward" in target or f"{STAND_IN_SCOPE}_backward" in instruction.op_name,
         )
         seconds = kernel_seconds(hardware, 0, "attention", flops)

@@ -30,7 +30,7 @@ class Replay:
         self.events: list[Event] = []
         self.kernels: dict[Instruction, Kernel] = {}
         self.transfers: dict[Instruction, Transfer] = {}
-        self.counts: dict[Instruction, int] = collections.defaultdict(int)
+        self.counts: dict[Instruction, float] = collections.defaultdict(int)
         self.waits: dict[Instruction, float] = collections.defaultdict(float)
         self.loops: dict[Instruction, None] = {}
         self.assumed: dict[Instruction, str] = {}  # what was not understood, and what was assumed
@@ -38,7 +38,7 @@ class Replay:
         self._in_flight: dict[Instruction, tuple[Instruction, float]] = {}
         self._run(module.entry, 1)
 
-    def _run(self, computation: Computation, repeats: int) -> None:
+    def _run(self, computation: Computation, repeats: float) -> None:
         """`repeats` is how many runs this one stands for in the totals."""
         for x in computation.instructions:
             if x.opcode in FREE or x.opcode.endswith("-update"):
@@ -62,7 +62,7 @@ class Replay:
         inside = (y for called in self.module.called(x) for y in called.instructions)
         return next(filter(None, map(self._collective_in, inside)), None)
 
-    def _send(self, start: Instruction, collective: Instruction, repeats: int) -> None:
+    def _send(self, start: Instruction, collective: Instruction, repeats: float) -> None:
         if collective not in self.transfers:
             self.transfers[collective] = read_transfer(collective, self._mesh, self._hardware)
             if self.transfers[collective].axes is None:
@@ -76,7 +76,7 @@ class Replay:
         if not start.opcode.endswith("-start") or start.find(r'"is_sync":\s*(true)'):
             self._finish(start, repeats)
 
-    def _finish(self, start: Instruction, repeats: int) -> None:
+    def _finish(self, start: Instruction, repeats: float) -> None:
         collective, end = self._in_flight.pop(start, (start, 0))
         if end > self.now:
             kind = self.transfers[collective].kind
@@ -84,7 +84,7 @@ class Replay:
             self.waits[collective] += (end - self.now) * repeats
             self.now = end
 
-    def _compute(self, x: Instruction, repeats: int) -> None:
+    def _compute(self, x: Instruction, repeats: float) -> None:
         if x not in self.kernels:
             kernel = self.kernels[x] = read_kernel(self.module, x, self._hardware)
             if kernel.kind == "unknown":
@@ -94,9 +94,11 @@ class Replay:
         self.events.append(Event("compute", kernel.kind, self.now, kernel.seconds, x))
         self.now += kernel.seconds
 
-    def _loop(self, x: Instruction, repeats: int) -> None:
+    def _loop(self, x: Instruction, repeats: float) -> None:
         self.loops[x] = None
         [body], left = self.module.called(x), x.trip_count
+        if left is None and (usual := x.find(r'iterations\[([\d.]+)\]\)*/while"')):
+            return self._average_loop(x, body, float(usual), repeats)
         if left is None:
             self.assumed[x], left = "its trip count is unknown; counted once", 1
         while left:
@@ -108,7 +110,18 @@ class Replay:
                 self.now += skipped
             left -= iterations
 
-    def _call(self, x: Instruction, repeats: int) -> None:
+    def _average_loop(
+        self, x: Instruction, body: Computation, count: float, repeats: float
+    ) -> None:
+        """A loop of attention's, whose name says how often it runs on average."""
+        began, events = self.now, len(self.events)
+        if count:
+            self._run(body, repeats * count)
+            seconds = (self.now - began) * count
+            self.events[events:] = [Event("compute", "attention", began, seconds, x)]
+            self.now = began + seconds
+
+    def _call(self, x: Instruction, repeats: float) -> None:
         if x.opcode == "fusion-start":
             return self._compute(dataclasses.replace(x, opcode="fusion"), repeats)
         if x.opcode == "conditional":

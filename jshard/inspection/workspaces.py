@@ -7,7 +7,10 @@ from jshard.inspection.hlo import Module
 
 
 def unsized_workspaces(module: Module) -> dict[str, int]:
-    """An entry for the report's memory, if cuDNN's attention makes the gradient of a mask.
+    """An entry for the report's memory, if cuDNN's attention has a large workspace.
+
+    It has one for the gradient of a mask, and for packed documents it sums the queries' gradient in
+    float32, at the call's whole length for each document.
 
     Only one call's workspace is held at a time. It is counted as if that were at the step's peak.
     """
@@ -19,4 +22,7 @@ def unsized_workspaces(module: Module) -> dict[str, int]:
             if is_backward and len(x.arrays) == 5 and x.arrays[-1].size == 0:
                 batch, heads, length, _ = x.arrays[0].shape
                 sizes.append(2 * math.prod(mask_workspace_shape(batch, heads, length)))
+            documents = int(x.find(r'"max_seg_per_batch":\s*"?(\d+)') or 1)
+            if is_backward and documents > 1 and x.arrays[-1].size == 0:
+                sizes.append(4 * documents * x.arrays[0].size)
     return {"attention_workspace": max(sizes)} if sizes else {}

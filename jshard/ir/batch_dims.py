@@ -1,24 +1,52 @@
-"""Which dimension of each value is the batch dimension.
+"""Which dimension of each value is the batch dimension, and which is a split sequence.
 
 This only guides where a sum is split. A wrong guess costs traffic, and never changes a result.
 """
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator
 
 from jshard.ir.primitives import BARRIERS, factors_of
 from jshard.ir.program import Loop, Op, Program, Value
 
-BatchDims = dict[Value, int]
+_Dims = dict[Value, int]
 
 
-def find_batch_dims(program: Program, batch: Iterable[Value]) -> BatchDims:
-    """`batch` are the inputs whose first dimension it is."""
+@dataclasses.dataclass(frozen=True)
+class BatchDims:
+    batch: _Dims
+    sequence: _Dims
+    sequence_shards: int
+
+    def __contains__(self, value: Value) -> bool:
+        """Whether it is an activation. One of a single example may show only its sequence."""
+        return value in self.batch or value in self.sequence
+
+
+def find_batch_dims(
+    program: Program, batch: Iterable[Value], sequence_axes: Collection[str] = (), shards: int = 1
+) -> BatchDims:
+    """`batch` are the inputs whose first dimension it is. Constraints show where a sequence is."""
     dims = {x: 0 for x in batch if x.shape}
+    sequence = dict(constrained_over(program, sequence_axes))
     _follow(program, dims)
-    return dims
+    if sequence:
+        _follow(program, sequence)
+    return BatchDims(dims, sequence, shards)
 
 
-def _follow(program: Program, dims: BatchDims) -> None:
+def constrained_over(program: Program, axes: Collection[str]) -> Iterator[tuple[Value, int]]:
+    """Each value that a sharding constraint splits over one of `axes`, and along what."""
+    for op in program.ops if axes else ():
+        if isinstance(op.run, Loop):
+            yield from constrained_over(op.run.body, axes)
+        elif op.name == "sharding_constraint":
+            for dim, entry in enumerate(getattr(op.params["sharding"], "spec", ())):
+                if any(name in axes for name in (entry if isinstance(entry, tuple) else [entry])):
+                    yield from ((x, dim) for x in (*op.inputs, *op.outputs))
+
+
+def _follow(program: Program, dims: _Dims) -> None:
     for op in program.ops:
         if isinstance(op.run, Loop):
             _follow_loop(op, op.run, dims)
@@ -28,13 +56,13 @@ def _follow(program: Program, dims: BatchDims) -> None:
             dims.update(reversed(list(_carried(op, dims))))
 
 
-def _copy(sources: list[Value], targets: list[Value], dims: BatchDims, shift: int = 0) -> None:
+def _copy(sources: list[Value], targets: list[Value], dims: _Dims, shift: int = 0) -> None:
     for source, target in zip(sources, targets, strict=True):
         if source in dims and dims[source] + shift >= 0:
             dims.setdefault(target, dims[source] + shift)
 
 
-def _follow_loop(op: Op, loop: Loop, dims: BatchDims) -> None:
+def _follow_loop(op: Op, loop: Loop, dims: _Dims) -> None:
     body, stacks, carries = loop.body, loop.first_stack, loop.carry_count
     _copy(op.inputs[:stacks], body.inputs[:stacks], dims)
     _copy(op.inputs[stacks:], body.inputs[stacks:], dims, shift=-1)
@@ -46,7 +74,7 @@ def _follow_loop(op: Op, loop: Loop, dims: BatchDims) -> None:
     _copy(body.outputs[carries:], op.outputs[carries:], dims, shift=1)
 
 
-def _carried(op: Op, dims: BatchDims) -> Iterator[tuple[Value, int]]:
+def _carried(op: Op, dims: _Dims) -> Iterator[tuple[Value, int]]:
     """Where each operand's ends up. With no rule, it is taken to stay where its size does."""
     factors = factors_of(op)
     for i, x, dim in ((i, x, dims[x]) for i, x in enumerate(op.inputs) if x in dims):

@@ -6,6 +6,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import Scope, current_scope
 from jshard.utils.errors import ShardingError, nearest
@@ -45,6 +46,21 @@ def _constraint(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | Non
         return jax.lax.with_sharding_constraint(
             x, free if spec is None else scope.axes.sharding(spec)
         )
+
+
+def split_sequence(x: jax.Array) -> jax.Array:
+    """`[batch, seq, ...]` with its sequence over the context axis, and the rest left open."""
+    scope = current_scope()
+    if scope is None or not scope.axes.sequence or scope.for_solver:
+        return x
+    return jax.lax.with_sharding_constraint(x, sequence_sharding(scope.axes, x.ndim))
+
+
+def sequence_sharding(axes: Axes, rank: int) -> NamedSharding:
+    rest = [PartitionSpec.UNCONSTRAINED] * (rank - 2)
+    return NamedSharding(
+        axes.mesh, PartitionSpec(PartitionSpec.UNCONSTRAINED, axes.sequence, *rest)
+    )
 
 
 def constrain_inputs(batch: PyTree) -> PyTree:

@@ -1,6 +1,5 @@
 """Attention on one device: cuDNN's kernel, the plain mathematics, and a stand-in to compile."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -10,11 +9,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jshard.hardware.capabilities import lacks_bfloat16
-from jshard.hardware.compile_only import attention_stand_in
+from jshard.hardware.compile_only import attention_stand_in, stand_in_mask
 
 Documents = tuple[jax.Array, jax.Array]  # the queries' and the keys', each `[batch, seq]`
-
-NOT_CAUSAL_SCOPE = "not_causal"  # around a stand-in that has all of the scores to compute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +65,7 @@ def stand_in(
     q: jax.Array, k: jax.Array, v: jax.Array, documents: Documents | None, scoring: Scoring
 ) -> jax.Array:
     mask, options = _mask_and_options(q, k, documents, scoring)
-    with contextlib.nullcontext() if options["is_causal"] else jax.named_scope(NOT_CAUSAL_SCOPE):
+    with stand_in_mask(options["is_causal"], scoring.window if options["is_causal"] else None):
         return attention_stand_in(q, k, v, mask)
 
 
@@ -84,6 +81,12 @@ def visible(
         conditions += [age >= 0] if scoring.causal else []
         conditions += [abs(age) < scoring.window] if scoring.window else []
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def needs_mask(queries: int, keys: int, documents: Documents | None, scoring: Scoring) -> bool:
+    """Whether one call of cuDNN's kernel would."""
+    is_own = queries == keys if scoring.causal else not scoring.window
+    return documents is not None or not is_own
 
 
 def _mask_and_options(

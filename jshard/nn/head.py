@@ -48,7 +48,7 @@ def cross_entropy(
     whole = whole if x.ndim == 3 else jax.tree.map(lambda array: array[None], whole)
     form, head, chunks = in_chunks(whole, head, vocabulary, tied)
     if reduction == "none":
-        losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_scattered else 1)
+        losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_strided else 1)
         losses = jax.lax.collapse(losses, 1)[:, : targets.shape[-1]]
         return losses.reshape(targets.shape) * weights
     total, count = total_loss(form, head, chunks), weights.sum()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.activations import activation_spec, constrain
+from jshard.nn.activations import activation_spec, constrain, split_sequence
 from jshard.nn.logits import cross_entropy
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
 from jshard.nn.model_group import Group
@@ -33,6 +33,7 @@ class _Form:
     is_table: bool
     group: Group | None
     is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
+    is_strided: bool  # A chunk takes every so-many-th position, so that each device keeps its own.
 
     @property
     def subscripts(self) -> tuple[str, str, str]:
@@ -49,13 +50,15 @@ def in_chunks(
     count, size = _chunk_shape(batch, length, logits)
     group = manual_group(logits)
     is_scattered = not group and count * size == length and _can_scatter(x.shape, size)
+    is_strided = is_scattered or _sequence_shards() > 1
 
     def split(array: jax.Array) -> jax.Array:
         rest = array.shape[2:]
-        if is_scattered:  # Every `count`th position, so that each device keeps its own.
+        if count * size > length:
+            array = jnp.pad(array, [(0, 0), (0, count * size - length), *[(0, 0)] * len(rest)])
+        if is_strided:
             return jnp.moveaxis(array.reshape(batch, size, count, *rest), 2, 0)
-        padding = [(0, 0), (0, count * size - length), *[(0, 0)] * len(rest)]
-        return jnp.pad(array, padding).reshape(batch, count, size, *rest).swapaxes(0, 1)
+        return array.reshape(batch, count, size, *rest).swapaxes(0, 1)
 
     if group:
         x = split(group.spread(x, sequence_parallel=is_sequence_parallel(group, x.shape)))
@@ -65,7 +68,7 @@ def in_chunks(
         x = split(x if is_scattered else constrain(x, "hidden"))
     dtype = jnp.result_type(x, head)
     chunks = Chunk(x.astype(dtype), split(targets), split(weights))
-    return _Form(vocabulary, is_table, group, is_scattered), head.astype(dtype), chunks
+    return _Form(vocabulary, is_table, group, is_scattered, is_strided), head.astype(dtype), chunks
 
 
 def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
@@ -74,11 +77,18 @@ def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
     shards, parts = (
         (scope.axes.batch_shards, scope.axes.size(scope.axes.tensor)) if scope else (1, 1)
     )
+    pieces = _sequence_shards()
+    length = math.ceil(length / pieces)  # on each device
     tokens, unit = math.ceil(batch / shards) * length, math.gcd(length, parts)
     needed = math.ceil(max(_FEWEST_CHUNKS, tokens / _CHUNK_TOKENS, tokens * logits / _CHUNK_LOGITS))
     even = (count for count in range(needed, 2 * needed) if length % (count * unit) == 0)
     size = math.ceil(length / unit / next(even, needed)) * unit
-    return math.ceil(length / size), size
+    return math.ceil(length / size), size * pieces
+
+
+def _sequence_shards() -> int:
+    scope = current_scope()
+    return scope.axes.sequence_shards if scope and not scope.for_solver else 1
 
 
 def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
@@ -92,7 +102,7 @@ def _can_scatter(shape: tuple[int, ...], size: int) -> bool:
 
 def _gathered(form: _Form, chunk: Chunk) -> Chunk:
     if not form.is_scattered:
-        return chunk
+        return chunk if form.group else chunk._replace(x=split_sequence(chunk.x))
     return chunk._replace(x=constrain(constrain(chunk.x, "residual"), "hidden"))
 
 

@@ -44,7 +44,7 @@ class Group:
             return jax.lax.pcast(x, self.axis, to="varying")[..., None, :]
 
         before = self._stream(x.shape, sequence_parallel)
-        return self._on_shards(copy, before, self.spec(len(x), x.ndim - 1))(x)
+        return self._on_shards(copy, before, self.spec(x.shape[:-1], x.ndim - 1))(x)
 
     def add_up(self, partials: jax.Array, *, sequence_parallel: bool) -> jax.Array:
         """`[batch, seq, device, width]` -> `[batch, seq, width]`, whole or split by sequence.
@@ -60,14 +60,15 @@ class Group:
             return jax.lax.psum(x.squeeze(-2), self.axis)
 
         after = self._stream((*partials.shape[:-2], partials.shape[-1]), sequence_parallel)
-        return self._on_shards(total, self.spec(len(partials), partials.ndim - 2), after)(partials)
+        before = self.spec(partials.shape[:-2], partials.ndim - 2)
+        return self._on_shards(total, before, after)(partials)
 
     def cross_entropy(
         self, logits: jax.Array, targets: jax.Array, vocabulary: int
     ) -> tuple[jax.Array, jax.Array]:
         """Logits split by vocabulary -> whole losses, and their gradients split as the logits."""
         self.require_even("the logits", logits.shape, -1)
-        split, whole = self.spec(len(logits), logits.ndim - 1), self.spec(len(logits), None)
+        split, whole = self.spec(targets.shape, targets.ndim), self.spec(targets.shape, None)
         return self._on_shards(
             lambda x, y: cross_entropy(x, y, vocabulary, self.axis), (split, whole), (whole, split)
         )(logits, targets)
@@ -79,12 +80,19 @@ class Group:
 
     def constrain(self, x: jax.Array, dim: int) -> jax.Array:
         """An activation stays split along `dim`, so that the compiler has nothing to decide."""
-        return self.axes.constrain(x, self.spec(len(x), dim))
+        return self.axes.constrain(x, self.spec(x.shape[:dim], dim))
 
-    def spec(self, batch_size: int, dim: int | None) -> PartitionSpec:
-        """The batch over its axes if they divide it, and dimension `dim` over the group."""
-        dims = [self.axes.batch if batch_size % self.axes.batch_shards == 0 else ()]
-        return spec_of(dims if dim is None else [*dims, *[()] * (dim - 1), [self.axis]])
+    def spec(self, tokens: tuple[int, ...], dim: int | None) -> PartitionSpec:
+        """`tokens`, as `[batch, seq]`, over their axes if those divide; `dim` over the group."""
+        axes = self.axes
+        dims = [axes.batch if tokens[0] % axes.batch_shards == 0 else ()]
+        if len(tokens) > 1:
+            divides = tokens[1] % (axes.sequence_shards * self.size) == 0
+            dims.append(axes.sequence if divides else ())
+        if dim is not None:
+            dims += [()] * (dim + 1 - len(dims))
+            dims[dim] += (self.axis,)
+        return spec_of(dims)
 
     def require_even(self, name: str, shape: tuple[int, ...], dim: int) -> None:
         if spare := shape[dim] % self.size:
@@ -95,11 +103,11 @@ class Group:
 
     def _stream(self, shape: tuple[int, ...], sequence_parallel: bool) -> PartitionSpec:
         if not sequence_parallel:
-            return self.spec(shape[0], None)
+            return self.spec(shape[:-1], None)
         if len(shape) < 3:
             raise ShardingError(f"sequence_parallel needs [batch, seq, width], and not {shape}.")
         self.require_even("the sequence", shape, 1)
-        return self.spec(shape[0], 1)
+        return self.spec(shape[:-1], 1)
 
     def _on_shards(self, function: Callable[..., Any], before: Any, after: Any) -> Any:
         return jax.shard_map(function, mesh=self.axes.mesh, in_specs=before, out_specs=after)

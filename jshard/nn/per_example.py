@@ -19,16 +19,16 @@ def per_example(fn: Callable[[PyTree, PyTree], jax.Array], floats: PyTree, ids: 
     def gradient(floats: PyTree, ids: PyTree, cotangent: jax.Array) -> PyTree:
         return jax.vjp(lambda floats: fn(floats, ids), floats)[1](cotangent)[0]
 
-    forward = _merging_vmap(fn)
+    forward = merging_vmap(fn)
     call = jax.custom_vjp(lambda floats, ids: forward(floats, ids))
     call.defvjp(
         lambda *inputs: (forward(*inputs), inputs),
-        lambda inputs, cotangent: (_merging_vmap(gradient)(*inputs, cotangent), None),
+        lambda inputs, cotangent: (merging_vmap(gradient)(*inputs, cotangent), None),
     )
     return call(*jax.tree.map(lambda x: x[None], (floats, ids)))[0]
 
 
-def _merging_vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def merging_vmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`fn`, for which a mapped dimension becomes part of the first."""
     merging = jax.custom_batching.custom_vmap(fn)
 

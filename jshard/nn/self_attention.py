@@ -1,26 +1,32 @@
-"""Attention, split by heads as the plan says, on cuDNN's kernel where there is one."""
+"""Attention, split by heads and sequence as the plan says, on cuDNN's kernel where there is one."""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jshard.hardware.capabilities import has_flash_attention, lacks_bfloat16
-from jshard.hardware.compile_only import needs_stand_in
+from jshard.hardware.capabilities import has_flash_attention, has_packed_attention, lacks_bfloat16
+from jshard.hardware.compile_only import attention_stand_in, needs_stand_in, stand_in_mask
+from jshard.nn import attention_tiles
 from jshard.nn.activations import activation_spec, constrain_to
+from jshard.nn.attention_blocks import FlashKernel, Kernel, PlainKernel
 from jshard.nn.attention_kernels import (
     Documents,
     Scoring,
     flash_attention,
+    needs_mask,
     plain_attention,
     stand_in,
     suits_flash,
     visible,
 )
+from jshard.nn.long_attention import Layout, long_attention
 from jshard.nn.per_example import per_example
+from jshard.sharding.context_method import Heads, choose_split
 from jshard.sharding.scope import Scope, current_scope
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import on_auto_axes
@@ -40,8 +46,9 @@ def attention(
 ) -> jax.Array:
     """`softmax(scale * q @ k.T) @ v` for each head, in the shape of `q`.
 
-    Under a plan, tensor parallelism splits the heads. In half precision on an NVIDIA GPU since
-    Ampere it is cuDNN's flash attention, if `head_dim` is a multiple of 8 up to 128.
+    Under a plan, tensor parallelism splits the heads, and the `context` axis the sequence. In half
+    precision on an NVIDIA GPU since Ampere it is cuDNN's flash attention, if `head_dim` is a
+    multiple of 8 up to 128. On any device, its memory is linear in the length.
 
     Args:
       q: `[batch, seq, heads, head_dim]`. Leave out `batch` for one example, as under `vmap`.
@@ -82,6 +89,8 @@ def _attend(
     documents: Documents | None,
 ) -> jax.Array:
     q, k, v = _split_heads(scope, *qkv)
+    if _is_long(scope, scoring, q, k, documents):
+        return _as_heads(scope, _attend_long(scope, scoring, (q, k, v), documents))
     out = _kernel(scope, scoring, q)(q, k, v, documents)
     if scoring.may_see_nothing:
         seen: Any = visible(q.shape[1], k.shape[1], documents, scoring)
@@ -89,15 +98,60 @@ def _attend(
     return _as_heads(scope, out)
 
 
+def _device(scope: Scope | None) -> Any:
+    return scope.axes.device if scope else jax.devices()[0]
+
+
+def _is_flash(scope: Scope | None, q: jax.Array) -> bool:
+    if scope and scope.for_solver:  # Priced as on a GPU.
+        return suits_flash(q) and not lacks_bfloat16(_device(scope))
+    return suits_flash(q) and has_flash_attention(_device(scope))
+
+
+def _is_long(
+    scope: Scope | None, scoring: Scoring, q: jax.Array, k: jax.Array, documents: Documents | None
+) -> bool:
+    """Whether it crosses devices, or one call would need a large array of queries x keys."""
+    if scope and scope.axes.sequence:
+        return True
+    if _is_flash(scope, q) and not needs_mask(q.shape[1], k.shape[1], documents, scoring):
+        return False
+    # With no plan, XLA can split one call of cuDNN over devices, but not a loop of them.
+    is_unplanned = scope is None and _is_flash(scope, q)
+    tile = attention_tiles.FLASH_TILE if is_unplanned else attention_tiles.PLAIN_TILE
+    return q.shape[1] * k.shape[1] > tile**2
+
+
+def _attend_long(
+    scope: Scope | None, scoring: Scoring, qkv: Sequence[jax.Array], documents: Documents | None
+) -> jax.Array:
+    (q, k, v), device, layout = qkv, _device(scope), Layout()
+    if scope and scope.for_solver:  # In whichever layout the solver picks.
+        with stand_in_mask(scoring.causal, scoring.window):
+            return attention_stand_in(q, k, v, None)
+    if scope:
+        batch, heads = head_axes(scope, q.shape)
+        shards, shape = scope.axes.size(heads), Heads(q.shape[2], *k.shape[2:])
+        split = choose_split(scope.axes, scope.context_method, shape, shards)
+        k, v = (repeat_to_divide(x, 2, shards * split.head_groups) for x in (k, v))
+        layout = Layout(scope.axes, batch, heads, split, scope.overlap)
+    scale = q.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+    is_native = getattr(device, "platform", None) == "gpu" and not (
+        q.dtype == jnp.bfloat16 and lacks_bfloat16(device)
+    )
+    kernel: Kernel = PlainKernel(scale, q.dtype if is_native else jnp.promote_types(q.dtype, "f4"))
+    if _is_flash(scope, q):
+        kernel = FlashKernel(scale, has_packed_attention(device), needs_stand_in(device))
+    return long_attention(q, k, v, documents, scoring, kernel, layout)
+
+
 def _kernel(scope: Scope | None, scoring: Scoring, q: jax.Array) -> Any:
-    """A function of `q, k, v, documents`."""
-    device = scope.axes.device if scope else jax.devices()[0]
-    plain = functools.partial(plain_attention, scoring=scoring, device=device)
-    if scope and scope.for_solver:  # Priced as on a GPU, in whichever layout the solver picks.
-        is_flash = suits_flash(q) and not lacks_bfloat16(device)
-        return functools.partial(stand_in, scoring=scoring) if is_flash else plain
-    if not (has_flash_attention(device) and suits_flash(q)):
-        return plain
+    """A function of `q, k, v, documents`, that is one call."""
+    device = _device(scope)
+    if not _is_flash(scope, q):
+        return functools.partial(plain_attention, scoring=scoring, device=device)
+    if scope and scope.for_solver:
+        return functools.partial(stand_in, scoring=scoring)
     if scope is None:
         return functools.partial(flash_attention, scoring=scoring)
     batch, heads = head_axes(scope, q.shape)
@@ -135,16 +189,19 @@ def head_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[tuple[str, ...], tu
     if spec is None:
         return _batch_axes(scope, shape), ()
     batch, _, heads, _ = dims_of(spec, 4)
-    return batch, heads
+    kept = [tuple(x for x in names if x not in scope.axes.sequence) for names in (batch, heads)]
+    return kept[0], kept[1]
 
 
 def _heads_spec(scope: Scope, shape: tuple[int, ...]) -> PartitionSpec | None:
     """What `"@heads"` says. With no such rule, tensor parallelism splits heads that it divides."""
     spec, axis = activation_spec(scope, "heads", shape), scope.axes.tensor_group
-    is_solvers = scope.for_solver or any(rule.kind == "solver" for rule in scope.activations)
-    if spec is not None or is_solvers or not axis or shape[2] % scope.axes.size([axis]):
+    is_solvers = any(rule.kind == "solver" for rule in scope.activations)
+    if spec is not None or scope.for_solver:
         return spec
-    return spec_of([_batch_axes(scope, shape), (), [axis], ()])
+    heads = [axis] if axis and not is_solvers and shape[2] % scope.axes.size([axis]) == 0 else []
+    sequence = scope.axes.sequence if shape[1] >= scope.axes.sequence_shards else ()
+    return spec_of([_batch_axes(scope, shape), sequence, heads, ()]) if heads or sequence else None
 
 
 def _batch_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[str, ...]:

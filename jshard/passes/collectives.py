@@ -28,7 +28,8 @@ def place_collectives(program: Program, signature: Signature) -> Program:
 
 def _sum_gradients(program: Program, signature: Signature) -> None:
     plan, weights = signature.plan, signature.weights
-    dims = find_batch_dims(program, program.inputs[len(weights) :][: signature.batch_arrays])
+    batch = program.inputs[len(weights) :][: signature.batch_arrays]
+    dims = find_batch_dims(program, batch, plan.axes.sequence, plan.axes.sequence_shards)
     gradients = dict(enumerate(weights[i] for i in signature.gradients))
     once_a_step = plan.microbatches > 1 and plan.zero < 2
     late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}

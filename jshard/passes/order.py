@@ -7,11 +7,13 @@ from jshard.passes.collectives import place_collectives
 from jshard.passes.constraints import add_constraints
 from jshard.passes.convolutions import guard_convolutions
 from jshard.passes.fp8 import quantize_matmuls
+from jshard.passes.sequences import split_sequences
 from jshard.passes.signature import Signature
 from jshard.passes.views import follow_weights
 
 PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
     add_constraints,
+    split_sequences,
     follow_weights,
     quantize_matmuls,
     place_collectives,  # It needs to see every matmul as it will run.

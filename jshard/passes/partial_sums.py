@@ -7,7 +7,7 @@ another order, so this holds for any loss, even one that couples its examples.
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,10 @@ from jshard.ir.batch_dims import BatchDims
 from jshard.ir.primitives import SUMS, factors_of, is_linear
 from jshard.ir.program import Loop, Op, Program, Value, single
 
-# By position: each operand's batch dimension if the operation sums over it, or else None.
-_Chain = dict[int, Sequence[int | None] | None]
+# The dimensions of an operand that a sum is split along, outermost first, and into how many parts.
+_Cuts = tuple[tuple[int, int], ...]
+# By position: each operand's cuts if the operation sums over the batch, or else None.
+_Chain = dict[int, Sequence[_Cuts] | None]
 
 
 class SumSplitter:
@@ -51,7 +53,7 @@ class SumSplitter:
             ):  # The plan, not an annotation, lays out a gradient.
                 op.run = lambda x: [x]
                 continue
-            ways = dims or [None] * len(op.inputs)
+            ways = dims or [()] * len(op.inputs)
             is_ready = [x in partials for x in op.inputs]
             is_shared = [
                 x in self._factors(op) or _is_zero(self._program.constants.get(x))
@@ -77,7 +79,7 @@ class SumSplitter:
                 chain[self.producers[value]] = None
             elif dims or factors or is_linear(op):
                 chain[self.producers[value]] = dims
-                terms = (x for i, x in enumerate(op.inputs) if not dims or dims[i] is None)
+                terms = (x for i, x in enumerate(op.inputs) if not dims or not dims[i])
                 pending += [x for x in terms if x not in factors]
         return chain, reached
 
@@ -119,16 +121,43 @@ def _is_zero(constant: Any) -> bool:
     return constant is not None and not isinstance(constant, jax.Array) and not np.any(constant)
 
 
-def _summed_dims(op: Op, batch_dims: BatchDims, shards: int) -> Sequence[int | None] | None:
-    """If `op` sums over the batch dimension, where that is in each operand."""
+def _summed_dims(op: Op, batch_dims: BatchDims, shards: int) -> Sequence[_Cuts] | None:
+    """If `op` sums over the batch, or over a split sequence, where those are in each operand."""
     # A convolution, once batched, would need a kernel for each shard. A lookup sums over its table.
     if op.name not in SUMS - {"conv_general_dilated", "gather"} or not (factors := factors_of(op)):
         return None
-    for x, letters in zip(op.inputs, factors.operands, strict=True):
-        factor = letters[batch_dims[x]] if x in batch_dims else None
-        if factor is not None and factors.is_summed(factor) and factors.sizes[factor] % shards == 0:
-            return [own.index(factor) if factor in own else None for own in factors.operands]
+
+    def summed(dims: Mapping[Value, int]) -> list[int]:
+        operands = zip(op.inputs, factors.operands, strict=True)
+        found = (letters[dims[x]] for x, letters in operands if x in dims)
+        return [factor for factor in found if factor is not None and factors.is_summed(factor)]
+
+    batch, sequence = summed(batch_dims.batch), summed(batch_dims.sequence)
+    parts = batch_dims.sequence_shards
+    rows = shards // parts
+    ways = [{b: rows, s: parts} for b in batch for s in sequence if b != s]
+    ways = [way for way in ways if factors.sizes[next(iter(way))] % rows == 0]
+    ways += [{s: parts} for s in sequence if rows == 1]
+    ways += [{factor: shards} for factor in batch + sequence if factors.sizes[factor] % shards == 0]
+    for way in ways:
+        if all(len({factor in own for factor in way}) == 1 for own in factors.operands):
+            return [
+                tuple((own.index(factor), n) for factor, n in way.items() if factor in own)
+                for own in factors.operands
+            ]
     return None
+
+
+def _cut(x: jax.Array, cuts: _Cuts) -> tuple[jax.Array, int]:
+    """`x` with a dimension of shards, and where that is. Zeros fill a sequence's last shard."""
+    if any(x.shape[dim] % n for dim, n in cuts):
+        x = jnp.pad(x, [(0, -size % dict(cuts).get(i, 1)) for i, size in enumerate(x.shape)])
+    shape, places = list(x.shape), [dim + sum(i < dim for i, _ in cuts) for dim, _ in cuts]
+    for dim, n in sorted(cuts, reverse=True):
+        shape[dim : dim + 1] = n, shape[dim] // n
+    if len(cuts) == 1:
+        return x.reshape(shape), places[0]
+    return jax.lax.collapse(jnp.moveaxis(x.reshape(shape), places, (0, 1)), 0, 2), 0
 
 
 def _counted_once(x: jax.Array, shards: int) -> jax.Array:
@@ -139,15 +168,14 @@ def _counted_once(x: jax.Array, shards: int) -> jax.Array:
 
 def _per_shard(
     run: Callable[..., Sequence[Any]],
-    summed_dims: Sequence[int | None],
+    summed_dims: Sequence[_Cuts],
     is_partial: Sequence[bool],
     is_shared: Sequence[bool],
     shards: int,
 ) -> Callable[..., Sequence[Any]]:
     def per_shard(i: int, x: jax.Array) -> tuple[jax.Array, int | None]:
-        if (dim := summed_dims[i]) is not None:
-            shape = (*x.shape[:dim], shards, x.shape[dim] // shards, *x.shape[dim + 1 :])
-            return x.reshape(shape), dim
+        if summed_dims[i]:
+            return _cut(x, summed_dims[i])
         if is_partial[i] or is_shared[i]:
             return x, 0 if is_partial[i] else None
         return _counted_once(x, shards), 0

@@ -27,6 +27,7 @@ class AbstractParams:
     existing: dict[int, Any]  # by position: arrays, or bare shapes
     build: Callable[[], dict[int, Any]]  # computes all the other leaves
     activation_names: tuple[str, ...] | None  # if the model declares them
+    attention_heads: tuple[int, int, int] | None = None  # likewise: heads, KV heads and head_dim
 
 
 def abstract_params(
@@ -74,4 +75,5 @@ def _of_tree(whole: PyTree, *, traced: bool) -> tuple[AbstractParams, dict[int, 
     existing = {i: x for i, x in enumerate(values) if i not in computed}
     names = getattr(type(tree), "activation_names", None)
     leaves = describe_leaves(tree)
-    return AbstractParams(structure, statics, leaves, existing, dict, names), computed
+    heads = tree.attention_heads if names and hasattr(type(tree), "attention_heads") else None
+    return AbstractParams(structure, statics, leaves, existing, dict, names, heads), computed

@@ -16,6 +16,7 @@ _ROLES = {
     "replica": {"batch", "gradient"},
     "data": {"batch", "gradient", "storage"},
     "expert": {"batch", "gradient", "storage", "experts"},
+    "context": {"sequence", "gradient", "storage"},
     "model": {"tensor"},
 }
 ALL_AXES = tuple(_ROLES)
@@ -36,6 +37,7 @@ class Axes:
     like_data: tuple[str, ...] = ()
     given_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
     expert: str | None = None
+    context: str | None = None
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh, infer: bool = True, /, **given: str | None) -> "Axes":
@@ -77,7 +79,8 @@ class Axes:
                 "too, as in P(('data', 'model'))."
             )
         added = tuple(x for x in self.mesh.axis_names if x in names and x not in usual)
-        return dataclasses.replace(self, like_data=added)
+        context = None if self.context in added else self.context
+        return dataclasses.replace(self, like_data=added, context=context)
 
     @property
     def own_names(self) -> dict[str, str | None]:
@@ -100,13 +103,13 @@ class Axes:
 
     @property
     def sequence(self) -> tuple[str, ...]:
-        """The axes that split the sequence dimension of the batch."""
-        return self._having("sequence")
+        """The axes of more than one device that split the sequence, which follows the batch."""
+        return self.wide(self._having("sequence"))
 
     @property
     def gradient(self) -> tuple[str, ...]:
-        """The axes over which each device's gradient is only a partial sum."""
-        return self._having("gradient")
+        """The axes over which each device's gradient is only a partial sum, the batch's first."""
+        return tuple(sorted(self._having("gradient"), key=lambda name: name not in self.batch))
 
     @property
     def storage(self) -> tuple[str, ...]:
@@ -136,6 +139,10 @@ class Axes:
     @property
     def batch_shards(self) -> int:
         return self.size(self.batch)
+
+    @property
+    def sequence_shards(self) -> int:
+        return self.size(self.sequence)
 
     def with_batch_axes(self, names: Sequence[str], named: Collection[str]) -> list[str]:
         """In an activation's spec, `data` stands for all the standard axes that split the batch.

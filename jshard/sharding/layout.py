@@ -70,6 +70,7 @@ class ModelLayout:
     optimizer_bytes: int | None = None  # on each device, if an optimizer was given
     prediction: Prediction | None = None  # if the solver made it
     statics: Statics = dataclasses.field(default=Statics(), compare=False)
+    context_method: str | None = None  # if the user chose one
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:

@@ -19,6 +19,7 @@ def make_mesh(
     replica: int = 1,
     data: int = 1,
     expert: int = 1,
+    context: int = 1,
     model: int = 1,
     devices: Sequence[Any] | None = None,
 ) -> Mesh:
@@ -27,12 +28,13 @@ def make_mesh(
     `data` is ZeRO's axis (FSDP), and `replica` repeats its shards (HSDP). Neighbours on `model`
     are neighbours in a host, where the links are fastest.
 
-    `expert` splits the experts of a mixture, and for all else acts as more of `data`. The mesh has
-    that axis only if it exceeds 1.
+    `expert` splits the experts of a mixture, and for all else acts as more of `data`. `context`
+    splits each sequence, and ZeRO stores shards over it too. The mesh has these two axes only
+    where they exceed 1.
     """
     if devices is None:
         devices = by_host(jax.devices())
-    asked = {"replica": replica, "data": data, "expert": expert, "model": model}
+    asked = {"replica": replica, "data": data, "expert": expert, "context": context, "model": model}
     sizes = mesh_sizes(asked, len(devices))
     needed = math.prod(sizes.values())
     if 1 < needed < len(devices):

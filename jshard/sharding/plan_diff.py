@@ -39,6 +39,7 @@ def _settings(plan: ModelLayout) -> dict[str, str]:
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         "batch split over": "+".join(plan.axes.batch),
+        "context_method": str(plan.context_method),
         **{name: str(getattr(plan, name)) for name in names},
     }
 

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jshard.sharding.abstract_params import abstract_params
 from jshard.sharding.axes import Axes
+from jshard.sharding.context_method import check_method
 from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.plan import Plan
@@ -47,6 +48,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
     abstract = abstract_params(params, axes)
     axes = axes.with_batch_over(saved.get("row_axes", axes.batch))
     prediction = saved.get("prediction")
+    check_method(saved.get("context_method"), axes)
     planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
     check_shapes([(leaf.path, leaf.shape) for leaf in abstract.leaves], planned)
     return Plan(
@@ -58,6 +60,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         ),
         **{name: saved[name] for name in ("zero", "microbatches", "remat", "overlap")},
         **{name: float_dtype(name, saved[name]) for name in ("compute_dtype", "reduce_dtype")},
+        context_method=saved.get("context_method"),
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
         prediction=Prediction.from_dict(prediction) if prediction else None,

@@ -66,7 +66,7 @@ def format_layout(spec: PartitionSpec, axes: Axes) -> str:
 def _heading(plan: ModelLayout) -> str:
     count = sum(math.prod(plan.placements[i].shape) for i in plan.trained)
     settings = [f"ZeRO {plan.zero}"]
-    if plan.axes.like_data or plan.axes.experts:
+    if plan.axes.like_data or plan.axes.experts or plan.axes.sequence:
         settings[0] += f" over {'+'.join(plan.axes.storage)}"
     if plan.compute_dtype is not None:
         settings.append(f"{plan.compute_dtype} compute")

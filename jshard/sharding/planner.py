@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.sharding.abstract_params import abstract_params
 from jshard.sharding.axes import BATCH_KEY, Axes
+from jshard.sharding.context_method import check_method, describe_method
 from jshard.sharding.layout import Placement
 from jshard.sharding.optimizer_layout import optimizer_bytes
 from jshard.sharding.plan import Plan
@@ -55,6 +56,8 @@ def make_plan(
     replica_axis: str | None = None,
     cast: Patterns | None = None,
     expert_axis: str | None = None,
+    context_axis: str | None = None,
+    context_method: str | None = None,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -75,7 +78,9 @@ def make_plan(
       stacked: patterns of leaves with a leading layer axis, beside those that Flax marks.
       no_zero: patterns of leaves that ZeRO leaves as they are used.
       fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
-      data_axis, model_axis, replica_axis, expert_axis: your mesh's names for these roles.
+      data_axis, model_axis, replica_axis, expert_axis, context_axis: your mesh's own names.
+      context_method: how attention reaches across the `context` axis: "all-to-all" (Ulysses) or
+        "all-gather". By default, whichever mix of the two the cost model prefers.
       cast: patterns of all the floating leaves that `compute_dtype` casts, such as "**" to cast
         a frozen model too. By default, the trainable ones.
     """
@@ -84,13 +89,15 @@ def make_plan(
     require_count("microbatches", microbatches)
     check_remat(remat)
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
-    axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis, expert=expert_axis)
+    optional = {"expert": expert_axis, "context": context_axis}
+    axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis, **optional)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
     if batch_rules := [rule for rule in table if rule.pattern == BATCH_KEY]:
         axes = axes.with_batch_over(axes_in(batch_rules[0].spec))
     weight_rules = [rule for rule in table if not rule.is_activation and rule not in batch_rules]
     activations = tuple(rule for rule in table if rule.is_activation)
 
+    check_method(context_method, axes)
     abstract = abstract_params(params, axes)
     leaves = _mark(abstract.leaves, stacked, trainable)
     exempt = select("The no_zero= pattern", no_zero, leaves)
@@ -129,8 +136,10 @@ def make_plan(
         reduce_dtype=float_dtype("reduce_dtype", reduce_dtype),
         remat=remat,
         overlap=overlap,
+        context_method=context_method,
         statics=abstract.statics,
     )
+    notes += describe_method(axes, context_method, abstract.attention_heads)
     plan = dataclasses.replace(plan, notes=(*notes, *notes_on(plan)))
     warn_of_replicas(plan, exempt)
     if tx is None:

@@ -53,8 +53,12 @@ class Rule:
         dims, notes = [], []
         for i, (size, wanted) in enumerate(zip(shape, dims_of(self.spec, len(shape)), strict=True)):
             kept: list[str] = []
+            if i == 1 and self._implies_sequence(axes):
+                wanted = (*axes.sequence, *wanted) if size >= axes.sequence_shards else wanted
             for axis in wanted:
-                if size % axes.size([*kept, axis]) == 0:
+                # XLA pads a sequence that does not divide, where dropping the axis would copy it.
+                may_pad = self.is_activation and axis in axes.sequence and not kept
+                if may_pad or size % axes.size([*kept, axis]) == 0:
                     kept.append(axis)
                 elif self.kind == "override":
                     raise ShardingError(
@@ -70,6 +74,12 @@ class Rule:
                     )
             dims.append(kept)
         return spec_of(dims), notes
+
+    def _implies_sequence(self, axes: Axes) -> bool:
+        """Whether it is for an activation `[batch, seq, ...]`, and leaves the context axis out."""
+        has_batch = self.is_activation and self.role != "grad" and len(self.spec) >= 3
+        has_batch = has_batch and not set(axes.batch).isdisjoint(dims_of(self.spec)[0])
+        return has_batch and set(axes.sequence).isdisjoint(axes_in(self.spec))
 
 
 def read_table(table: Table | None, kind: str, axes: Axes) -> list[Rule]:

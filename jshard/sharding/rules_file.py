@@ -23,6 +23,7 @@ _LAYOUT = {
     "zero": int,
     "microbatches": int,
     "remat": str,
+    "context_method": str,
     "no_zero": list,
     "batch": int,
     "seq": int,
@@ -78,6 +79,7 @@ def format_rules(plan: ModelLayout, *, batch: int | None = None, seq: int | None
     layout = {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         **{name: getattr(plan, name) for name in ("zero", "microbatches", "remat")},
+        "context_method": plan.context_method,
         "no_zero": exempt or None,
         "batch": batch,
         "seq": seq,

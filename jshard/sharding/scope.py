@@ -19,6 +19,7 @@ class Scope:
     remat: str | None
     overlap: bool
     for_solver: bool = False  # traced for the solver to price, and never run
+    context_method: str | None = None
 
 
 # Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
@@ -33,5 +34,6 @@ def current_scope() -> Scope | None:
 @contextlib.contextmanager
 def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
     scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap, for_solver)
+    scope = dataclasses.replace(scope, context_method=plan.context_method)
     with _current(scope), abstract_mesh(plan.mesh.abstract_mesh):
         yield
