@@ -110,6 +110,8 @@ def make_request(
     if not isinstance(rules, Mapping | None):
         raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
     own_names = {name: settings.get(f"{name}_axis") for name in ALL_AXES}
+    if Axes.of(mesh, **own_names).sequence:
+        raise ShardingError("The solver cannot price a context axis. Use the model's own rules.")
     return Request(
         loss_fn=loss_fn,
         abstract=abstract_params(params, Axes.of(mesh, **own_names)),
