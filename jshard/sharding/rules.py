@@ -55,7 +55,7 @@ class Rule:
             kept: list[str] = []
             if i == 1 and self._implies_sequence(axes):
                 wanted = (*axes.sequence, *wanted) if size >= axes.sequence_shards else wanted
-            for axis in wanted:
+            for axis in wanted if size else ():  # JAX hangs on an empty dimension that is split.
                 # XLA pads a sequence that does not divide, where dropping the axis would copy it.
                 may_pad = self.is_activation and axis in axes.sequence and not kept
                 if may_pad or size % axes.size([*kept, axis]) == 0:

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import signal
 import traceback
 
 import jax
@@ -16,7 +15,7 @@ from tests.generated.control_flow import NESTING
 from tests.generated.layers import SIMPLE
 
 SEEDS_A_PROCESS = 200  # JAX's caches grow with every program.
-SECONDS_A_SEED, CPU_SECONDS_A_SEED = 600, 40
+SECONDS_A_SEED = 120
 QUICK_COMPILATION = (
     " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 )
@@ -32,12 +31,10 @@ def check_seeds(seeds, names, pipe):
     """Send what is wrong with each seed, or None."""
     jax.config.update("jax_enable_compilation_cache", False)
     os.environ["XLA_FLAGS"] += QUICK_COMPILATION
-    faulthandler.register(signal.SIGPROF, chain=True)  # It says where, and the process ends.
     gc.freeze()
     gc.set_threshold(100_000)
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS_A_SEED, exit=True)
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_A_SEED)
         try:
             Case(seed, blocks_named(names)).check()
             pipe.send(None)

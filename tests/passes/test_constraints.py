@@ -116,3 +116,9 @@ def test_a_head_that_takes_its_gradients_early_has_the_same_roles():
     sites = [site for site in weight_uses(program, plan, plan.trained) if site.weight == head]
     widths = {(site.role, site.value.shape[-1]) for site in sites}
     assert widths == {("in", 128), ("out", 256), ("out_grad", 256), ("in_grad", 128)}
+
+
+def test_an_empty_dimension_is_never_split():
+    params = {"up": np.zeros((8, 0), np.float32), "gain": np.ones(8, np.float32)}
+    plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), {"up": P(None, "model")})
+    assert not any(plan.shardings["up"].spec)
