@@ -126,6 +126,14 @@ class Decoder(nnx.Module):
 
         return under_any_mesh(logits, self, tokens, key)
 
+    def hidden_states(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """What the head reads, for a head of your own: `[batch, seq] -> [batch, seq, width]`."""
+
+        def hidden(model: Decoder, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+            return model.features(as_tokens(tokens), key, Reading())
+
+        return under_any_mesh(hidden, self, tokens, key)
+
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The start of the residual stream. A token outside the vocabulary gives NaN."""
         x = look_up(weight_of(self.embed), tokens)
