@@ -10,6 +10,9 @@ nav:
       - rules.md
       - training.md
       - own-models.md
+      - adopting.md
+      - nn.md
+      - examples.md
       - trainer.md
       - solver.md
       - inspect.md
