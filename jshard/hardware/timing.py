@@ -24,17 +24,24 @@ def seconds_per_call(
 
     A long chain of calls and a short one cost the same to dispatch, so their difference has none.
     """
-    sharding = NamedSharding(mesh, P(mesh.axis_names))
-    # A GPU multiplies zeros faster than it does real data.
-    draw = functools.partial(
-        jax.random.normal, shape=(mesh.size * shape[0], *shape[1:]), dtype=dtype
-    )
-    x, y = jax.jit(lambda: [draw(jax.random.key(i)) for i in (0, 1)], out_shardings=sharding)()
+    x, y = _random_pair(mesh, shape, dtype)()
     short, long = (
         median_seconds(functools.partial(chain(operation, mesh, count), x, y))
         for count in (1, 1 + calls)
     )
     return max(long - short, long * _LEAST_SHARE) / calls
+
+
+@functools.cache
+def _random_pair(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> Any:
+    """A program that draws two arrays. A GPU multiplies zeros faster than it does real data."""
+
+    def draw() -> tuple[jax.Array, jax.Array]:
+        whole = (mesh.size * shape[0], *shape[1:])
+        x, y = (jax.random.normal(jax.random.key(i), whole, dtype) for i in (0, 1))
+        return x, y
+
+    return jax.jit(draw, out_shardings=NamedSharding(mesh, P(mesh.axis_names)))
 
 
 def chain(operation: Operation, mesh: Mesh, count: int) -> Any:
