@@ -20,6 +20,7 @@ nav:
   - Train from the command line:
       - command.md
       - data.md
+      - chats.md
       - long-runs.md
       - checkpoints.md
   - Use language models:

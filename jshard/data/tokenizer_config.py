@@ -10,6 +10,8 @@ from jshard.utils.hub_files import Source, find_file, read_json
 
 _NAMED = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# For other models, such as Mistral and OLMo 2, transformers takes tokenizer.json as it is.
+_TRUST_THE_CLASS = (None, "llama", "gpt2", "phi", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -84,7 +86,7 @@ def class_overrides(
     name = str(config.get("tokenizer_class")).removesuffix("Fast")
     if name not in ("GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"):
         return {}
-    if read_optional(folder, "config.json").get("model_type") in ("mistral", "mixtral"):
+    if read_optional(folder, "config.json").get("model_type") not in _TRUST_THE_CLASS:
         return {}
     space = config.get("add_prefix_space")
     to_bytes = {"type": "ByteLevel", "add_prefix_space": bool(space), "trim_offsets": True}
