@@ -33,7 +33,7 @@ def as_tokens(tokens: Any, name: str = "Tokens") -> jax.Array:
     return tokens.astype(jnp.int32)
 
 
-def read_batch(batch: Mapping[str, Any]) -> Rows:
+def read_batch(batch: Mapping[str, Any], *, every_token: bool = False) -> Rows:
     tokens, given = _known_keys(batch)
     weights = jnp.asarray(given.get("mask", jnp.ones(tokens.shape)), jnp.float32)
     targets, documents, positions = tokens, None, None
@@ -61,7 +61,7 @@ def read_batch(batch: Mapping[str, Any]) -> Rows:
         tokens = jnp.where(is_real, tokens, 0)
 
     # The last token predicts nothing. Keep it if that leaves an even length, which shards.
-    length = tokens.shape[1] // 2 * 2
+    length = tokens.shape[1] if every_token else tokens.shape[1] // 2 * 2
     targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1))) for x in (targets, weights))
     rows = Rows(tokens, targets, weights, documents, positions)
     return jax.tree.map(lambda x: x[:, :length], rows)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 import jshard
 from jshard.models.any_mesh import under_any_mesh
-from jshard.models.batch import as_tokens, read_batch
+from jshard.models.batch import Rows, as_tokens, read_batch
 from jshard.models.cache import LayerCache
 from jshard.models.projections import (
     Dense,
@@ -54,6 +55,19 @@ class Config:
 
     def check_length(self, length: int) -> None:
         """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
+
+    @property
+    def reads_every_token(self) -> bool:
+        """Whether a row's last token, which predicts nothing, still changes the loss."""
+        return False
+
+    def share_used(self, path: str) -> float:
+        """How much of that weight each token uses."""
+        return 1
+
+    def stages_of_generation(self, length: int, count: int) -> list[tuple["Config", int]]:
+        """Which config makes how many of `count` new tokens. Each reads the whole text anew."""
+        return [(self, count)]
 
     @property
     def padded_vocabulary(self) -> int:
@@ -157,7 +171,7 @@ class Decoder(nnx.Module):
             return block(layer, x, attend), documents
 
         # A block closes over what it derives from positions, and that has all of the rows.
-        is_apart = len(jax.tree.leaves(x)) == 1 and reading.positions is None
+        is_apart = all(y.ndim > 1 for y in jax.tree.leaves(x)) and reading.positions is None
         rows = x, reading.documents
         return jshard.run_layers(
             whole, self.layers, rows, independent_rows=is_apart, trace_once=True
@@ -168,6 +182,12 @@ class Decoder(nnx.Module):
             return project_to_logits(x, weight_of(self.embed).T)
         return jshard.constrain(widen(x, self.lm_head)[0], "logits")
 
+    def mean_loss(self, rows: Rows, key: jax.Array | None, options: Mapping[str, Any]) -> Any:
+        for name in options:
+            raise jshard.ShardingError(f"{name} is for a mixture of experts, and this is none.")
+        x = self.features(rows.tokens, key, Reading(rows.documents, positions=rows.positions))
+        return jshard.Mean(self.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+
     def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         vocabulary, is_tied = self.config.vocabulary, self.config.tied
         if not is_tied and type(self.lm_head) is not Dense:
@@ -176,18 +196,30 @@ class Decoder(nnx.Module):
         return head_loss(x, head, targets, weights, vocabulary=vocabulary, is_table=is_tied)
 
 
-def loss(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None = None) -> jshard.Mean:
+def loss(
+    model: Decoder,
+    batch: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    balancing: ArrayLike | None = None,
+    z_loss: ArrayLike | None = None,
+    headroom: float | None = None,
+) -> jshard.Mean:
     """The mean loss of predicting each of `batch["tokens"]` from those before it.
 
     `batch["mask"]`, of the same shape, weights each token as a target. With `batch["segments"]`,
     each run of equal values is a document that is read alone. `input_ids`, `labels`,
     `attention_mask` and `position_ids` mean what they do in transformers. A `key` turns dropout on.
+
+    A mixture of experts adds its router's losses times `balancing` (by default, the config's) and
+    `z_loss` (by default, 0), and reports them. `headroom` is that of `jshard.nn.experts`.
     """
+    given = {"balancing": balancing, "z_loss": z_loss, "headroom": headroom}
+    options = {name: x for name, x in given.items() if x is not None}
 
     def mean(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None) -> jshard.Mean:
-        rows = read_batch(batch)
-        x = model.features(rows.tokens, key, Reading(rows.documents, positions=rows.positions))
-        return jshard.Mean(model.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+        rows = read_batch(batch, every_token=model.config.reads_every_token)
+        return model.mean_loss(rows, key, options)
 
     return under_any_mesh(mean, model, batch, key)
 

@@ -20,12 +20,22 @@ class Tensor:
     `inward` takes the stored array to the parameter, which is then reshaped or padded. If it gives
     a view, as transposing and splitting do, only a shard's bytes are read, and export writes back
     through it, which fuses what was split. Otherwise `outward` must undo it.
+
+    With `parts`, each slice of the parameter's first dimension is a tensor of its own, whose number
+    stands for `{{}}` in `name`. `otherwise` is used in checkpoints that have a tensor of its name.
     """
 
     name: str
     shape: tuple[int, ...]
     inward: Callable[[np.ndarray], np.ndarray] = np.asarray
     outward: Callable[[np.ndarray], np.ndarray] | None = None
+    parts: int = 0
+    otherwise: "Tensor | None" = None
+
+    def pieces(self) -> list["Tensor"]:
+        """Those that are really stored."""
+        names = map(self.name.format, range(self.parts))
+        return [dataclasses.replace(self, name=name, parts=0) for name in names] or [self]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,15 @@ from typing import Any
 
 from jshard import ShardingError
 from jshard.models.decoder import Config
+from jshard.models.gemma import GEMMA3
 from jshard.models.gpt2 import GPT2
 from jshard.models.llama import LLAMA
 from jshard.models.mistral import MISTRAL
+from jshard.models.mixtral import MIXTRAL
+from jshard.models.phi import PHI3
 from jshard.models.policy import Policy
 from jshard.models.qwen import QWEN2, QWEN3
+from jshard.models.qwen_moe import QWEN3_MOE
 
 ENTRY_POINTS = "jshard.policies"
 
@@ -84,5 +88,5 @@ def _register_installed() -> None:
             register(policy)
 
 
-for _policy in (LLAMA, GPT2, MISTRAL, QWEN2, QWEN3):
+for _policy in (LLAMA, GPT2, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE, GEMMA3, PHI3):
     register(_policy)

@@ -1,5 +1,6 @@
 """`--auto`: have the solver choose whatever the flags leave open."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -11,13 +12,13 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 import jshard
-import jshard.models
 from jshard import ShardingError
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.memory import planned_memory, usable_memory
 from jshard.hardware.profiles import find_hardware, hardware_for
 from jshard.hardware.topology import devices_of, devices_per_host
 from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.loss import loss_for
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.abstract_params import abstract_params
 from jshard.sharding.mesh import describe_sizes
@@ -88,7 +89,7 @@ def request_for(
         memory = planned_memory(min(processes.gather(usable_memory(profile, devices))))
     tx = make_optimizer(1e-4, steps=1000)
     return make_request(
-        jshard.models.loss,
+        loss_for(flags),
         create,
         batch,
         mesh,
@@ -131,8 +132,9 @@ def choose(
     quick = request
     patterns = [*request.overrides, *(flags.no_zero or ())]
     if not flags.scan and not any(re.search(r"/\d", pattern) for pattern in patterns):
-        scanned = abstract_params(functools.partial(create, scan=True))
-        quick = dataclasses.replace(request, abstract=scanned, unroll=True)
+        with contextlib.suppress(ShardingError):  # Layers that differ cannot be scanned.
+            scanned = abstract_params(functools.partial(create, scan=True))
+            quick = dataclasses.replace(request, abstract=scanned, unroll=True)
     ranked = search(quick, space, flags.time_limit)
 
     solved = []

@@ -105,6 +105,17 @@ class JobFlags:
     grow_vocabulary: Annotated[
         bool, Option(help="Add rows to the embedding and the head for the tokenizer's new tokens.")
     ] = False
+    balancing: Annotated[
+        float | None,
+        Option(min=0, help="The weight of experts' balancing loss. Default: the model's."),
+    ] = None
+    z_loss: Annotated[float | None, Option(min=0, help="The weight of the router's z-loss.")] = None
+    headroom: Annotated[
+        float | None,
+        Option(
+            min=1, help="Rows that an expert computes at once, over its even share. Default: 1.125."
+        ),
+    ] = None
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[
         str | None,

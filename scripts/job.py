@@ -18,6 +18,7 @@ from jshard.models.decoder import Config, Decoder
 from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.loss import check_loss_flags, loss_for
 from jshard.scripts.recipe import Recipe, make_recipe
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes
@@ -56,12 +57,12 @@ class Job:
     def flops_per_token(self) -> int:
         """6 N + 12 x layers x width x seq: N has no input embedding, and attention counts whole.
 
-        A frozen weight gets no gradient, so counts 4 times.
+        A frozen weight gets no gradient, so counts 4 times. Of experts, N has those used.
         """
         config = self.config
         lookups = ("embed/", "positions/", "lm_head/")
         body = sum(
-            (4 + 2 * p.trainable) * math.prod(p.shape)
+            (4 + 2 * p.trainable) * round(math.prod(p.shape) * config.share_used(p.path))
             for p in self.plan.placements
             if not p.path.startswith(lookups)
         )
@@ -76,7 +77,7 @@ class Job:
         return jshard.init_state(self.recipe.load(self.plan, dtype), tx, self.plan)
 
     def jitted_step(self, tx: optax.GradientTransformation) -> Any:
-        loss = jshard.models.loss
+        loss = loss_for(self.flags)
         loss = jshard.manual.by_hand(loss) if self.flags.tp == "manual" else loss
         step = jshard.make_train_step(loss, tx, self.plan)
         return jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(self.plan))
@@ -112,6 +113,7 @@ def make_job(
     if is_given(flags.mesh) or not flags.auto:
         check_batch(shapes, axes, flags.microbatches)
     config.check_length(seq)
+    check_loss_flags(flags, config)
 
     notes = check_card(card, dtype, flags.fp8)
     settings: dict[str, Any] = {

@@ -57,7 +57,7 @@ class ModelFlags:
         ),
     ] = None
     mesh: Annotated[
-        str | None, Option(help="Sizes of replica, data and model. Default: all the GPUs.")
+        str | None, Option(help="Sizes of replica, data, expert, model. Default: all the GPUs.")
     ] = None
     rules: Annotated[Path | None, Option(help="A TOML file of overrides.")] = None
     settings: Annotated[

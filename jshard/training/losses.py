@@ -37,6 +37,14 @@ class Mean:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class MeanWithMetrics(Mean):
+    """A loss that serves wherever a `Mean` does, and brings metrics as an `Output` would."""
+
+    metrics: Mapping[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Sum:
     """A metric that is added up over microbatches, such as a count of tokens."""
 
@@ -84,6 +92,8 @@ def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
     metrics = {} if output.metrics is None else output.metrics
     if not isinstance(metrics, Mapping):
         raise ShardingError(f"Output's metrics must be a dict, not a {type(metrics).__name__}.")
+    if isinstance(output.loss, MeanWithMetrics):
+        metrics = {**output.loss.metrics, **metrics}
     means = jax.tree.map(_as_metric, {**metrics, "loss": output.loss}, is_leaf=is_metric)
     return means, output.updates
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 import jshard
@@ -33,6 +34,26 @@ def new_tokens(
     sampling: Sampling,
 ) -> Iterator[np.ndarray]:
     """`count` new tokens for every prompt, as `[steps, prompts]` arrays of a few steps each."""
+    done = 0
+    for config, length in model.config.stages_of_generation(max(map(len, prompts)), count):
+        staged = jax.tree.map(lambda x: x, model)
+        staged.config, made = config, []
+        for tokens in _stage(staged, plan, tp, prompts, length, sampling, done):
+            made.append(tokens)
+            yield tokens
+        rows = zip(prompts, np.concatenate(made).T, strict=True)
+        prompts, done = [[*prompt, *more] for prompt, more in rows], done + length
+
+
+def _stage(
+    model: Decoder,
+    plan: jshard.Plan,
+    tp: str,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling,
+    done: int,
+) -> Iterator[np.ndarray]:
     programs, context = programs_for(plan, tp), model.config.context
     rows = -(-len(prompts) // plan.axes.batch_shards) * plan.axes.batch_shards
     longest = max(map(len, prompts))
@@ -44,7 +65,7 @@ def new_tokens(
     def slots_after(made: int) -> int:
         return slots_for(longest + min(made + TOKENS_A_CALL, count) - 1, context)
 
-    caches, cursor = programs.prefill(model, padded, lengths, sampling, slots_after(1))
+    caches, cursor = programs.prefill(model, padded, lengths, sampling, slots_after(1), done)
     yield np.asarray(cursor.tokens)[None, : len(prompts)]
     waiting = None
     for made in range(1, count, TOKENS_A_CALL):

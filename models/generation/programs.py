@@ -55,14 +55,20 @@ class Programs:
         return model(tokens)
 
     def _prefill(
-        self, model: Decoder, prompts: jax.Array, lengths: jax.Array, sampling: Sampling, slots: int
+        self,
+        model: Decoder,
+        prompts: jax.Array,
+        lengths: jax.Array,
+        sampling: Sampling,
+        slots: int,
+        made: Any = 0,
     ) -> tuple[list[LayerCache], Cursor]:
         """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
         caches = [LayerCache.empty() for _ in range(model.config.layers)]
         x = model.features(prompts, None, Reading(caches=caches))
         is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
         last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
-        return self._grow(caches, slots), self._advance(model, last, lengths, 0, sampling)
+        return self._grow(caches, slots), self._advance(model, last, lengths, made, sampling)
 
     def _decode(
         self, model: Decoder, caches: list[LayerCache], cursor: Cursor, sampling: Sampling

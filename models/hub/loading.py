@@ -53,10 +53,11 @@ def load(
         plan = jshard.make_plan(skeleton, mesh, rules(config))
     shardings = _shardings(plan, leaves) if plan else [None] * len(leaves)
 
-    wanted, found = tensors_of(leaves, config), find_tensors(source, find_family(config))
+    found = find_tensors(source, find_family(config))
+    wanted = tensors_of(leaves, config, found)
     if config.tied and _HEAD in found:
         _tie(source, config, found, wanted["embed/embedding"][0].name)
-    check_tensors(source, found, [tensor for tensors in wanted.values() for tensor in tensors])
+    check_tensors(source, found, [y for xs in wanted.values() for x in xs for y in x.pieces()])
     arrays = []
     # A caller may be tracing, as make_plan does. The weights must stay arrays, not constants.
     with jax.ensure_compile_time_eval():
@@ -64,7 +65,7 @@ def load(
             shape, stack = leaf.shape[leaf.stacked :], sharding
             if leaf.stacked and sharding:
                 sharding = NamedSharding(sharding.mesh, one_layer(sharding.spec))
-            layers = [_place(found[x.name], x, shape, dtype, sharding) for x in wanted[leaf.path]]
+            layers = [_place(found, x, shape, dtype, sharding) for x in wanted[leaf.path]]
             arrays.append(paced(_stacker(stack)(layers)) if leaf.stacked else layers[0])
     model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
     model.origin = Origin(
@@ -92,9 +93,14 @@ def _tie(source: files.Source, config: Config, found: dict[str, Stored], table: 
 
 
 def _place(
-    stored: Stored, tensor: Tensor, shape: tuple[int, ...], dtype: Any, sharding: Any
+    found: dict[str, Stored], tensor: Tensor, shape: tuple[int, ...], dtype: Any, sharding: Any
 ) -> jax.Array:
-    read = functools.partial(read_slice, stored, tensor, shape, dtype)
+    def read(index: Any) -> np.ndarray:
+        if not tensor.parts:
+            return read_slice(found[tensor.name], tensor, shape, dtype, index)
+        pieces = tensor.pieces()[index[0]]
+        return np.stack([read_slice(found[x.name], x, shape[1:], dtype, index[1:]) for x in pieces])
+
     if sharding is None:
         return jax.device_put(read((slice(None),) * len(shape))).block_until_ready()
     # Waited for, or the slices of many tensors could queue up on their way to the devices.

@@ -23,7 +23,8 @@ def whole_tensors(
     model: Decoder, leaves: list[Leaf], *, merge: bool
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Those that `leaves` make up, by name: unpadded, fused, and with LoRA added if `merge`."""
-    arrays, wanted = dict(leaves_with_paths(model)), tensors_of(leaves, model.config)
+    arrays = dict(leaves_with_paths(model))
+    wanted = tensors_of(leaves, model.config, model.origin.tensors)
     parts: dict[str, list[tuple[Tensor, Leaf, int]]] = collections.defaultdict(list)
     for leaf in leaves:
         for layer, tensor in enumerate(wanted[leaf.path]):
@@ -40,7 +41,11 @@ def whole_tensors(
         return weight
 
     for name, pieces in parts.items():
-        yield name, _fused([(tensor, value(leaf, layer)) for tensor, leaf, layer in pieces])
+        values = [(tensor, value(leaf, layer)) for tensor, leaf, layer in pieces]
+        if not (first := values[0][0]).parts:
+            yield name, _fused(values)
+        for i, piece in enumerate(first.pieces() if first.parts else ()):
+            yield piece.name, _fused([(tensor, whole[i]) for tensor, whole in values])
 
 
 def narrowed(name: str, whole: np.ndarray, dtype: Any, loaded_from: Any = None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -69,8 +70,16 @@ def rope_frequencies(config: LlamaConfig) -> np.ndarray:
     return frequencies.astype(np.float32)
 
 
+def rotation_of(config: LlamaConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines for `rotate`."""
+    angles = positions[..., None, None] * rope_frequencies(config)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turn each pair (i, i + head_dim / 2) of `[batch, seq, heads, head_dim]` by its angle."""
+    if (part := 2 * cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :part], cos, sin), x[..., part:]], axis=-1)
     # A flip fuses into one elementwise kernel each way, which a split and a concatenation do not.
     pairs = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.promote_types(x.dtype, jnp.float32))
     turned = pairs * cos[..., None, :] + jnp.flip(pairs, -2) * jnp.stack([-sin, sin], axis=-2)
@@ -78,6 +87,8 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 
 class Attention(nnx.Module):
+    norm_type: ClassVar[Any] = nnx.RMSNorm
+
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
         self.q = dense(c.width, (c.heads, c.head_dim), rngs, bias=c.qkv_bias)
         self.k = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
@@ -86,8 +97,8 @@ class Attention(nnx.Module):
         self.o = dense((c.heads, c.head_dim), c.width, rngs, bias=c.out_bias, scale=scale)
         self.window, self.is_normalized = c.window_of(0), c.qk_norm
         if c.qk_norm:
-            self.q_norm = nnx.RMSNorm(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
-            self.k_norm = nnx.RMSNorm(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
+            self.q_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
+            self.k_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
 
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
         q, k, v = widen(x, self.q, self.k, self.v)
@@ -98,6 +109,8 @@ class Attention(nnx.Module):
 
 
 class SwiGLU(nnx.Module):
+    activation: ClassVar[Any] = staticmethod(jax.nn.silu)
+
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
         self.gate = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
         self.up = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
@@ -105,25 +118,34 @@ class SwiGLU(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gate, up = widen(x, self.gate, self.up)
-        return narrow(jshard.constrain(jax.nn.silu(gate) * up, "mlp"), self.down)
+        return narrow(jshard.constrain(self.activation(gate) * up, "mlp"), self.down)
 
 
 class Block(nnx.Module):
+    norm_type: ClassVar[Any] = nnx.RMSNorm
+    attention_type: ClassVar[Any] = Attention
+    mlp_type: ClassVar[Any] = SwiGLU
+
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
-        self.attn_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
-        self.attn = Attention(c, rngs)
-        self.mlp_norm = nnx.RMSNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
-        self.mlp = SwiGLU(c, rngs)
+        self.attn_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.attn = self.attention_type(c, rngs)
+        self.mlp_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.mlp = self.mlp_type(c, rngs)
 
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
-        x = add(x, self.attn(self.attn_norm(x), cos, sin, attend))
+        x = self.attended(x, cos, sin, attend)
         return add(x, self.mlp(self.mlp_norm(x)))
+
+    def attended(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        return add(x, self.attn(self.attn_norm(x), cos, sin, attend))
 
 
 class Llama(Decoder):
+    block_type: ClassVar[Any] = Block
+
     def __init__(self, config: LlamaConfig, rngs: nnx.Rngs, *, scan: bool = False) -> None:
-        super().__init__(config, Block, rngs, scan)
-        self.norm = nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
+        super().__init__(config, self.block_type, rngs, scan)
+        self.norm = self.block_type.norm_type(config.width, epsilon=config.norm_eps, rngs=rngs)
         windows = [config.window_of(i) for i in range(config.layers)]
         if scan and len(set(windows)) > 1:
             raise jshard.ShardingError(
@@ -134,10 +156,17 @@ class Llama(Decoder):
             layer.attn.window = window
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
-        angles = reading.positions_of(tokens)[..., None, None] * rope_frequencies(self.config)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        x = jshard.constrain(self.embed_tokens(tokens), "residual")
-        if self.config.pad_token is not None:
-            x = jnp.where(tokens[..., None] == self.config.pad_token, jax.lax.stop_gradient(x), x)
+        cos, sin = self.rotation(reading.positions_of(tokens))
+        x = self.start(tokens)
         x = self.run_blocks(lambda block, x, attend: block(x, cos, sin, attend), x, reading)
         return jshard.constrain(self.norm(x), "residual")
+
+    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return rotation_of(self.config, positions)
+
+    def start(self, tokens: jax.Array) -> jax.Array:
+        """What the first layer reads."""
+        x = jshard.constrain(self.embed_tokens(tokens), "residual")
+        if self.config.pad_token is None:
+            return x
+        return jnp.where(tokens[..., None] == self.config.pad_token, jax.lax.stop_gradient(x), x)

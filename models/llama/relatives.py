@@ -20,9 +20,12 @@ def llama_like(
     *,
     defaults: Settings = _NOTHING,
     read: Callable[[Settings], Mapping[str, Any]] = lambda _: {},
-    write: Callable[[LlamaConfig], Settings] = lambda _: {},
-    tensors: Callable[[LlamaConfig], Mapping[str, Tensor]] = lambda _: {},
+    write: Callable[[Any], Settings] = lambda _: {},
+    tensors: Callable[[Any], Mapping[str, Tensor]] = lambda _: {},
     presets: Mapping[str, LlamaConfig] = _NOTHING,
+    respell: Callable[[Settings], Settings] = dict,
+    config: type[LlamaConfig] = LlamaConfig,
+    model: type[Llama] = Llama,
 ) -> Policy:
     """Each argument holds only what differs from Llama.
 
@@ -33,14 +36,16 @@ def llama_like(
       write: from a LlamaConfig back to those fields of config.json.
       tensors: by path, the weights that are stored otherwise.
       presets: configs that `create` is to know by name.
+      respell: from a config.json to one that spells the shared fields as Llama does.
+      config, model: subclasses, if there are further fields or the mathematics differs.
     """
 
     def read_config(given: Settings) -> LlamaConfig:
-        settings = {**defaults, **given}
-        return LlamaConfig(**{**checkpoint.read_shared(settings), **read(settings)})
+        settings = respell({**defaults, **given})
+        return config(**{**checkpoint.read_shared(settings), **read(settings)})
 
     family = Family(
-        model=Llama,
+        model=model,
         architecture=architecture,
         read_config=read_config,
         write_config=lambda config: {**checkpoint.write_shared(config), **write(config)},

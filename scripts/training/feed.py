@@ -159,6 +159,7 @@ class Validation:
         total, count = 0.0, 0.0
         for batch in _read_ahead(self._batches):
             mean = self._loss(params, shard_needed_rows(batch, self._batch, self._plan))
+            mean = getattr(mean, "metrics", {}).get("cross_entropy", mean)  # with no router's terms
             total, count = total + float(mean.total), count + float(mean.count)
             watchdog.note_progress()
         loss = total / max(1, count)
