@@ -27,7 +27,7 @@ def plan_to_json(plan: ModelLayout) -> str:
             "microbatches": plan.microbatches,
             "remat": plan.remat,
             "overlap": plan.overlap,
-            "context_method": plan.context_method,
+            **_if_set(context_method=plan.context_method),
             "compute_dtype": None if plan.compute_dtype is None else str(plan.compute_dtype),
             "reduce_dtype": None if plan.reduce_dtype is None else str(plan.reduce_dtype),
             "parameters": [_parameter(p, plan.axes) for p in plan.placements],
@@ -56,7 +56,10 @@ def _parameter(p: Placement, axes: Axes) -> dict[str, Any]:
         "tied_to": p.tied_to,
         "notes": p.notes,
         "fp8": p.fp8,
-        "cast": p.cast,
-        "written": None if p.written is None else dims_of(p.written),
+        **_if_set(cast=p.cast, written=None if p.written in (None, p.used) else dims_of(p.written)),
         "bytes_per_device": p.stored_bytes(axes),
     }
+
+
+def _if_set(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jshard
 import jshard.models
 from jshard.models import PRESETS, create, loss, rules
+from jshard.nn.embedding import embed
 from tests.helpers import assert_close, share, token_batches
 from tests.models.test_training import FAMILIES, MESHES, VOCABULARY, model
 
@@ -119,7 +120,7 @@ def test_50257_tokens_on_four_devices_are_padded_and_never_gathered():
 
 def test_a_common_tokens_embedding_gradient_is_summed_in_float32():
     table, tokens = jnp.ones((4, 2), jnp.bfloat16), jnp.zeros((1, 4096), jnp.int32)
-    assert jax.grad(lambda t: jshard.ops.embed(t, tokens).sum())(table)[0, 0] == 4096
+    assert jax.grad(lambda t: embed(t, tokens).sum())(table)[0, 0] == 4096
 
 
 def test_a_token_outside_the_vocabulary_does_not_pass_unseen():

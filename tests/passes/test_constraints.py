@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -110,7 +111,7 @@ def test_a_head_that_takes_its_gradients_early_has_the_same_roles():
     leaves = [jax.ShapeDtypeStruct(p.shape, p.dtype) for p in plan.placements]
     batch = {"tokens": jax.ShapeDtypeStruct((4, 8), jnp.int32)}
     with following(plan):
-        gradients = Objective(jshard.models.loss, plan, plan.structure).gradients
+        gradients = Objective(jshard.models.loss, plan, plan.structure, plan.statics).gradients
         program = trace(gradients, leaves, batch, None, None).program(is_final=True)
     head = plan.positions["lm_head/kernel"]
     sites = [site for site in weight_uses(program, plan, plan.trained) if site.weight == head]

@@ -116,7 +116,7 @@ def test_a_large_batch_takes_the_model_axis_unless_the_user_has_given_it_a_use()
     plan = solve_mlp(2**17)
     assert plan.axes.batch == ("data", "model")
     assert {axes_in(p.stored) for p in plan.placements} == {("data", "model")}
-    assert "rows split over data, a step would take" in str(plan)
+    assert "the batch split over data, a step would take" in str(plan)
     for overrides in KEEP_ROLES, {"up": P()}, {"up:in": P("data", "model")}:
         assert solve_mlp(2**17, overrides=overrides).axes.batch == ("data",)
 

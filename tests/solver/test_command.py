@@ -98,4 +98,4 @@ def test_measure_then_plan_then_train_from_the_saved_file(tmp_path):
 def test_the_example_prices_its_pins():
     result = python("examples/pin_projections.py")
     assert re.search(r"Pinning costs \+[1-9]\d?\.\d% of a step", result.stdout), result.stderr
-    assert re.search(r"rows split over +data +data\+model", result.stdout)
+    assert re.search(r"batch split over +data +data\+model", result.stdout)

@@ -48,7 +48,7 @@ def test_rules_fold_the_layers_that_agree_and_keep_odd_paths_as_text(tmp_path):
 def test_a_plan_of_version_2_opens():
     plan = jshard.plan_from_json((FIXTURES / "plan_v2.json").read_text(), mlp_shapes(), MESH)
     saved = json.loads((FIXTURES / "plan_v2.json").read_text())
-    assert {**json.loads(plan.to_json()), "version": 2} == saved
+    assert json.loads(plan.to_json()) == saved
     assert (plan.axes.batch_shards, plan.activations[0].role) == (8, "in")
     assert "up: forward" in str(plan.prediction)
 

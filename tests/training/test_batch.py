@@ -39,7 +39,7 @@ def test_a_batch_that_does_not_divide_is_refused(batch, message):
 
 WORKER = """
 import json, sys, jax, optax, jshard
-from jshard.batch import needed_rows, shard_needed_rows
+from jshard.training.batch import needed_rows, shard_needed_rows
 from tests.helpers import mlp, mlp_loss, regression_batches
 port, me = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 4)
