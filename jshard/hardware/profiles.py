@@ -70,3 +70,8 @@ def hardware_for(devices: Sequence[Any]) -> Hardware:
             stacklevel=3,
         )
     return profile
+
+
+def hardware_to_schedule_for(device: Any) -> Hardware:
+    """Rates that are near enough to order a step by. A CPU gets the order that an H100 would."""
+    return (device and hardware_of(device)) or HARDWARE["h100"]

@@ -144,9 +144,13 @@ LINEAR, VIEWS, IDENTITIES, FREE, BARRIERS, SUMS = (
 )
 
 
+def is_attention(op: Op) -> bool:
+    return op.name.startswith("dot_product_attention") or is_stand_in(op)
+
+
 def factors_of(op: Op) -> Factors | None:
     """None if there is no rule for `op`."""
-    if op.name.startswith("dot_product_attention") or is_stand_in(op):
+    if is_attention(op):
         return attention(op)
     rule = _RULES.get(op.name)
     return rule(op) if rule else None

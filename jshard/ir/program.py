@@ -1,8 +1,9 @@
 """A traced computation as a list of operations that is easy to rearrange, and to run again."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,6 +14,16 @@ class Value:
 
     shape: tuple[int, ...] = ()
     itemsize: int = 0  # known only of what was traced
+
+
+class Collective(NamedTuple):
+    """What the scheduler knows of an operation that sends its last input to other devices."""
+
+    kind: str  # as HLO calls it
+    axes: tuple[str, ...]
+    bytes: float  # of the whole array, on one device
+    role: str = "activation"  # or "weight", or "gradient"
+    path: str = ""  # of the weight
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +37,10 @@ class Op:
     # devices there and then, before XLA can merge it with others or make it a reduce-scatter.
     is_unreduced: bool = False
     is_backward: bool = False  # made by transposing, and not recomputed by remat
+    has_effects: bool = False  # such as printing, so it keeps its place among others that do
+    collective: Collective | None = None
+    # Gives what is bound inside it the user's source line and scopes.
+    origin: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,14 +57,32 @@ class Program:
         for op in ops:
             if isinstance(op.run, Loop):
                 op.run = dataclasses.replace(op.run, body=op.run.body.copy())
-        return dataclasses.replace(self, inputs=[*self.inputs], ops=ops, outputs=[*self.outputs])
+        inputs, outputs, constants = [*self.inputs], [*self.outputs], {**self.constants}
+        return Program(inputs, ops, outputs, constants, self.partial_outputs)
 
     def __call__(self, *args: Any) -> list[Any]:
         values = {**self.constants, **dict(zip(self.inputs, args, strict=True))}
         for op in self.ops:
-            results = op.run(*(values[x] for x in op.inputs))
+            with op.origin():
+                results = op.run(*(values[x] for x in op.inputs))
             values.update(zip(op.outputs, results, strict=True))
         return [values[x] for x in self.outputs]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those in loops too."""
+        for op in self.ops:
+            yield op
+            yield from op.run.body.walk() if isinstance(op.run, Loop) else ()
+
+    def assign_once(self) -> None:
+        """Give each later assignment a value of its own, so that operations can be reordered."""
+        latest = {x: x for x in [*self.inputs, *self.constants]}
+        for i, op in enumerate(self.ops):
+            inputs = [latest[x] for x in op.inputs]
+            latest.update((x, dataclasses.replace(x) if x in latest else x) for x in op.outputs)
+            outputs = [latest[x] for x in op.outputs]
+            self.ops[i] = dataclasses.replace(op, inputs=inputs, outputs=outputs)
+        self.outputs = [latest[x] for x in self.outputs]
 
     def insert(self, before: Mapping[int, Iterable[Op]]) -> None:
         """Add operations ahead of those at the given positions. `len(ops)` is the end."""

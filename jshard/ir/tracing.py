@@ -14,6 +14,7 @@ from jshard.ir.program import Loop, Op, Program, Value, barrier, single
 from jshard.utils.trees import PyTree
 
 _CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
+_AXIS_EFFECT = "NamedAxisEffect"  # It only records that a collective names an axis.
 
 
 class _Context(NamedTuple):
@@ -150,6 +151,9 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             if name == "sharding_constraint" and context.scope.stack:
                 params = {**params, "scope": context.scope.stack[-1].name}
             op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
+            op.has_effects = any(x.__class__.__name__ != _AXIS_EFFECT for x in equation.effects)
+            if not isinstance(run, Loop):
+                op.origin = functools.partial(_origin, equation, context)
             program.ops.append(op)
         # The backward pass's layouts only mirror the types that the inputs were traced with.
         if outer.auto_mesh and not context.is_backward:
@@ -183,6 +187,11 @@ def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Valu
     return [fenced.get(x, x) for x in inputs]
 
 
+def _origin(equation: Any, context: _Context) -> Any:
+    names = source_info_util.current_name_stack() + context.scope
+    return source_info_util.user_context(equation.source_info.traceback, name_stack=names)
+
+
 def _rebind(equation: Any, context: _Context) -> Callable[..., Sequence[Any]]:
     primitive = equation.primitive
 
@@ -191,12 +200,7 @@ def _rebind(equation: Any, context: _Context) -> Callable[..., Sequence[Any]]:
         return result if primitive.multiple_results else [result]
 
     def run(*args: Any) -> Sequence[Any]:
-        # The user's source line and scopes go on into the compiled program.
-        origin = source_info_util.user_context(
-            equation.source_info.traceback,
-            name_stack=source_info_util.current_name_stack() + context.scope,
-        )
-        with origin, equation.ctx.manager:
+        with equation.ctx.manager:
             if context.auto_mesh:
                 return explicit.bind_on(context.auto_mesh, equation, bind, args)
             return bind(equation.params, *args)

@@ -1,4 +1,4 @@
-"""The pass that places every weight's gathers and every gradient's sum, each behind a matmul."""
+"""The pass that adds ZeRO's collectives: every weight's gathers, and every gradient's sum."""
 
 from jshard.ir.batch_dims import find_batch_dims
 from jshard.ir.program import Program
@@ -8,7 +8,7 @@ from jshard.passes.reductions import place_reductions
 from jshard.passes.signature import Signature
 
 
-def place_collectives(program: Program, signature: Signature) -> Program:
+def add_zero_collectives(program: Program, signature: Signature) -> Program:
     program, plan, weights = program.copy(), signature.plan, signature.weights
     handed_back: dict[int, int] = {}
     if signature.gradients:
@@ -33,6 +33,6 @@ def _sum_gradients(program: Program, signature: Signature) -> None:
     gradients = dict(enumerate(weights[i] for i in signature.gradients))
     once_a_step = plan.microbatches > 1 and plan.zero < 2
     late = {i for i, weight in gradients.items() if once_a_step or weight.is_small}
-    partial = place_reductions(program, gradients, dims, late, overlap=plan.overlap)
+    partial = place_reductions(program, gradients, dims, late)
     program.partial_outputs = frozenset(partial)
     delay_zeros(program)

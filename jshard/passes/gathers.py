@@ -28,13 +28,13 @@ def place_gathers(
         if weight.is_gathered and not weight.is_small:
             sources[value] = source
         else:
-            preamble.append(source.fetch(value, [])[1])
+            preamble.append(source.fetch(value))
 
     views = lift_views(program, sources)
     preamble += _enter_loops(program, sources, views, free=free, overlap=overlap)
     prefetcher = Prefetcher(program, sources, views)
     for position, value in prefetcher.residencies(free=free):
-        prefetcher.gather(position, value, overlap=overlap)
+        prefetcher.gather(position, sources[value], value)
     prefetcher.finish()
     program.ops[:0] = preamble
 
@@ -88,14 +88,14 @@ def _gather_in_loop(
     firsts, currents, nexts = [], [], []
     for position, value in prefetcher.residencies(free=False):
         if prefetcher.follows_a_matmul(position) or not overlap:
-            prefetcher.gather(position, value, overlap=overlap)
+            prefetcher.gather(position, layers[value], value)
             continue
         firsts.append(Value(value.shape))
         currents.append(value)
         nexts.append(Value(value.shape))
         sources[firsts[-1]] = Source(layers[value].weight, masters[value], first_index)
         ahead = dataclasses.replace(layers[value], index=next_index)
-        prefetcher.gather_for_next_iteration(position, ahead, nexts[-1])
+        prefetcher.gather(len(body.ops), ahead, nexts[-1])
     prefetcher.finish()
 
     def rewire(old: list[Value], *added: list[Value]) -> list[Value]:

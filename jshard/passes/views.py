@@ -5,38 +5,45 @@ from collections.abc import Collection, Mapping
 from jshard.ir.primitives import IDENTITIES, VIEWS
 from jshard.ir.program import Loop, Op, Program, Value, single
 from jshard.passes.signature import Signature
-from jshard.sharding.specs import dims_of
+from jshard.sharding.specs import Dims, dims_of
 
 Views = Mapping[Value, Op]  # by their results
+# A matmul's parameter: the axes that split each pair of dimensions that it contracts.
+SPLIT_SUMS = "split_sums"
 
 
 def follow_weights(program: Program, signature: Signature) -> Program:
     """Tell the operations that use weights of the weights' layouts."""
     program, weights = program.copy(), signature.weights
-    is_split = [[w.axes.size(names) > 1 for names in dims_of(w.used)] for w in weights]
-    _follow(program, dict(zip(program.inputs, is_split, strict=False)))
+    splits = [tuple(map(w.axes.wide, dims_of(w.used, len(w.shape)))) for w in weights]
+    _follow(program, dict(zip(program.inputs, splits, strict=False)))
     return program
 
 
-def _follow(program: Program, is_split: dict[Value, list[bool]]) -> None:
+def _follow(program: Program, splits: dict[Value, Dims]) -> None:
     for op in program.ops:
-        if op.name == "sharding_constraint" and op.inputs[0] in is_split:
+        if op.name == "sharding_constraint" and op.inputs[0] in splits:
             # A Linen box constrains its weight when it is opened, which would fight the plan.
             op.name, op.run = "alias", lambda x: [x]
         if op.name == "dot_general":
             contracted = zip(op.inputs, op.params["dimension_numbers"][0], strict=True)
-            op.is_unreduced = any(
-                is_split[x][i] for x, dims in contracted if x in is_split for i in dims
-            )
+            sums = {
+                k: splits[x][dim]
+                for x, dims in contracted
+                if x in splits
+                for k, dim in enumerate(dims)
+                if splits[x][dim]
+            }
+            op.is_unreduced, op.params = bool(sums), {**op.params, SPLIT_SUMS: sums}
         elif op.name in ("barrier", "convert_element_type", *IDENTITIES) or isinstance(
             op.run, Loop
         ):
             inner = op.run.body.inputs if isinstance(op.run, Loop) else op.outputs
             for x, y in zip(op.inputs, inner, strict=True):
-                if x in is_split:
-                    is_split[y] = is_split[x][len(x.shape) - len(y.shape) :]
+                if x in splits:
+                    splits[y] = splits[x][len(x.shape) - len(y.shape) :]
             if isinstance(op.run, Loop):
-                _follow(op.run.body, is_split)
+                _follow(op.run.body, splits)
 
 
 def lift_views(program: Program, weights: Collection[Value]) -> Views:

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jshard.ir.program import Collective
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import axes_in, dims_of, one_layer, spec_of
+from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
 
 # Below this a collective is all latency, so such arrays travel together, once a step.
 _SMALL_BYTES = 2**18
@@ -56,6 +57,24 @@ class Weight:
     def partial_spec(self) -> PartitionSpec:
         """The layout of a gradient that has a leading dimension of one partial sum a shard."""
         return spec_of([self.summed, *dims_of(self.used)])
+
+    @property
+    def gathering(self) -> Collective:
+        names = tuple(x for x in axes_in(self.stored) if x not in axes_in(self.used))
+        size = shard_size(self.shape, self.used, self.axes) * self.dtype.itemsize
+        return Collective("all-gather", names, size, "weight", self.path)
+
+    @property
+    def hops(self) -> list[Collective | None]:
+        """What `scatter` and `finish` send."""
+        size = shard_size(self.shape, self.used, self.axes) * self.reduce_dtype.itemsize
+        first = tuple(name for name, _ in self._scatters)
+        second = dims_of(self._scattered_spec)[0]
+        hops = [
+            ("reduce-scatter", first, size) if first else ("all-reduce", self.summed, size),
+            ("all-reduce", second, size / self.axes.size(first)),
+        ]
+        return [Collective(*x, "gradient", self.path) if self.axes.wide(x[1]) else None for x in hops]
 
     def gather(self, master: jax.Array) -> jax.Array:
         """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jshard.ir.weight_uses import WeightUse
 from jshard.passes.constraints import add_constraints, weight_uses
-from jshard.passes.prefetch import TENSOR_PARALLEL_LEAD
+from jshard.passes.scheduling.timing import WEIGHTS_AHEAD
 from jshard.passes.signature import Signature
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
@@ -68,7 +68,7 @@ def trace_graph(
         [use for use in weight_uses(program, plan, plan.trained) if use.op in graph.of_op],
         Folding(graph, weight_classes),
         Fusion(graph),
-        find_usage(graph, weight_classes, TENSOR_PARALLEL_LEAD if plan.axes.tensor else 1),
+        find_usage(graph, weight_classes, WEIGHTS_AHEAD if plan.axes.tensor else 1),
         is_interleaved(graph),
         [_copies(*pair) for pair in zip(*map(jax.tree.leaves, (batch, inputs)), strict=True)],
     )

@@ -16,11 +16,13 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     options["xla_gpu_dot_merger_threshold_mb"] = 0
     # XLA turns this scheduler on by itself only for the GPUs that it has a cost model of.
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
+    # Without its estimates, it starts each collective as early as the barriers let it.
+    options["xla_gpu_enable_analytical_sol_latency_estimator"] = False
     if not plan.overlap:
-        return {**options, "xla_gpu_enable_analytical_sol_latency_estimator": False}
-    if len(plan.axes.wide(plan.mesh.axis_names)) > 1:
+        return options
+    if plan.axes.wide(plan.mesh.axis_names):
         # Collectives over two axes may have to share one matmul.
-        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 8
     if plan.axes.tensor:
         # Merged, the half-batches' collectives would have nothing left to hide behind.
         options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21

@@ -1,0 +1,1 @@
+"""The scheduler, which puts every collective behind a kernel that does not need it."""

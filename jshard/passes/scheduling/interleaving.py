@@ -1,0 +1,105 @@
+"""The order in which to run kernels, so that one is free while activations travel.
+
+Two half-batches take turns: each runs until it must wait for a collective. Matmuls that lead to no
+such collective, as those of the weights' gradients do, are kept to fill the gaps that remain.
+"""
+
+import random
+
+from jshard.ir.program import Op
+from jshard.passes.scheduling.graph import Graph, role_of
+from jshard.passes.scheduling.timing import Timing
+
+# The search times this many kernels in all, and moves none further than so many places.
+_SEARCH_KERNELS, _REACH = 40_000, 6
+_GOOD_ENOUGH, _PAUSE_CHANCE = 1.005, 0.25
+# As shares of the whole time: the loss that an early move may bring, and a pause's risk.
+_FIRST_SLACK, _PAUSE_COST = 0.003, 0.002
+
+
+def interleave(graph: Graph, kept_back: int, *, with_weights: bool = False) -> list[Op]:
+    """At most `kept_back` such matmuls are put off, since each holds its operands in memory."""
+    urgency = _urgencies(graph)
+    position = {op: i for i, op in enumerate(graph.seconds)}
+    waits = {op: len(needs) for op, needs in graph.needs.items()}
+    kernels: list[Op] = []
+    unsent: list[Op] = []
+
+    def release(op: Op) -> None:
+        if not op.collective:
+            kernels.append(op)
+        elif with_weights or role_of(op) == "activation":
+            unsent.append(op)
+        else:
+            finish(op)
+
+    def finish(op: Op) -> None:
+        for user in graph.users[op]:
+            waits[user] -= 1
+            if not waits[user]:
+                release(user)
+
+    def rank(op: Op) -> tuple[float, int]:
+        return -urgency[op], position[op]
+
+    for op in [op for op, count in waits.items() if not count]:
+        release(op)
+    order: list[Op] = []
+    sent: Op | None = None
+    now = arrival = 0.0
+    while kernels or unsent or sent:
+        if unsent and not sent:
+            unsent.remove(sent := min(unsent, key=rank))
+            arrival = now + graph.seconds[sent]
+        fillers = sorted((op for op in kernels if not urgency[op]), key=rank)
+        kernel = fillers[0] if len(fillers) > kept_back else min(kernels, key=rank, default=None)
+        now = now + graph.seconds[kernel] if kernel else arrival
+        if kernel:
+            kernels.remove(kernel)
+            order.append(kernel)
+            finish(kernel)
+        if sent and arrival <= now:
+            finish(sent)
+            sent = None
+    return order
+
+
+def improve(graph: Graph, timing: Timing) -> Timing:
+    """A local search that moves or pauses one kernel at a time. Every host finds the same."""
+    draw, count = random.Random(0), len(timing.kernels)
+    ideal, best = sum(graph.seconds[op] for op in timing.kernels), timing
+
+    def cost(timing: Timing) -> float:
+        return timing.seconds * (1 + _PAUSE_COST * len(timing.pauses))
+
+    before: dict[Op, set[Op]] = {}  # the kernels that each one waits for, through collectives too
+    for op, needs in graph.needs.items():
+        before[op] = {y for x in needs for y in (before[x] if x.collective else [x])}
+    tries = min(_SEARCH_KERNELS // max(count, 1), 2 * _REACH * count**2)
+    for left in range(tries, 0, -1):
+        if best.seconds <= ideal * _GOOD_ENOUGH:
+            break
+        order, pauses, old = [*timing.kernels], timing.pauses, draw.randrange(count)
+        if draw.random() < _PAUSE_CHANCE:
+            pauses ^= {order[old]}
+        else:
+            new, moved = max(0, old + draw.randint(-_REACH, _REACH)), order.pop(old)
+            if before[moved] & {*order[new:old]} or any(moved in before[x] for x in order[old:new]):
+                continue
+            order.insert(new, moved)
+        tried = Timing(graph, order, may_idle=timing.may_idle, pauses=pauses)
+        if cost(tried) <= cost(timing) + ideal * _FIRST_SLACK * left / tries:
+            timing, best = tried, min(best, tried, key=cost)
+    return best
+
+
+def _urgencies(graph: Graph) -> dict[Op, float]:
+    """The longest chain of work that starts at the next collective of an activation."""
+    chains: dict[Op, float] = {}
+    urgency: dict[Op, float] = {}
+    for op in reversed(graph.seconds):
+        users = graph.users[op]
+        chains[op] = graph.seconds[op] + max((chains[user] for user in users), default=0)
+        later = max((urgency[user] for user in users), default=0)
+        urgency[op] = chains[op] if role_of(op) == "activation" else later
+    return urgency

@@ -1,0 +1,81 @@
+"""The pass that hides every collective: ZeRO's and tensor parallelism's, together."""
+
+import itertools
+
+from jshard.hardware.profiles import hardware_to_schedule_for
+from jshard.ir.program import Loop, Op, Program
+from jshard.passes.fallbacks import give_up
+from jshard.passes.scheduling.barriers import enforce
+from jshard.passes.scheduling.graph import Graph, role_of
+from jshard.passes.scheduling.interleaving import improve, interleave
+from jshard.passes.scheduling.rotation import rotate
+from jshard.passes.scheduling.timing import Event, Timing
+from jshard.passes.scheduling.work import Prices
+from jshard.passes.signature import Signature
+
+# How many matmuls of weights' gradients may be put off. The quickest is kept.
+_KEPT_BACK = (0, 2, 4, 8)
+_REASONS = {"weight": "first", "gradient": "last"}
+
+
+def schedule(program: Program, signature: Signature) -> Program:
+    program, plan = program.copy(), signature.plan
+    prices = Prices(plan.axes, hardware_to_schedule_for(plan.axes.device))
+    _schedule(program, prices, plan.overlap)
+    return program
+
+
+def _schedule(program: Program, prices: Prices, overlap: bool) -> None:
+    if not any(op.collective for op in program.walk()):
+        return
+    program.assign_once()
+    if overlap:
+        program.ops = [new for op in program.ops for new in _pipelined(op, program, prices)]
+    for op in program.ops:
+        if isinstance(op.run, Loop):
+            _schedule(op.run.body, prices, overlap)
+    graph = Graph(program, prices)
+    if graph.collectives:
+        events = _best_timing(graph, overlap).events
+        if overlap:
+            _report_unhidden(events)
+        enforce(program, graph, events, is_strict=overlap and graph.moves_activations)
+
+
+def _best_timing(graph: Graph, overlap: bool) -> Timing:
+    if not (overlap and graph.moves_activations):
+        return Timing(graph, graph.kernels, overlap=overlap)
+    orders = (
+        interleave(graph, kept_back, with_weights=with_weights)
+        for kept_back, with_weights in itertools.product(_KEPT_BACK, (False, True))
+    )
+    timings = (Timing(graph, order, may_idle=flag) for order in orders for flag in (True, False))
+    return improve(graph, min(timings, key=lambda timing: timing.seconds))
+
+
+def _pipelined(op: Op, program: Program, prices: Prices) -> list[Op]:
+    """`op`, or if it is a loop that gains by being rotated, what replaces it."""
+    loop = op.run
+    if not isinstance(loop, Loop) or any(isinstance(x.run, Loop) for x in loop.body.ops):
+        return [op]
+    loop.body.assign_once()
+    graph = Graph(loop.body, prices)
+    if not (graph.moves_activations and graph.kernels):
+        return [op]
+    last = interleave(graph, 0)[-1]
+    if not (ops := rotate(op, last, program.constants)):
+        return [op]
+    rotated = Graph(ops[1].run.body, prices)
+    gain = _best_timing(graph, True).seconds - _best_timing(rotated, True).seconds
+    tail = sum(prices.seconds(x) for x in ops[2:])
+    return ops if gain * loop.length > tail else [op]
+
+
+def _report_unhidden(events: list[Event]) -> None:
+    """Weights that come before every kernel, and gradients that come after them all."""
+    kernels = [i for i, event in enumerate(events) if not event.op.collective] or [len(events), -1]
+    for i, (is_start, op) in enumerate(events):
+        is_first = role_of(op) == "weight" and not is_start and i < kernels[0]
+        is_last = role_of(op) == "gradient" and is_start and i > kernels[-1]
+        if op.collective and (is_first or is_last):
+            give_up(op, _REASONS[op.collective.role], op.collective.path)

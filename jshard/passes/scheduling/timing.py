@@ -1,0 +1,159 @@
+"""When each collective starts and ends, among kernels whose order is fixed.
+
+The links serve one collective at a time, the one that is needed soonest. An activation leaves as
+soon as it exists, and so does a gradient. A weight leaves as late as it can, to save memory.
+XLA never has two collectives over one axis in flight together, and two of one kind only if they
+start together. So neither does this.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from jshard.ir.program import Op
+from jshard.passes.scheduling.graph import Graph, role_of
+
+# The most weights that are gathered ahead of their use.
+WEIGHTS_AHEAD = 6
+# How many kernels a gradient may stay whole for, before compute waits for its sum.
+_GRADIENT_PATIENCE = 8
+_QUEUE_READ = 32
+
+
+class Event(NamedTuple):
+    is_start: bool
+    op: Op
+
+
+class Timing:
+    """Without `overlap`, nothing runs beside a collective.
+
+    With `may_idle`, the links are left idle for a collective that is about to be urgent. A kernel
+    in `pauses` waits for the collectives in flight to end, so that another can start beside it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        kernels: list[Op],
+        *,
+        overlap: bool = True,
+        may_idle: bool = True,
+        pauses: frozenset[Op] = frozenset(),
+    ) -> None:
+        self._graph, self.kernels = graph, kernels
+        self._overlap, self.may_idle, self.pauses = overlap, may_idle, pauses
+        self._elapsed = [0.0, *itertools.accumulate(graph.seconds[op] for op in kernels)]
+        # For each collective, the first kernel that it may run beside, and the first that needs it.
+        self._earliest, self._deadlines = self._windows()
+        self._queue = sorted(graph.collectives, key=self._deadlines.__getitem__)
+        self._in_flight: dict[Op, float] = {}
+        self._departures: dict[Op, tuple[Any, int]] = {}
+        self._ended: set[Op] = set()
+        self._gathered: list[Op] = []
+        self._position = 0
+        self.seconds = self._link_free = 0.0
+        self.events: list[Event] = []
+        for kernel in kernels:
+            self._wait()
+            self._run(kernel)
+        self._wait()
+
+    def _windows(self) -> tuple[dict[Op, int], dict[Op, int]]:
+        graph, count = self._graph, len(self.kernels)
+        deadlines = {op: i for i, op in enumerate(self.kernels)}
+        earliest = {op: i + 1 for op, i in deadlines.items()}
+        for op in graph.collectives:
+            earliest[op] = max((earliest[needed] for needed in graph.needs[op]), default=0)
+        for op in reversed(graph.collectives):
+            patience = _GRADIENT_PATIENCE * self._overlap if role_of(op) == "gradient" else count
+            users = (deadlines[user] for user in graph.users[op])
+            deadlines[op] = min(count, earliest[op] + patience, *users)
+        return earliest, deadlines
+
+    def _wait(self) -> None:
+        """Send, and wait for, all that the next kernel needs."""
+        while any(map(self._is_late, [*self._queue[:1], *self._in_flight])):
+            late = itertools.takewhile(self._is_late, self._queue)
+            if not self._in_flight and (op := next(filter(self._is_ready, late), None)):
+                self._send(op)
+            self._advance(min(self._in_flight.values()))
+
+    def _run(self, kernel: Op) -> None:
+        seconds = self._graph.seconds[kernel]
+        if kernel in self.pauses and self._in_flight:
+            self._advance(self._link_free)
+        end = self.seconds + seconds
+        self._gathered = [op for op in self._gathered if not self._is_late(op)]
+        while self._overlap and self._link_free <= end and (op := self._next()):
+            self._send(op)
+        self.events += Event(True, kernel), Event(False, kernel)
+        self._ended.add(kernel)
+        self._position += 1
+        self._advance(end)
+
+    def _next(self) -> Op | None:
+        """What to send beside the next kernel."""
+        queue, may_gather = self._queue[:_QUEUE_READ], len(self._gathered) < WEIGHTS_AHEAD
+        is_due = may_gather and self._is_a_weight_due(queue)
+        for i, op in enumerate(queue):
+            if not self._is_ready(op) or (role_of(op) == "weight" and not is_due):
+                continue
+            if not self._delays(op, queue[:i]):
+                return op
+            if may_gather and (sooner := next(filter(self._is_ready, queue[:i]), None)):
+                return sooner
+            if not self.may_idle:
+                return op
+        return None
+
+    def _is_a_weight_due(self, queue: list[Op]) -> bool:
+        """Whether something would be late, if no further weight left beside the next kernel."""
+        time, weights = max(self._link_free, self._time_of(self._position + 1)), 0
+        for op in queue:
+            time = max(time, self._time_of(self._earliest[op])) + self._graph.seconds[op]
+            weights += role_of(op) == "weight"
+            if weights and time > self._time_of(self._deadlines[op]):
+                return True
+            if weights == WEIGHTS_AHEAD:
+                break
+        return False
+
+    def _delays(self, op: Op, sooner: list[Op]) -> bool:
+        """Whether sending `op` now would make compute wait for one that is needed sooner."""
+        without = max(self._link_free, self.seconds)
+        after = without + self._graph.seconds[op]
+        for other in sooner:
+            ready, seconds = self._time_of(self._earliest[other]), self._graph.seconds[other]
+            without, after = max(without, ready) + seconds, max(after, ready) + seconds
+            if after > max(without, self._time_of(self._deadlines[other])):
+                return True
+        return False
+
+    def _time_of(self, position: int) -> float:
+        """When that kernel starts, if nothing more is waited for."""
+        return self.seconds + self._elapsed[position] - self._elapsed[self._position]
+
+    def _is_late(self, op: Op) -> bool:
+        return self._deadlines[op] <= self._position
+
+    def _is_ready(self, op: Op) -> bool:
+        new: Any = op.collective
+        return self._graph.needs[op] <= self._ended and not any(
+            set(old.axes) & set(new.axes) or (old.kind == new.kind and left < self._position)
+            for old, left in map(self._departures.__getitem__, self._in_flight)
+        )
+
+    def _send(self, op: Op) -> None:
+        self._queue.remove(op)
+        self._link_free = max(self._link_free, self.seconds) + self._graph.seconds[op]
+        self._in_flight[op] = self._link_free
+        self._departures[op] = op.collective, self._position
+        self._gathered += [op] * (role_of(op) == "weight")
+        self.events.append(Event(True, op))
+
+    def _advance(self, time: float) -> None:
+        self.seconds = time
+        for op in [op for op, end in self._in_flight.items() if end <= time]:
+            del self._in_flight[op]
+            self._ended.add(op)
+            self.events.append(Event(False, op))

@@ -1,0 +1,52 @@
+"""How long the kernels and collectives of a traced program take, near enough to order them."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from jshard.hardware.costs import collective_time, kernel_seconds
+from jshard.hardware.gpu import Hardware
+from jshard.ir.primitives import SUMS, factors_of, is_attention
+from jshard.ir.program import Collective, Loop, Op
+from jshard.ir.tracing import inner_programs
+from jshard.sharding.axes import Axes
+
+
+# The elementwise kernels round a matmul take about a tenth as long as it does.
+_WITH_THE_REST = 1.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Prices:
+    axes: Axes
+    hardware: Hardware
+
+    def seconds(self, op: Op) -> float:
+        """Zero for an operation that is too short to hide anything behind."""
+        if op.collective:
+            return self._collective_seconds(op.collective)
+        return 0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, self.axes.mesh.size)
+
+    def _kernel_seconds(self, op: Op, devices: int) -> float:
+        """Of the matmuls and attention in `op`, whose work `devices` are taken to share."""
+        if isinstance(op.run, Loop):
+            return op.run.length * sum(self._kernel_seconds(x, devices) for x in op.run.body.ops)
+        if (op.name in SUMS or is_attention(op)) and (factors := factors_of(op)):
+            bits = 8 if op.name == "dot_general" and len(op.inputs) > 2 else 16
+            return kernel_seconds(self.hardware, 0, factors.kind, factors.flops / devices, bits)
+        devices = 1 if op.name == "shard_map" else devices  # Its shapes are one device's already.
+        return sum(self._kernel_seconds(x, devices) for body in inner_programs(op) for x in body.ops)
+
+    def _collective_seconds(self, collective: Collective) -> float:
+        groups = _groups(self.axes, collective.axes)
+        return collective_time(self.hardware, collective.kind, groups, collective.bytes).seconds
+
+
+@functools.lru_cache(maxsize=64)
+def _groups(axes: Axes, names: tuple[str, ...]) -> np.ndarray:
+    sizes = axes.mesh.shape
+    devices = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
+    dims = [list(sizes).index(name) for name in names]
+    return np.moveaxis(devices, dims, range(-len(dims), 0)).reshape(-1, axes.size(names))
