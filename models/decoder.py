@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from jshard.models.projections import (
     weight_of,
     widen,
 )
+from jshard.models.sequence_chunks import join, run_chunks, split, stretches_to_halve
 from jshard.nn.head import head_loss
 from jshard.nn.logits import cross_entropy
 from jshard.nn.self_attention import causal_attention
@@ -154,23 +155,52 @@ class Decoder(nnx.Module):
         is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
         return jnp.where(is_known[..., None], x, jnp.nan)
 
-    def run_blocks(self, block: Callable[[Any, Any, Attend], Any], x: Any, reading: Reading) -> Any:
-        """`x = block(layer, x, attend)` for each layer. A random key in `x` couples its rows."""
+    def run_blocks(
+        self,
+        block: Callable[..., Any],
+        x: Any,
+        reading: Reading,
+        by_position: Sequence[jax.Array] | None = None,
+    ) -> Any:
+        """`x = block(layer, x, attend, *by_position)` for each layer.
+
+        A random key in `x` couples its rows. Giving `by_position`, arrays `[..., seq, _, _]`,
+        promises that `block` calls `attend` once and otherwise treats each token alone.
+        """
+        tables = by_position or ()
         if reading.caches:
 
             def cached(pair: Any, x: Any) -> Any:
                 layer, cache = pair
-                return block(layer, x, functools.partial(cache.attend, positions=reading.positions))
+                attend = functools.partial(cache.attend, positions=reading.positions)
+                return block(layer, x, attend, *tables)
 
             pairs = list(zip(self.layers, reading.caches, strict=True))
             return jshard.run_layers(cached, pairs, x, remat="none", trace_once=True)
 
+        [first, *others], structure = jax.tree.flatten(x)
+        may_chunk = by_position is not None and not others
+        if stretches := may_chunk and stretches_to_halve(self.layers, first):
+            chunks = [structure.unflatten([chunk]) for chunk in split(first, stretches)]
+            cut = [split(table, stretches, -3) for table in tables]
+
+            def by_chunks(layer: Any, chunks: Any) -> Any:
+                def call(i: int, attend: Attend) -> Any:
+                    return block(layer, chunks[i], attend, *(table[i] for table in cut))
+
+                attend = functools.partial(causal_attention, documents=reading.documents)
+                calls = [functools.partial(call, i) for i in range(len(chunks))]
+                return run_chunks(calls, attend, stretches)
+
+            chunks = jshard.run_layers(by_chunks, self.layers, chunks, trace_once=True)
+            return structure.unflatten([join(jax.tree.leaves(chunks), stretches)])
+
         def whole(layer: Any, rows: Any) -> Any:
             x, documents = rows
             attend = functools.partial(causal_attention, documents=documents)
-            return block(layer, x, attend), documents
+            return block(layer, x, attend, *tables), documents
 
-        # A block closes over what it derives from positions, and that has all of the rows.
+        # What is derived from given positions has all of the rows.
         is_apart = all(y.ndim > 1 for y in jax.tree.leaves(x)) and reading.positions is None
         rows = x, reading.documents
         return jshard.run_layers(

@@ -74,6 +74,23 @@ class Program:
             yield op
             yield from op.run.body.walk() if isinstance(op.run, Loop) else ()
 
+    def part(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Program":
+        """What leads from `inputs` to `outputs` or to an effect. Values must be assigned once."""
+        given, needed, ops = set(inputs), set(outputs), []
+        for op in reversed(self.ops):
+            if op.has_effects or any(x in needed and x not in given for x in op.outputs):
+                ops.append(op)
+                needed.update(op.inputs)
+        constants = {x: c for x, c in self.constants.items() if x in needed and x not in given}
+        return Program([*inputs], ops[::-1], [*outputs], constants).copy()
+
+    def following(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and all that is computed from them."""
+        found = set(values)
+        for op in self.ops:
+            found.update(() if found.isdisjoint(op.inputs) else op.outputs)
+        return found
+
     def assign_once(self) -> None:
         """Give each later assignment a value of its own, so that operations can be reordered."""
         latest = {x: x for x in [*self.inputs, *self.constants]}

@@ -6,6 +6,7 @@ from jshard.ir.program import Program
 from jshard.passes.collectives import add_zero_collectives
 from jshard.passes.constraints import add_constraints
 from jshard.passes.convolutions import guard_convolutions
+from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fp8 import quantize_matmuls
 from jshard.passes.scheduling.scheduler import schedule
 from jshard.passes.sequences import split_sequences
@@ -14,6 +15,7 @@ from jshard.passes.tensor_collectives import expose_tensor_collectives, split_te
 from jshard.passes.views import follow_weights
 
 PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
+    drop_dead_code,
     add_constraints,
     split_sequences,
     follow_weights,

@@ -104,7 +104,9 @@ class _Exposer:
         for op in self._program.ops:
             if self._summed_axes(op):
                 sums[op.outputs[0]] = [op]
-            elif op.name in _ADDS and all(x in sums and self._readers[x] == [op] for x in op.inputs):
+            elif op.name in _ADDS and all(
+                x in sums and self._readers[x] == [op] for x in op.inputs
+            ):
                 is_alike = len({(self._summed_axes(sums[x][0]), x.shape) for x in op.inputs}) == 1
                 if is_alike:
                     sums[op.outputs[0]] = [matmul for x in op.inputs for matmul in sums.pop(x)]
@@ -157,7 +159,9 @@ class _Exposer:
         spec = getattr(sharding, "spec", None)
         if spec is None or sharding.mesh.shape != self._axes.mesh.shape:
             return None
-        if constraint.params.get("unconstrained_dims") or PartitionSpec.UNCONSTRAINED in tuple(spec):
+        if constraint.params.get("unconstrained_dims") or PartitionSpec.UNCONSTRAINED in tuple(
+            spec
+        ):
             return None
         return tuple(map(self._axes.wide, dims_of(spec, len(shape))))
 
@@ -174,7 +178,9 @@ class _Exposer:
         transfer = names and Transfer.between(self._axes, source, before, names)
         if not transfer or transfer.whole != after or not set(names) <= set(self._axes.tensor):
             return []
-        if earlier := self._gathers.get((first, after)):  # A barrier would stop XLA from sharing it.
+        if earlier := self._gathers.get(
+            (first, after)
+        ):  # A barrier would stop XLA from sharing it.
             return self._reorderer.rewrite(single("alias", [earlier], target, lambda x: x))
         self._gathers[first, after] = target
         if not self._only_matmuls_read(target):

@@ -92,7 +92,9 @@ class Reorderer:
                 continue
             if (x, order, dim) not in self._twins:
                 twin = self._twins[x, order, dim] = dataclasses.replace(x)
-                ops.append(single("reorder", [x], twin, functools.partial(order.to_travel, dim=dim)))
+                ops.append(
+                    single("reorder", [x], twin, functools.partial(order.to_travel, dim=dim))
+                )
             op.inputs[slot] = self._twins[x, order, dim]
         ops.append(op)
         if result_dim is not None and op not in self.scattered:

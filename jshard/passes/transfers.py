@@ -27,7 +27,9 @@ class Transfer:
         """None unless `names` are absent from `layout`, or split one dimension last and evenly."""
         dim = next((i for i, own in enumerate(layout) if own[-len(names) :] == names), None)
         whole = tuple(own[: -len(names)] if i == dim else own for i, own in enumerate(layout))
-        is_even = all(size % axes.size(own) == 0 for size, own in zip(array.shape, layout, strict=True))
+        is_even = all(
+            size % axes.size(own) == 0 for size, own in zip(array.shape, layout, strict=True)
+        )
         if not is_even or any(name in own for own in whole for name in names):
             return None
         local = [size // axes.size(own) for size, own in zip(array.shape, whole, strict=True)]

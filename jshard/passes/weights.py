@@ -74,7 +74,9 @@ class Weight:
             ("reduce-scatter", first, size) if first else ("all-reduce", self.summed, size),
             ("all-reduce", second, size / self.axes.size(first)),
         ]
-        return [Collective(*x, "gradient", self.path) if self.axes.wide(x[1]) else None for x in hops]
+        return [
+            Collective(*x, "gradient", self.path) if self.axes.wide(x[1]) else None for x in hops
+        ]
 
     def gather(self, master: jax.Array) -> jax.Array:
         """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""

@@ -123,5 +123,5 @@ class GPT2(Decoder):
             x = jnp.where(is_known[..., None], x, jnp.nan)
         key = key if self.config.dropout else None
         carry = drop(jshard.constrain(x, "residual"), key, self.config.dropout)
-        x, _ = self.run_blocks(lambda block, carry, attend: block(*carry, attend), carry, reading)
+        x, _ = self.run_blocks(lambda block, x, attend: block(*x, attend), carry, reading, ())
         return jshard.constrain(self.norm(x), "residual")

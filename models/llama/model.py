@@ -156,9 +156,11 @@ class Llama(Decoder):
             layer.attn.window = window
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
-        cos, sin = self.rotation(reading.positions_of(tokens))
-        x = self.start(tokens)
-        x = self.run_blocks(lambda block, x, attend: block(x, cos, sin, attend), x, reading)
+        def run(block: Block, x: jax.Array, attend: Attend, *rotation: jax.Array) -> jax.Array:
+            return block(x, rotation[0], rotation[1], attend)
+
+        rotation = self.rotation(reading.positions_of(tokens))
+        x = self.run_blocks(run, self.start(tokens), reading, rotation)
         return jshard.constrain(self.norm(x), "residual")
 
     def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

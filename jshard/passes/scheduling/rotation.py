@@ -74,7 +74,10 @@ def _begin(loop: Loop, head: Program, *args: Any) -> list[jax.Array]:
     def first_iteration() -> list[Any]:
         return head(*args[: loop.first_stack], *(stack[0] for stack in args[loop.first_stack :]))
 
-    return [jnp.array(True), *(jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(first_iteration))]
+    return [
+        jnp.array(True),
+        *(jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(first_iteration)),
+    ]
 
 
 def _like(values: list[Value]) -> list[Value]:

@@ -13,7 +13,6 @@ from jshard.ir.program import Collective, Loop, Op
 from jshard.ir.tracing import inner_programs
 from jshard.sharding.axes import Axes
 
-
 # The elementwise kernels round a matmul take about a tenth as long as it does.
 _WITH_THE_REST = 1.1
 
@@ -27,7 +26,9 @@ class Prices:
         """Zero for an operation that is too short to hide anything behind."""
         if op.collective:
             return self._collective_seconds(op.collective)
-        return 0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, self.axes.mesh.size)
+        return (
+            0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, self.axes.mesh.size)
+        )
 
     def _kernel_seconds(self, op: Op, devices: int) -> float:
         """Of the matmuls and attention in `op`, whose work `devices` are taken to share."""
@@ -37,7 +38,9 @@ class Prices:
             bits = 8 if op.name == "dot_general" and len(op.inputs) > 2 else 16
             return kernel_seconds(self.hardware, 0, factors.kind, factors.flops / devices, bits)
         devices = 1 if op.name == "shard_map" else devices  # Its shapes are one device's already.
-        return sum(self._kernel_seconds(x, devices) for body in inner_programs(op) for x in body.ops)
+        return sum(
+            self._kernel_seconds(x, devices) for body in inner_programs(op) for x in body.ops
+        )
 
     def _collective_seconds(self, collective: Collective) -> float:
         groups = _groups(self.axes, collective.axes)
