@@ -4,6 +4,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jshard.models.decoder import Config
+from jshard.sharding.axes import Axes
 
 # Megatron's layout, with the residual stream split by sequence between the matmuls.
 ACTIVATION_RULES = {
@@ -22,10 +23,11 @@ def vocabulary_rules(config: Config) -> dict[str, P]:
 
 def check_model_axis(config: Config, mesh: Mesh) -> str | None:
     """Few KV heads are no fault, as they are replicated. A layer that nothing splits is one."""
-    size = mesh.shape.get("model", 1)
+    axes = Axes.of(mesh)
+    size = axes.size(axes.tensor)
     if config.heads % size and config.mlp_width % size:
         return (
-            f"model={size} divides neither its {config.heads} heads nor its MLP's width of "
+            f"{axes.describe(axes.tensor)} divides neither its {config.heads} heads nor its MLP's width of "
             f"{config.mlp_width}, so each device would do all the work. Give those devices to data"
         )
     return None

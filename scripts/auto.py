@@ -17,7 +17,7 @@ from jshard.hardware.gpu import Hardware
 from jshard.hardware.memory import planned_memory, usable_memory
 from jshard.hardware.profiles import find_hardware, hardware_for
 from jshard.hardware.topology import devices_of, devices_per_host
-from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.flags import JobFlags
 from jshard.scripts.loss import loss_for
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.abstract_params import abstract_params
@@ -28,6 +28,7 @@ from jshard.solver.request import Answer, Request
 from jshard.solver.search import Space, mesh_shapes, search
 from jshard.solver.solve import make_request
 from jshard.utils import processes
+from jshard.utils.defaults import is_given
 
 _UNITS = {
     "": 1,

@@ -10,7 +10,10 @@ from typer import Context, Option
 
 from jshard.hardware.cards import HARDWARE
 from jshard.models import PRESETS
+from jshard.sharding.offload import OFFLOADABLE
+from jshard.sharding.planner import DEFAULT_ZERO
 from jshard.sharding.remat import REMAT_POLICIES
+from jshard.utils.defaults import DefaultNumber, DefaultText
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 TpPath = Annotated[
@@ -22,19 +25,8 @@ CpuDevices = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
-class _UnsaidText(str):
-    """A default, which --auto or a saved plan may replace."""
-
-
-class _UnsaidNumber(int):
-    pass
-
-
-def is_given(value: object) -> bool:
-    return value is not None and not isinstance(value, _UnsaidText | _UnsaidNumber)
-
-
-_MESH, _ZERO, _MICROBATCHES = _UnsaidText("data=-1"), _UnsaidNumber(3), _UnsaidNumber(1)
+# --auto or a saved plan may replace these.
+_MESH, _ZERO, _ONE = DefaultText("data=-1"), DEFAULT_ZERO, DefaultNumber(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +39,7 @@ class JobFlags:
     layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
     mesh: Annotated[
         str,
-        Option(
-            help="Sizes of replica, data, expert, context, model. By default data takes the rest."
-        ),
+        Option(help="Sizes of stage, replica, data, expert, context, model. data takes the rest."),
     ] = _MESH
     context_method: Annotated[
         Literal["all-to-all", "all-gather"] | None,
@@ -73,11 +63,21 @@ class JobFlags:
     ] = False
     microbatches: Annotated[
         int, Option(min=1, max=2**16, help="Parts of a batch, for gradient accumulation.")
-    ] = _MICROBATCHES
+    ] = _ONE
     remat: Annotated[
         str | None,
-        Option(metavar="|".join(REMAT_POLICIES), help="Default: none, or matmuls with --scan."),
+        Option(
+            metavar="|".join(REMAT_POLICIES),
+            help="Or by layer: full:20,matmuls. Default: none, or matmuls with --scan.",
+        ),
     ] = None
+    offload: Annotated[
+        list[str] | None,
+        Option(metavar="|".join(OFFLOADABLE), help="Keep this in host memory. It may repeat."),
+    ] = None
+    virtual_stages: Annotated[
+        int, Option(min=1, max=2**12, help="Chunks of layers on each stage, to interleave them.")
+    ] = _ONE
     scan: Annotated[bool, Option(help="Scan the layers: quicker to compile, slower to run.")] = (
         False
     )

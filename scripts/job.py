@@ -17,18 +17,29 @@ from jshard.hardware.gpu import Hardware
 from jshard.models.decoder import Config, Decoder
 from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
-from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.flags import JobFlags
 from jshard.scripts.loss import check_loss_flags, loss_for
 from jshard.scripts.recipe import Recipe, make_recipe
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes
 from jshard.sharding.rules_file import read_rules_file
 from jshard.sharding.specs import parse_spec
+from jshard.sharding.stages import lightest_zero
 from jshard.training.batch import check_batch
+from jshard.utils.defaults import DefaultNumber, is_given
 
 # With no --seq and --batch: the longest sequence, and how many tokens each data shard gets.
 _GPU_DEFAULTS, _CPU_DEFAULTS = (4096, 8192), (128, 128)
-_PLAN_SETTINGS = ("zero", "microbatches", "reduce_dtype", "remat", "overlap", "fp8")
+_PLAN_SETTINGS = (
+    "zero",
+    "microbatches",
+    "reduce_dtype",
+    "remat",
+    "overlap",
+    "fp8",
+    "offload",
+    "virtual_stages",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +119,8 @@ def make_job(
     config, create = recipe.config, recipe.create
     longest, tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS
     seq = flags.seq or min(config.context, longest)
+    if axes.stages and not is_given(flags.microbatches):
+        flags = dataclasses.replace(flags, microbatches=_filling_microbatches(flags.batch, axes))
     batch = flags.batch or max(1, tokens // seq) * axes.batch_shards * flags.microbatches
     shapes = _batch_shapes(flags, batch, seq)
     if is_given(flags.mesh) or not flags.auto:
@@ -140,7 +153,18 @@ def make_job(
     )
     plan = jshard.make_plan(create, mesh, table, _overrides(flags, saved), **settings)
     check_batch(shapes, plan.axes, plan.microbatches)
+    if plan.axes.stages:
+        plan.schedule.layers_by_chunk(config.layers)  # It refuses too few.
+        if hardware and not is_given(flags.zero):  # An abstract mesh does not know its card.
+            plan = dataclasses.replace(plan, zero=lightest_zero(plan, hardware.memory_bytes))
     return Job(flags, recipe, config, _noted(plan, notes), batch, seq, hardware)
+
+
+def _filling_microbatches(batch: int | None, axes: Axes) -> int:
+    """Four for each stage, or as near to that as the batch divides into."""
+    most = 4 * axes.size(axes.stages)
+    rows = batch // axes.batch_shards if batch else most
+    return DefaultNumber(max(count for count in range(1, most + 1) if max(rows, 1) % count == 0))
 
 
 def _batch_shapes(flags: JobFlags, batch: int, seq: int) -> dict[str, jax.ShapeDtypeStruct]:

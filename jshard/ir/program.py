@@ -13,7 +13,15 @@ class Value:
     """A variable. A later operation may assign it again."""
 
     shape: tuple[int, ...] = ()
-    itemsize: int = 0  # known only of what was traced
+    dtype: Any = None  # known only of what was traced
+
+    @property
+    def itemsize(self) -> int:
+        return getattr(self.dtype, "itemsize", 0)
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
 class Collective(NamedTuple):

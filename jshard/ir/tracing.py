@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jshard.ir import explicit
+from jshard.ir.marks import is_mark
 from jshard.ir.program import Loop, Op, Program, Value, barrier, single
 from jshard.utils.trees import PyTree
 
@@ -22,6 +24,7 @@ class _Context(NamedTuple):
     is_final: bool
     is_backward: bool = False
     auto_mesh: AbstractMesh | None = None
+    keeps_marks: bool = False
 
     def enter(self, names: Any) -> "_Context":
         is_backward = self.is_backward
@@ -45,13 +48,18 @@ class Traced:
     def unflatten(self, outputs: Sequence[Any]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
 
-    def program(self, *, is_final: bool = False) -> Program:
+    def program(self, *, is_final: bool = False, keeps_marks: bool = False) -> Program:
         """A new Program of the flattened arguments and results, with calls inlined.
 
         One that `is_final` will not be differentiated, so custom derivatives are inlined too.
         """
-        context = _Context(source_info_util.new_name_stack(), is_final, auto_mesh=self.auto_mesh)
-        return _convert(self.jaxpr, context)
+        scope = source_info_util.new_name_stack()
+        return _convert(self.jaxpr, _Context(scope, is_final, False, self.auto_mesh, keeps_marks))
+
+    @property
+    def has_marks(self) -> bool:
+        calls = (e for e in _equations(self.jaxpr) if e.primitive is core.primitives.jit_p)
+        return any(is_mark(e.params["name"]) for e in calls)
 
     @property
     def names(self) -> set[str]:
@@ -91,8 +99,33 @@ def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def _value(variable: Any) -> Value:
-    itemsize = getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
-    return Value(tuple(getattr(variable.aval, "shape", ())), itemsize)
+    dtype = getattr(variable.aval, "dtype", None)
+    return Value(tuple(getattr(variable.aval, "shape", ())), dtype)
+
+
+def are_same_call(a: Op, b: Op) -> bool:
+    """Whether two calls of `jit` compute the same function of their operands."""
+    first, second = a.params["jaxpr"], b.params["jaxpr"]
+    if a.params["name"] != b.params["name"] or first is second:
+        return a.params["name"] == b.params["name"]
+    pairs = zip(_constants(first), _constants(second), strict=True)
+    return str(first) == str(second) and all(x is y or np.array_equal(x, y) for x, y in pairs)
+
+
+def _constants(closed: Any) -> Iterator[Any]:
+    """Those that a jaxpr's text may leave out."""
+    jaxpr, constants = _open(closed)
+    yield from constants
+    for equation in jaxpr.eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, core.Literal))
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else [value]:
+                yield from _constants(inner) if hasattr(inner, "eqns") else ()
+
+
+def body_of_shard_map(op: Op) -> Callable[..., Sequence[Any]]:
+    """What each device runs."""
+    return functools.partial(jax.core.eval_jaxpr, *_open(op.params["jaxpr"]))
 
 
 def inner_programs(op: Op) -> list[Program]:
@@ -124,7 +157,7 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
     for equation in jaxpr.eqns:
         inputs, params = [read(x) for x in equation.invars], equation.params
         context, name = outer.enter(equation.source_info.name_stack), equation.primitive.name
-        if _is_plain_jit(equation):
+        if _is_plain_jit(equation) and not (outer.keeps_marks and is_mark(params["name"])):
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
             inputs = _fence(program, inputs, params["prevent_cse"])
@@ -133,6 +166,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif outer.is_final and name in _CALLS:
             outputs = _inline(program, params["call_jaxpr"], inputs, context)
+        elif outer.is_final and name == "custom_vmap_call":
+            outputs = _inline(program, params["call"], inputs, context)
         elif outer.auto_mesh and explicit.is_cast(equation):
             outputs = inputs
         else:
@@ -166,7 +201,7 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
 
 def _constrained(program: Program, x: Value, sharding: NamedSharding) -> Value:
     constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=sharding)
-    program.ops.append(single("sharding_constraint", [x], Value(x.shape, x.itemsize), constrain))
+    program.ops.append(single("sharding_constraint", [x], Value(x.shape, x.dtype), constrain))
     program.ops[-1].params = {"sharding": sharding}
     return program.ops[-1].outputs[0]
 
@@ -181,7 +216,7 @@ def _is_plain_jit(equation: Any) -> bool:
 def _fence(program: Program, inputs: list[Value], prevent_cse: Any) -> list[Value]:
     """Keep what remat recomputes apart from the forward pass, as JAX's own lowering does."""
     flags = prevent_cse if isinstance(prevent_cse, tuple) else (prevent_cse,) * len(inputs)
-    fenced = {x: Value(x.shape, x.itemsize) for x, flag in zip(inputs, flags, strict=True) if flag}
+    fenced = {x: Value(x.shape, x.dtype) for x, flag in zip(inputs, flags, strict=True) if flag}
     if fenced:
         program.ops.append(barrier(list(fenced), list(fenced.values())))
     return [fenced.get(x, x) for x in inputs]

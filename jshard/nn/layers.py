@@ -1,18 +1,33 @@
 """The loop over a model's layers, unrolled or scanned, with the plan's remat policy."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
+from jshard.ir.marks import LAYER, RESTACK, UNSTACK, marked
 from jshard.sharding.microbatches import microbatch
-from jshard.sharding.remat import REMAT_POLICIES, check_remat
+from jshard.sharding.remat import (
+    INPUT_NAME,
+    REMAT_POLICIES,
+    check_remat,
+    offloading,
+    remat_by_layer,
+)
 from jshard.sharding.scope import Scope, current_scope
+from jshard.utils.errors import ShardingError
+from jshard.utils.statics import Statics, split_arrays
 from jshard.utils.trees import PyTree, is_variable
 
 Carry = TypeVar("Carry")
+Written = dict[int, jax.Array]  # the new values of a layer's variables, by position
+Step = Callable[[Any, PyTree], tuple[Any, Written]]
+Runs = list[tuple[Step, int]]  # each with its number of layers
 
 
 def run_layers(
@@ -27,7 +42,8 @@ def run_layers(
     """Compute `x = block(layer, x)` for each layer in turn.
 
     A list of layers is unrolled. Anything else is a stack, a pytree whose leaves have a leading
-    layer axis, and is scanned. Under a plan, weights are gathered ahead of their layer either way.
+    layer axis, and is scanned. Under a plan, weights are gathered ahead of their layer either way,
+    and a `stage` axis makes a pipeline of the layers.
 
     `remat` (activation checkpointing) defaults to the plan's. Failing that a list saves everything,
     and a stack its matmuls' outputs, since a scan has to copy all that it saves. What `block`
@@ -55,26 +71,101 @@ def run_layers(
             lambda *xs: jnp.stack(xs, 1).reshape(-1, *xs[0].shape[1:]), *half_batches
         )
     is_list = isinstance(layers, list | nnx.List)
-    policy = REMAT_POLICIES[remat or (scope and scope.remat) or ("none" if is_list else "matmuls")]
+    is_pipelined = bool(scope and scope.axes.stages)
+    offloads = bool(scope and scope.offloads_activations)
+    default = "full" if offloads else "none" if is_list and not is_pipelined else "matmuls"
 
-    def body(x: Carry, layer: PyTree) -> tuple[Carry, dict[int, jax.Array]]:
+    def body(x: Carry, layer: PyTree) -> tuple[Carry, Written]:
         variables = _variables(layer)
         before = [variable.get_raw_value() for variable in variables]
-        x = block(layer, x)
+        x = block(layer, jax.tree.map(_named_input, x) if offloads else x)
         after = [variable.get_raw_value() for variable in variables]
         return x, {i: value for i, value in enumerate(after) if value is not before[i]}
 
-    step = body if policy is None else jax.checkpoint(body, policy=policy, prevent_cse=is_list)
-    if is_list and scope and (trace_once or scope.for_solver):
-        step = jax.jit(step)
+    def step_with(name: str) -> Step:
+        if (policy := REMAT_POLICIES[name]) is None:
+            return body
+        policy = offloading(policy) if offloads else policy
+        return jax.checkpoint(body, policy=policy, prevent_cse=is_list and not is_pipelined)
+
+    depth = len(layers) if is_list else _depth(layers)
+    runs = remat_by_layer(remat or (scope and scope.remat), default, depth)
+    steps = [(step_with(name), count) for name, count in runs]
+    if is_pipelined and steps:
+        return _run_marked(steps, block, layers, x, is_list=is_list, trace_once=trace_once)
     if not is_list:
-        x, written = jax.lax.scan(step, x, layers)
-        _write(layers, written)
-        return x
-    for layer in layers:
+        return _scan(steps or [(body, 0)], layers, x)
+    if scope and (trace_once or scope.for_solver):
+        steps = [(jax.jit(step), count) for step, count in steps]
+    for step, layer in zip(_by_layer(steps), layers, strict=True):
         x, written = step(x, layer)
         _write(layer, written)
     return x
+
+
+def _depth(stack: PyTree) -> int:
+    shapes = {jnp.shape(x)[:1] for x in jax.tree.leaves(stack)}
+    if len(shapes) != 1 or shapes == {()}:
+        raise ShardingError(
+            "run_layers takes a list of layers, or a stack whose arrays all have one leading "
+            f"dimension of layers. This stack's arrays start with {sorted(shapes)}."
+        )
+    return shapes.pop()[0]
+
+
+def _by_layer(steps: Runs) -> list[Step]:
+    return [step for step, count in steps for _ in range(count)]
+
+
+def _named_input(x: jax.Array) -> jax.Array:
+    is_large = jnp.ndim(x) > 1 and jnp.issubdtype(x.dtype, jnp.inexact)
+    return checkpoint_name(x, INPUT_NAME) if is_large else x
+
+
+def _scan(steps: Runs, layers: PyTree, x: Carry) -> Carry:
+    """One scan for each run of layers."""
+    if len(steps) == 1:
+        x, written = jax.lax.scan(steps[0][0], x, layers)
+        _write(layers, written)
+        return x
+    stacks, structure = jax.tree.flatten(layers)
+    cut = [jax.lax.split(stack, [count for _, count in steps]) for stack in stacks]
+    each = []
+    for (step, _), *parts in zip(steps, *cut, strict=True):
+        x, written = jax.lax.scan(step, x, jax.tree.unflatten(structure, parts))
+        each.append(written)
+    _write(layers, jax.tree.map(lambda *parts: jnp.concatenate(parts), *each))
+    return x
+
+
+def _run_marked(
+    steps: Runs, block: Any, layers: PyTree, x: Carry, *, is_list: bool, trace_once: bool
+) -> Carry:
+    """Each layer as a call of its own, for the pipeline to find and hand to a stage."""
+    each, kinds, calls, written = layers, list[Any](), dict[Any, Any](), []
+    if not is_list:
+        stacks, structure = jax.tree.flatten(layers)
+        cut = [marked(jnp.unstack, UNSTACK)(stack) for stack in stacks]
+        each = [jax.tree.unflatten(structure, own) for own in zip(*cut, strict=True)]
+    for step, layer in zip(_by_layer(steps), each, strict=True):
+        arrays, statics = split_arrays(layer)
+        kind = jax.tree.structure(arrays), statics
+        kinds += [kind] * (kind not in kinds)
+        key = step, kinds.index(kind)
+        if key not in calls or (is_list and not trace_once):
+            name = re.sub(r"\W", "", f"{key[1]}{getattr(block, '__qualname__', '')}")
+            run = functools.partial(_with_statics, step, statics)
+            calls[key] = marked(run, LAYER, len(jax.tree.leaves(x)), name)
+        x, changed = calls[key](arrays, x)
+        _write(layer, changed)
+        written.append(changed)
+    if not is_list:
+        _write(layers, jax.tree.map(lambda *own: marked(jnp.stack, RESTACK)(own), *written))
+    return x
+
+
+def _with_statics(step: Step, statics: Statics, arrays: PyTree, x: Any) -> tuple[Any, Written]:
+    return step(x, statics.merge(arrays))
 
 
 def _gains_from_interleaving(scope: Scope, x: PyTree) -> bool:
@@ -87,7 +178,7 @@ def _variables(tree: PyTree) -> list[nnx.Variable]:
     return [node for node in jax.tree.leaves(tree, is_variable) if is_variable(node)]
 
 
-def _write(tree: PyTree, values: dict[int, jax.Array]) -> None:
+def _write(tree: PyTree, values: Written) -> None:
     variables = _variables(tree)
     for i, value in values.items():
         variables[i].set_raw_value(value)

@@ -1,4 +1,4 @@
-"""The pass that adds ZeRO's collectives: every weight's gathers, and every gradient's sum."""
+"""The passes that add ZeRO's collectives: every gradient's sum, and every weight's gathers."""
 
 from jshard.ir.batch_dims import find_batch_dims
 from jshard.ir.program import Program
@@ -8,11 +8,10 @@ from jshard.passes.reductions import place_reductions
 from jshard.passes.signature import Signature
 
 
-def add_zero_collectives(program: Program, signature: Signature) -> Program:
+def gather_weights(program: Program, signature: Signature) -> Program:
     program, plan, weights = program.copy(), signature.plan, signature.weights
     handed_back: dict[int, int] = {}
     if signature.gradients:
-        _sum_gradients(program, signature)
         # NNX's transforms hand frozen weights back as they came, which must not gather them.
         leaves = zip(program.inputs, plan.placements, strict=False)
         frozen = {x: i for i, (x, p) in enumerate(leaves) if not p.trainable}
@@ -26,9 +25,12 @@ def add_zero_collectives(program: Program, signature: Signature) -> Program:
     return program
 
 
-def _sum_gradients(program: Program, signature: Signature) -> None:
-    plan, weights = signature.plan, signature.weights
+def sum_gradients(program: Program, signature: Signature) -> Program:
+    if not signature.gradients:
+        return program
+    program, plan, weights = program.copy(), signature.plan, signature.weights
     batch = program.inputs[len(weights) :][: signature.batch_arrays]
+    batch += program.inputs[len(program.inputs) - signature.cotangents :]
     dims = find_batch_dims(program, batch, plan.axes.sequence, plan.axes.sequence_shards)
     gradients = dict(enumerate(weights[i] for i in signature.gradients))
     once_a_step = plan.microbatches > 1 and plan.zero < 2
@@ -36,3 +38,4 @@ def _sum_gradients(program: Program, signature: Signature) -> None:
     partial = place_reductions(program, gradients, dims, late)
     program.partial_outputs = frozenset(partial)
     delay_zeros(program)
+    return program

@@ -80,7 +80,7 @@ def _insert(
             named[op.outputs[0]] = named[op.inputs[0]]
         for use, rule, spec in chosen.get(op, ()):
             old = use.value
-            new = Value(old.shape, old.itemsize)
+            new = Value(old.shape, old.dtype)
             if use.is_result:
                 op.outputs[use.slot] = new
                 added[position + 1].insert(0, _constraint(new, old, rule, spec, plan))
@@ -101,7 +101,7 @@ def _constrain_gradient(
     # ZeRO's own sum starts in the used layout and ends in the stored one, and is hidden.
     if plan.axes.sharding(spec) not in map(plan.axes.sharding, (p.used, p.stored)):
         old = program.outputs[output]
-        program.outputs[output] = Value(old.shape, old.itemsize)
+        program.outputs[output] = Value(old.shape, old.dtype)
         program.ops.append(_constraint(old, program.outputs[output], rule, spec, plan))
         program.ops[-1].name = "gradient_constraint"  # ZeRO drops a plain constraint on a gradient.
 

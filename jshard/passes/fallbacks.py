@@ -24,6 +24,10 @@ _REASONS = {
         "At ZeRO stages 0 and 1 with microbatches, the gradient of the scanned {} is summed after "
         "the last backward pass, so compute waits for it."
     ),
+    "unpipelined": (
+        "The loss has more than one loop over layers. The largest is pipelined, and every stage "
+        "holds all the weights of the others."
+    ),
     "complex": "An FP8 weight meets complex numbers, so those matmuls do not run in FP8.",
 }
 _SHOWN_PATHS = 4

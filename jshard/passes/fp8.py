@@ -22,7 +22,7 @@ def quantize_matmuls(program: Program, signature: Signature) -> Program:
     chosen = {x for x, weight in zip(program.inputs, weights, strict=False) if weight.fp8}
     if not chosen or not trained:
         return program
-    program, cotangents = program.copy(), {program.inputs[-1]}
+    program, cotangents = program.copy(), set(program.inputs[-signature.cotangents :])
     gradients = {x for x, i in zip(program.outputs, trained, strict=False) if weights[i].fp8}
     _spread(program, cotangents)
     _spread(program, chosen, through=VIEWS)

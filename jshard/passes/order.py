@@ -1,9 +1,9 @@
 """The passes, in the order in which they run. See docs/architecture.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jshard.ir.program import Program
-from jshard.passes.collectives import add_zero_collectives
+from jshard.passes.collectives import gather_weights, sum_gradients
 from jshard.passes.constraints import add_constraints
 from jshard.passes.convolutions import guard_convolutions
 from jshard.passes.dead_code import drop_dead_code
@@ -14,7 +14,8 @@ from jshard.passes.signature import Signature
 from jshard.passes.tensor_collectives import expose_tensor_collectives, split_tensor_sums
 from jshard.passes.views import follow_weights
 
-PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
+Pass = Callable[[Program, Signature], Program]
+PASSES: tuple[Pass, ...] = (
     drop_dead_code,
     add_constraints,
     split_sequences,
@@ -22,14 +23,20 @@ PASSES: tuple[Callable[[Program, Signature], Program], ...] = (
     expose_tensor_collectives,
     quantize_matmuls,
     split_tensor_sums,
-    add_zero_collectives,
+    sum_gradients,
+    gather_weights,
     schedule,  # It needs to see every matmul as it will run.
     guard_convolutions,  # It changes only what is inside an operation.
 )
 
 
-def run_passes(program: Program, signature: Signature) -> Program:
+# A pipeline cuts a gradient's program in two here, and runs the later passes on each direction.
+_CUT = PASSES.index(gather_weights)
+JOINT_PASSES, SEPARATE_PASSES = PASSES[:_CUT], PASSES[_CUT:]
+
+
+def run_passes(program: Program, signature: Signature, passes: Sequence[Pass] = PASSES) -> Program:
     """From a one-device program to one that takes its weights as they are stored."""
-    for rewrite in PASSES:
+    for rewrite in passes:
         program = rewrite(program, signature)
     return program

@@ -22,7 +22,7 @@ def split_sequences(program: Program, signature: Signature) -> Program:
             continue
         sharding = sequence_sharding(axes, len(array.shape))
         constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=sharding)
-        given = program.inputs[position] = Value(array.shape, array.itemsize)
+        given = program.inputs[position] = Value(array.shape, array.dtype)
         program.ops.insert(0, single("sharding_constraint", [given], array, constrain))
         program.ops[0].params = {"sharding": sharding}
     return program

@@ -17,6 +17,7 @@ class Signature:
     batch_arrays: int = 0
     fetched: Collection[int] = ()  # leaves that come cast and gathered already
     returned: Sequence[int] = ()  # leaves to give back last, cast and gathered
+    cotangents: int = 1  # how many of its last inputs the backward pass starts from
 
     @functools.cached_property
     def weights(self) -> list[Weight]:

@@ -151,7 +151,7 @@ def weights_of(plan: Plan) -> list[Weight]:
     """A Weight for each leaf of the plan."""
     sizes = [p.layer_size * plan.compute_dtype_of(p).itemsize for p in plan.placements]
     # In a model of nothing but small matrices, those are still what ZeRO is for.
-    small = min(_SMALL_BYTES, math.ceil(max(sizes) / 16))
+    small = min(_SMALL_BYTES, math.ceil(max(sizes, default=0) / 16))
     return [
         Weight(
             path=p.path,

@@ -13,6 +13,7 @@ from jshard.utils.errors import ShardingError
 
 # The standard axes, outermost first, and what each one does.
 _ROLES = {
+    "stage": {"layers"},
     "replica": {"batch", "gradient"},
     "data": {"batch", "gradient", "storage"},
     "expert": {"batch", "gradient", "storage", "experts"},
@@ -38,6 +39,8 @@ class Axes:
     given_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
     expert: str | None = None
     context: str | None = None
+    stage: str | None = None
+    is_pipelined: bool = True  # If not, `stage` acts as more of `data`.
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh, infer: bool = True, /, **given: str | None) -> "Axes":
@@ -91,6 +94,9 @@ class Axes:
         """The standard axis that each one acts as. One of the user's own acts as `model`."""
         kinds = {name: x for x, name in self.own_names.items() if name and x != "model"}
         kinds |= dict.fromkeys(self.like_data, "data")
+        if self.stage and not self.is_pipelined:
+            del kinds[self.stage]  # Last, it splits each of `data`'s shards further.
+            kinds[self.stage] = "data"
         return kinds | {name: "model" for name in self.mesh.axis_names if name not in kinds}
 
     def _having(self, role: str) -> tuple[str, ...]:
@@ -125,6 +131,11 @@ class Axes:
     def experts(self) -> tuple[str, ...]:
         """The axis, if it has more than one device, that splits the experts of a mixture."""
         return self.wide(self._having("experts"))
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The axis, if it has more than one device, that splits the layers into a pipeline."""
+        return self.wide(self._having("layers"))
 
     @property
     def tensor(self) -> tuple[str, ...]:

@@ -12,10 +12,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.sharding.axes import Axes
+from jshard.sharding.pipeline_schedule import Schedule
 from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Rule
-from jshard.sharding.specs import axes_in, shard_size
+from jshard.sharding.specs import axes_in, shard_size, without
 from jshard.utils.errors import ShardingError
+from jshard.utils.patterns import fold
 from jshard.utils.statics import Statics
 from jshard.utils.trees import PyTree, leaves_with_paths
 
@@ -71,10 +73,17 @@ class ModelLayout:
     prediction: Prediction | None = None  # if the solver made it
     statics: Statics = dataclasses.field(default=Statics(), compare=False)
     context_method: str | None = None  # if the user chose one
+    virtual_stages: int = 1
+    offload: tuple[str, ...] = ()
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:
         return self.axes.mesh
+
+    @property
+    def schedule(self) -> Schedule:
+        """The pipeline's. With no stage axis it has one stage."""
+        return Schedule(self.axes.size(self.axes.stages), self.virtual_stages, self.microbatches)
 
     @property
     def shardings(self) -> PyTree:
@@ -98,21 +107,33 @@ class ModelLayout:
         """Memory by kind, activations aside. With no optimizer given, Adam's is assumed."""
         axes, trained = self.axes, [self.placements[i] for i in self.trained]
         masters = sum(p.stored_bytes(axes) for p in trained)
-        whole_gradients = self.zero == 0 or (self.zero == 1 and self.microbatches > 1)
-        used = [(shard_size(p.shape, p.used, axes), p) for p in trained]
-        frozen = [p for p in self.placements if p.cast and not p.trainable and not p.tied_to]
+        cast = [p for p in self.placements if p.cast and not p.trainable and not p.tied_to]
+        if axes.stages:  # A stage holds its own copy of every weight that it runs.
+            cast = [p for p in self.placements if not p.trainable and not p.tied_to]
+        is_whole = self.zero == 0 or (self.zero == 1 and self.microbatches > 1)
+        optimizer = 2 * masters if self.optimizer_bytes is None else self.optimizer_bytes
         return {
             "weights": sum(p.stored_bytes(axes) for p in self.placements),
-            "compute_weights": sum(
-                size * self.compute_dtype_of(p).itemsize
-                for size, p in used + [(shard_size(p.shape, p.used, axes), p) for p in frozen]
-                if (self.zero < 3 if p.is_gathered(axes) else self.compute_dtype_of(p) != p.dtype)
+            "compute_weights": sum(map(self._held_bytes, [*trained, *cast])),
+            "gradients": sum(
+                self._size_in_step(p, p.used if is_whole else p.stored) * p.dtype.itemsize
+                for p in trained
             ),
-            "gradients": sum(n * p.dtype.itemsize for n, p in used) if whole_gradients else masters,
-            "optimizer_state": 2 * masters
-            if self.optimizer_bytes is None
-            else self.optimizer_bytes,
+            "optimizer_state": 0 if "optimizer" in self.offload else optimizer,
         }
+
+    def _held_bytes(self, p: Placement) -> int:
+        """Of the cast or gathered copy of a weight that lasts for a whole step."""
+        dtype = self.compute_dtype_of(p)
+        if self.axes.stages:
+            return self._size_in_step(p, p.used if self.zero < 3 else p.stored) * dtype.itemsize
+        is_held = self.zero < 3 if p.is_gathered(self.axes) else dtype != p.dtype
+        return is_held * self._size_in_step(p, p.used) * dtype.itemsize
+
+    def _size_in_step(self, p: Placement, spec: PartitionSpec) -> int:
+        """A stage runs its share of the layers, and all that is outside them."""
+        stages = self.axes.size(self.axes.stages) if p.stacked or fold(p.path) != p.path else 1
+        return shard_size(p.shape, without(spec, self.axes.stages), self.axes) // stages
 
     def compute_dtype_of(self, placement: Placement) -> Any:
         is_cast = placement.trainable if placement.cast is None else placement.cast

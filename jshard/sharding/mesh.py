@@ -16,6 +16,7 @@ from jshard.utils.errors import ShardingError, ShardingWarning, require_count
 
 def make_mesh(
     *,
+    stage: int = 1,
     replica: int = 1,
     data: int = 1,
     expert: int = 1,
@@ -29,13 +30,13 @@ def make_mesh(
     are neighbours in a host, where the links are fastest.
 
     `expert` splits the experts of a mixture, and for all else acts as more of `data`. `context`
-    splits each sequence, and ZeRO stores shards over it too. The mesh has these two axes only
-    where they exceed 1.
+    splits each sequence, and ZeRO stores shards over it too. `stage` splits the layers into a
+    pipeline. The mesh has these three axes only where they exceed 1.
     """
     if devices is None:
         devices = by_host(jax.devices())
     asked = {"replica": replica, "data": data, "expert": expert, "context": context, "model": model}
-    sizes = mesh_sizes(asked, len(devices))
+    sizes = mesh_sizes({"stage": stage, **asked}, len(devices))
     needed = math.prod(sizes.values())
     if 1 < needed < len(devices):
         warnings.warn(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from jshard.sharding.layout import ModelLayout
 from jshard.sharding.mesh import describe_sizes
+from jshard.sharding.plan_json import newer_settings
 from jshard.sharding.plan_rules import summarize
 from jshard.sharding.plan_table import format_layout
 from jshard.sharding.prediction import Prediction
@@ -39,7 +40,7 @@ def _settings(plan: ModelLayout) -> dict[str, str]:
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         "batch split over": "+".join(plan.axes.batch),
-        "context_method": str(plan.context_method),
+        **{name: str(value) for name, value in newer_settings(plan).items()},
         **{name: str(getattr(plan, name)) for name in names},
     }
 

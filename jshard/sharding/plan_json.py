@@ -8,18 +8,16 @@ from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
-# Version 3 adds `cast` and the optional axes' roles. A plan that has neither is written as version
-# 2, for older jshards to read.
+# Version 3 adds `cast`, `offload`, remat by layer and the optional axes. A plan that has none of
+# them is written as version 2, for older jshards to read.
 FORMAT, VERSION = "jshard-plan", 3
 
 
 def plan_to_json(plan: ModelLayout) -> str:
-    has_more = not plan.axes.own_names.keys().isdisjoint(OPTIONAL_AXES)
-    has_more |= any(p.cast is not None for p in plan.placements)
     return json.dumps(
         {
             "format": FORMAT,
-            "version": VERSION if has_more else 2,
+            "version": version_needed(plan),
             "mesh": dict(plan.mesh.shape),
             "roles": plan.axes.own_names,
             "row_axes": plan.axes.batch,
@@ -27,7 +25,7 @@ def plan_to_json(plan: ModelLayout) -> str:
             "microbatches": plan.microbatches,
             "remat": plan.remat,
             "overlap": plan.overlap,
-            **_if_set(context_method=plan.context_method),
+            **_if_set(**newer_settings(plan)),
             "compute_dtype": None if plan.compute_dtype is None else str(plan.compute_dtype),
             "reduce_dtype": None if plan.reduce_dtype is None else str(plan.reduce_dtype),
             "parameters": [_parameter(p, plan.axes) for p in plan.placements],
@@ -63,3 +61,18 @@ def _parameter(p: Placement, axes: Axes) -> dict[str, Any]:
 
 def _if_set(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def newer_settings(plan: ModelLayout) -> dict[str, Any]:
+    """Those that version 2 lacks. Each is None where it has its default."""
+    return {
+        "context_method": plan.context_method,
+        "virtual_stages": plan.virtual_stages if plan.virtual_stages > 1 else None,
+        "offload": list(plan.offload) or None,
+    }
+
+
+def version_needed(plan: ModelLayout) -> int:
+    has_more = not plan.axes.own_names.keys().isdisjoint(OPTIONAL_AXES)
+    has_more |= any(p.cast is not None for p in plan.placements)
+    return VERSION if has_more or plan.offload or ":" in (plan.remat or "") else 2

@@ -12,12 +12,14 @@ from jshard.sharding.axes import Axes
 from jshard.sharding.context_method import check_method
 from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.mesh import describe_sizes
+from jshard.sharding.offload import read_offload
 from jshard.sharding.plan import Plan
 from jshard.sharding.plan_json import FORMAT, VERSION
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Rule
 from jshard.sharding.specs import spec_of
+from jshard.sharding.stages import check_pipeline
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import Leaf, PyTree
 
@@ -51,7 +53,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
     check_method(saved.get("context_method"), axes)
     planned = [(p["path"], tuple(p["shape"])) for p in saved["parameters"]]
     check_shapes([(leaf.path, leaf.shape) for leaf in abstract.leaves], planned)
-    return Plan(
+    plan = Plan(
         axes=axes,
         structure=abstract.structure,
         placements=tuple(map(_placement, saved["parameters"], abstract.leaves)),
@@ -61,11 +63,15 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         **{name: saved[name] for name in ("zero", "microbatches", "remat", "overlap")},
         **{name: float_dtype(name, saved[name]) for name in ("compute_dtype", "reduce_dtype")},
         context_method=saved.get("context_method"),
+        virtual_stages=saved.get("virtual_stages", 1),
+        offload=read_offload(saved.get("offload"), saved["remat"]),
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
         prediction=Prediction.from_dict(prediction) if prediction else None,
         statics=abstract.statics,
     )
+    check_pipeline(plan)
+    return plan
 
 
 def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:

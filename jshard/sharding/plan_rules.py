@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.layout import ModelLayout, Placement
-from jshard.sharding.specs import axes_in, one_layer, spec_of, split_over_data
+from jshard.sharding.specs import axes_in, one_layer, spec_of, split_over_data, without
 from jshard.utils.patterns import fold, matches
 
 T = TypeVar("T")
@@ -52,7 +52,8 @@ def rules_of(plan: ModelLayout) -> tuple[dict[str, PartitionSpec], list[str]]:
     """The overrides that make `plan` again, with its settings, and the patterns for `no_zero`."""
     specs, exempt = {}, {}
     for p in plan.placements:
-        used, stored = (one_layer(s) if p.stacked else s for s in (p.used, p.stored))
+        both = p.used, without(p.stored, plan.axes.stages)
+        used, stored = (one_layer(s) if p.stacked else s for s in both)
         shape = p.shape[p.stacked :]
         is_spread = plan.zero >= 1 if p.trainable else plan.zero == 3 and len(shape) >= 2
         is_usual = stored == (split_over_data(shape, used, plan.axes) if is_spread else used)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jshard.sharding.axes import Axes
 from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.mesh import describe_sizes
-from jshard.sharding.specs import axes_in, format_spec, one_layer, without
+from jshard.sharding.specs import axes_in, dims_of, format_spec, one_layer, without
 from jshard.utils.patterns import fold
 from jshard.utils.text import format_bytes, format_table, printable
 
@@ -25,7 +25,9 @@ def format_plan(plan: ModelLayout) -> str:
         rows.append(
             [
                 name,
-                f"{count} stacked" if p.stacked else str(count),
+                f"{count} {'by stage' if dims_of(p.stored, 1)[0] else 'stacked'}"
+                if p.stacked
+                else str(count),
                 str(p.shape[p.stacked :]),
                 format_layout(stored, axes),
                 format_layout(used, axes),
@@ -74,6 +76,10 @@ def _heading(plan: ModelLayout) -> str:
         settings.append(f"{plan.microbatches} microbatches")
     if plan.remat:
         settings.append(f"remat {plan.remat}")
+    if plan.virtual_stages > 1:
+        settings.append(f"{plan.virtual_stages} virtual stages")
+    if plan.offload:
+        settings.append(f"{' and '.join(plan.offload)} offloaded")
     return printable(
         f"Plan for {count:,} trained parameters on {describe_sizes(dict(plan.mesh.shape))} "
         f"({plan.mesh.size} devices): {', '.join(settings)}"

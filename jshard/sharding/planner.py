@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.sharding.abstract_params import abstract_params
 from jshard.sharding.axes import BATCH_KEY, Axes
 from jshard.sharding.context_method import check_method, describe_method
 from jshard.sharding.layout import Placement
+from jshard.sharding.offload import read_offload
 from jshard.sharding.optimizer_layout import optimizer_bytes
 from jshard.sharding.plan import Plan
 from jshard.sharding.plan_notes import notes_on, warn_of_idle_table, warn_of_replicas
@@ -26,11 +28,20 @@ from jshard.sharding.specs import (
     split_over_data,
     zero_axes,
 )
+from jshard.sharding.stages import (
+    check_pipeline,
+    describe_pipeline,
+    lightest_zero,
+    stored_over_stages,
+    warn_of_bubble,
+)
+from jshard.utils.defaults import DefaultNumber, is_given
 from jshard.utils.errors import ShardingError, nearest, require_count
 from jshard.utils.patterns import fold, matches
 from jshard.utils.selection import Patterns, no_match, select
 from jshard.utils.trees import Leaf, PyTree
 
+DEFAULT_ZERO = DefaultNumber(3)
 _FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -40,7 +51,7 @@ def make_plan(
     rules: Table | None = None,
     overrides: Table | None = None,
     *,
-    zero: int = 3,
+    zero: int = DEFAULT_ZERO,
     microbatches: int = 1,
     compute_dtype: Any = None,
     reduce_dtype: Any = None,
@@ -58,6 +69,9 @@ def make_plan(
     expert_axis: str | None = None,
     context_axis: str | None = None,
     context_method: str | None = None,
+    stage_axis: str | None = None,
+    virtual_stages: int = 1,
+    offload: str | Sequence[str] | None = None,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -66,30 +80,37 @@ def make_plan(
       mesh: from `make_mesh`, or your own. An `AbstractMesh` will do for a plan that is only read.
       rules: path patterns to PartitionSpecs. An axis that does not divide is dropped, with a note.
       overrides: like `rules` and ahead of them, but each must match and must divide.
-      zero: the ZeRO stage, 0 to 3. Stage 3 is FSDP.
+      zero: the ZeRO stage, 0 to 3. Stage 3 is FSDP. In a pipeline the default is the lowest of 1 to
+        3 that memory allows.
       microbatches: how many parts of a batch to run one after another (gradient accumulation).
+        They are also what fills a pipeline.
       compute_dtype: what trainable weights and floating batch leaves are cast to.
       reduce_dtype: what gradients are summed in across devices; by default, `compute_dtype`.
       remat: activation checkpointing, as what `run_layers` saves for the backward pass: "none"
-        (everything), "matmuls", "attention" or "full" (only each layer's input).
+        (everything), "matmuls", "attention" or "full" (only each layer's input). With counts,
+        as in "full:20,matmuls", it differs by layer.
       overlap: False makes compute wait for each of ZeRO's collectives, for comparison.
       tx: an optimizer, only to count its state.
       trainable: patterns of the leaves to train, in place of what Flax says.
       stacked: patterns of leaves with a leading layer axis, beside those that Flax marks.
       no_zero: patterns of leaves that ZeRO leaves as they are used.
       fp8: patterns of the weights whose matmuls run in FP8. True is those of repeated layers.
-      data_axis, model_axis, replica_axis, expert_axis, context_axis: your mesh's own names.
+      data_axis, model_axis, replica_axis, expert_axis, context_axis, stage_axis: your mesh's own
+        names.
       context_method: how attention reaches across the `context` axis: "all-to-all" (Ulysses) or
         "all-gather". By default, whichever mix of the two the cost model prefers.
       cast: patterns of all the floating leaves that `compute_dtype` casts, such as "**" to cast
         a frozen model too. By default, the trainable ones.
+      virtual_stages: how many chunks of layers each stage of a pipeline runs. More than 1 is the
+        interleaved schedule.
+      offload: "optimizer", "activations" or both, to keep those in host memory.
     """
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
         raise ShardingError(f"zero={zero!r} is not a ZeRO stage. Choose 0, 1, 2 or 3.")
     require_count("microbatches", microbatches)
     check_remat(remat)
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
-    optional = {"expert": expert_axis, "context": context_axis}
+    optional = {"expert": expert_axis, "context": context_axis, "stage": stage_axis}
     axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis, **optional)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
     if batch_rules := [rule for rule in table if rule.pattern == BATCH_KEY]:
@@ -121,6 +142,7 @@ def make_plan(
             continue
         stage = 0 if leaf.path in exempt else zero
         placement = _place(leaf, winners.get(leaf.path), axes, stage, compute_dtype)
+        placement = stored_over_stages(placement, axes, by_layer=virtual_stages == 1)
         placements[leaf.path] = dataclasses.replace(
             placement, fp8=leaf.path in quantized, cast=casts.get(leaf.path)
         )
@@ -138,13 +160,20 @@ def make_plan(
         overlap=overlap,
         context_method=context_method,
         statics=abstract.statics,
+        virtual_stages=virtual_stages,
+        offload=read_offload(offload, remat),
     )
+    check_pipeline(plan)
+    if tx is not None:
+        plan = dataclasses.replace(plan, optimizer_bytes=optimizer_bytes(tx, plan))
+    if axes.stages and not is_given(zero):
+        memory = hardware_to_schedule_for(axes.device).memory_bytes
+        plan = dataclasses.replace(plan, zero=lightest_zero(plan, memory))
     notes += describe_method(axes, context_method, abstract.attention_heads)
-    plan = dataclasses.replace(plan, notes=(*notes, *notes_on(plan)))
+    plan = dataclasses.replace(plan, notes=(*notes, *notes_on(plan), *describe_pipeline(plan)))
     warn_of_replicas(plan, exempt)
-    if tx is None:
-        return plan
-    return dataclasses.replace(plan, optimizer_bytes=optimizer_bytes(tx, plan))
+    warn_of_bubble(plan)
+    return plan
 
 
 def float_dtype(name: str, dtype: Any) -> Any:

@@ -1,14 +1,18 @@
 """The policies of remat (activation checkpointing): what a layer saves for the backward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import Offloadable, Recompute
 
 from jshard.hardware.compile_only import STAND_IN_TARGET
+from jshard.sharding.offload import HOST_MEMORY
 from jshard.utils.errors import ShardingError
 
 # Marks a matmul that is batched over devices, which JAX's policy would not take for a weight's.
 MATMUL_NAME = "jshard.matmul"
+INPUT_NAME = "jshard.input"
 
 
 def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -32,5 +36,38 @@ REMAT_POLICIES = {
 
 
 def check_remat(remat: str | None) -> None:
-    if remat is not None and remat not in REMAT_POLICIES:
-        raise ShardingError(f"remat={remat!r} is not one of {', '.join(REMAT_POLICIES)}.")
+    if remat is not None:
+        _read(remat)
+
+
+def remat_by_layer(remat: str | None, default: str, layers: int) -> list[tuple[str, int]]:
+    """Each run of layers' policy, and its length. `"full:20,matmuls"` has two runs."""
+    runs = []
+    for name, count in [*_read(remat or default), (default, None)]:
+        count = layers if count is None else min(count, layers)
+        runs += [(name, count)] * (count > 0)
+        layers -= count
+    return runs
+
+
+def _read(remat: str) -> list[tuple[str, int | None]]:
+    parts = [part.strip().partition(":") for part in str(remat).split(",")]
+    for i, (name, colon, count) in enumerate(parts):
+        is_counted = count.isdecimal() and len(count) < 9
+        if name not in REMAT_POLICIES or not (is_counted if colon else i == len(parts) - 1):
+            raise ShardingError(
+                f"remat={remat!r} is not one of {', '.join(REMAT_POLICIES)}, or those with counts "
+                "of layers, as in 'full:20,matmuls'."
+            )
+    return [(name, int(count) if count else None) for name, _, count in parts]
+
+
+def offloading(policy: Callable[..., bool]) -> Callable[..., Any]:
+    """`policy`, but that what it saves goes to host memory, and the layer's input with it."""
+
+    def choose(primitive: Any, *avals: Any, **params: Any) -> Any:
+        if params.get("name") == INPUT_NAME or policy(primitive, *avals, **params):
+            return Offloadable(src="device", dst=HOST_MEMORY)
+        return Recompute
+
+    return choose

@@ -115,6 +115,11 @@ def _read_rule(kind: str, pattern: str, spec: PartitionSpec, axes: Axes) -> Rule
 
     dims = [[axis for name in dim for axis in on_mesh(name)] for dim in dims_of(spec)]
     named = [axis for dim in dims for axis in dim]
+    if not set(axes.stages).isdisjoint(named):
+        raise ShardingError(
+            f"{where} names the pipeline's axis {axes.stage!r}, which splits only the layers, "
+            "with no rule. Leave it out."
+        )
     if repeated := sorted({axis for axis in named if named.count(axis) > 1}):
         raise ShardingError(
             f"{where} repeats the axis {repeated[0]!r}. An axis can split only one dimension, "

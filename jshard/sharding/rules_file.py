@@ -8,13 +8,15 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.layout import ModelLayout
 from jshard.sharding.mesh import describe_sizes
+from jshard.sharding.plan_json import newer_settings, version_needed
 from jshard.sharding.plan_rules import rules_of
 from jshard.sharding.specs import format_spec, parse_spec, without
 from jshard.utils.errors import ShardingError
 from jshard.utils.settings_file import read_settings_text
 from jshard.utils.toml_text import parse_toml
 
-VERSIONS = (1, 2)  # Version 2 adds the [layout] table.
+# Version 2 adds the [layout] table. Version 3 adds to its settings, and is written only with those.
+VERSIONS = (1, 2, 3)
 MAX_BYTES = 2**22
 MAX_COUNT = 2**24
 _EXAMPLE = 'version = 1\n[rules]\n"lm_head/kernel" = "None,model"'
@@ -24,6 +26,8 @@ _LAYOUT = {
     "microbatches": int,
     "remat": str,
     "context_method": str,
+    "virtual_stages": int,
+    "offload": list,
     "no_zero": list,
     "batch": int,
     "seq": int,
@@ -43,8 +47,8 @@ def read_rules_file(
         text = read_settings_text(path, MAX_BYTES)
         saved = parse_toml(text)
         if (version := saved.get("version", 1)) not in VERSIONS:
-            raise ShardingError(f"it has version {version!r}, and jshard reads 1 and 2")
-        layout = _checked_layout(saved.pop("layout", None)) if version == 2 else None
+            raise ShardingError(f"it has version {version!r}, and jshard reads 1 to 3")
+        layout = _checked_layout(saved.pop("layout", None)) if version > 1 else None
         if unknown := sorted(saved.keys() - {"version", "rules"}):
             raise ShardingError(f"{unknown[0]!r} is outside the [rules] table")
         if not isinstance(saved.get("rules"), dict):
@@ -61,7 +65,7 @@ def read_rules_file(
 
 def _checked_layout(layout: Any) -> dict[str, Any]:
     if not isinstance(layout, dict):
-        raise ShardingError("it has version 2, but no [layout] table")
+        raise ShardingError("its version needs a [layout] table, and it has none")
     for name, value in layout.items():
         if name not in _LAYOUT:
             raise ShardingError(f"{name!r} in [layout] is not one of {', '.join(_LAYOUT)}")
@@ -79,7 +83,7 @@ def format_rules(plan: ModelLayout, *, batch: int | None = None, seq: int | None
     layout = {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         **{name: getattr(plan, name) for name in ("zero", "microbatches", "remat")},
-        "context_method": plan.context_method,
+        **newer_settings(plan),
         "no_zero": exempt or None,
         "batch": batch,
         "seq": seq,
@@ -88,7 +92,7 @@ def format_rules(plan: ModelLayout, *, batch: int | None = None, seq: int | None
     implied = [name for name in plan.axes.replicas if plan.mesh.shape[name] == 1]
     lines = [
         "# A whole plan: with `--rules`, it takes the place of the model's own table.",
-        "version = 2",
+        f"version = {version_needed(plan)}",
         "\n[layout]",
         *(f"{name} = {_toml(value)}" for name, value in layout.items() if value is not None),
         "\n[rules]  # The first match wins. ZeRO adds the batch's axes to how a weight is stored.",

@@ -20,6 +20,7 @@ class Scope:
     overlap: bool
     for_solver: bool = False  # traced for the solver to price, and never run
     context_method: str | None = None
+    offloads_activations: bool = False
 
 
 # Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
@@ -33,7 +34,7 @@ def current_scope() -> Scope | None:
 
 @contextlib.contextmanager
 def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
-    scope = Scope(plan.axes, plan.activations, plan.remat, plan.overlap, for_solver)
-    scope = dataclasses.replace(scope, context_method=plan.context_method)
+    settings = plan.remat, plan.overlap, for_solver, plan.context_method
+    scope = Scope(plan.axes, plan.activations, *settings, "activations" in plan.offload)
     with _current(scope), abstract_mesh(plan.mesh.abstract_mesh):
         yield

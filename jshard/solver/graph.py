@@ -127,7 +127,9 @@ class Graph:
         labels = [[*[None] * (len(shape) - rank), *range(rank)] for shape in shapes]
         kind = "view" if name in ("enter", "constraint") else "boundary"
         factors = lettered(kind, shapes, labels[: len(inputs)], labels[len(inputs) :])
-        return self._node(name, factors, inputs, [Value(s, itemsize) for s in results], span)
+        return self._node(
+            name, factors, inputs, [Value(s, np.dtype(f"V{itemsize}")) for s in results], span
+        )
 
     def _add(self, program: Program, args: Sequence[Tensor], span: Span) -> list[Tensor]:
         values = {x: Tensor(x.shape, x.itemsize, span) for x in program.constants}

@@ -10,6 +10,7 @@ from jshard.passes.order import run_passes
 from jshard.passes.signature import Signature
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
+from jshard.sharding.stages import without_pipeline
 from jshard.sharding.user_code import trace_model
 from jshard.training.batch import cast_floats
 from jshard.training.objective import assemble
@@ -22,6 +23,7 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
 
     Floating arrays among the other arguments are cast as a batch's are.
     """
+    plan = without_pipeline(plan)
 
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:

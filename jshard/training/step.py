@@ -13,6 +13,7 @@ from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.scope import following
+from jshard.sharding.stages import warn_of_bubble
 from jshard.sharding.user_code import trace_model
 from jshard.training.batch import cast_floats, check_batch, constrain_batch
 from jshard.training.gradients import compute_gradients
@@ -20,6 +21,7 @@ from jshard.training.loss_scale import next_scale
 from jshard.training.losses import Mean, is_metric
 from jshard.training.objective import Inputs, Objective, microbatch_inputs, replaced
 from jshard.training.optimizer_update import handles_nonfinite, update
+from jshard.training.pipeline.ticks import pipelined_gradients
 from jshard.training.state import TrainState, state_shardings
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.statics import split_arrays
@@ -60,6 +62,7 @@ def make_train_step(
     if microbatches is not None:
         require_count("microbatches", microbatches)
         plan = dataclasses.replace(plan, microbatches=microbatches)
+        warn_of_bubble(plan)
     if compute_dtype is not _FROM_PLAN:
         plan = dataclasses.replace(plan, compute_dtype=float_dtype("compute_dtype", compute_dtype))
     if not plan.trained:
@@ -100,7 +103,8 @@ def _advance(
     masters = [leaves[i] for i in plan.trained]
     scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
 
-    result = compute_gradients(objective, leaves, inputs._replace(scale=scale))
+    compute = pipelined_gradients if plan.axes.stages else compute_gradients
+    result = compute(objective, leaves, inputs._replace(scale=scale))
     metrics = jax.tree.map(lambda metric: metric.value, result.means, is_leaf=is_metric)
     values = [g.astype(master.dtype) for g, master in zip(result.values, masters, strict=True)]
     gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])

@@ -63,5 +63,14 @@ LLAMA = llama_like(
         "llama3-70b": dataclasses.replace(
             _LLAMA3_8B, width=8192, layers=80, heads=64, mlp_width=28_672
         ),
+        "llama3.1-405b": dataclasses.replace(
+            _LLAMA3_8B,
+            width=16_384,
+            layers=126,
+            heads=128,
+            mlp_width=53_248,
+            context=131_072,
+            rope_scaling=RopeScaling(8.0),
+        ),
     },
 )

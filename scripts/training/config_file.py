@@ -11,7 +11,7 @@ import typer
 from jshard import ShardingError
 from jshard.models import PRESETS
 from jshard.scripts.empty_paths import require_named
-from jshard.scripts.flags import is_given
+from jshard.utils.defaults import is_given
 from jshard.utils.disk import explained
 from jshard.utils.errors import nearest
 from jshard.utils.settings_file import read_settings_text

@@ -17,13 +17,14 @@ from jshard.data.dataset import Dataset, mix
 from jshard.data.reader import Reader
 from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
 from jshard.scripts.data.preview import print_examples
-from jshard.scripts.flags import JobFlags, is_given
+from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import Job
 from jshard.scripts.recipe import default_tokenizer, model_config
 from jshard.scripts.training import record
 from jshard.scripts.training.flags import TrainFlags
 from jshard.training.batch import needed_rows, shard_needed_rows
 from jshard.utils import processes, watchdog
+from jshard.utils.defaults import is_given
 from jshard.utils.log import log
 
 _READING_THREADS, _BATCHES_AHEAD = 4, 8

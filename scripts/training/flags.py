@@ -9,13 +9,13 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.scripts.compile_cache import CompileCache
-from jshard.scripts.flags import _UnsaidNumber
 from jshard.scripts.optimizers import Optimizer, Schedule
 from jshard.scripts.training.data_flags import DataFlags
 from jshard.utils import watchdog
+from jshard.utils.defaults import DefaultNumber
 
-_STEPS = _UnsaidNumber(300)  # --epochs may replace it.
-_HANG_TIMEOUT = _UnsaidNumber(watchdog.DEFAULT_SECONDS)
+_STEPS = DefaultNumber(300)  # --epochs may replace it.
+_HANG_TIMEOUT = DefaultNumber(watchdog.DEFAULT_SECONDS)
 
 
 @dataclasses.dataclass(frozen=True)

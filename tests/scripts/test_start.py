@@ -1,6 +1,7 @@
 import gzip
 import types
 
+import jax
 import pytest
 
 from jshard.scripts.compile_cache import use_compile_cache
@@ -25,5 +26,10 @@ def test_a_second_start_compiles_nothing_and_a_profile_holds_its_steps(tmp_path,
 def test_a_cache_home_that_cannot_be_written_to_only_costs_the_cache(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    use_compile_cache(None, types.SimpleNamespace(platform="gpu"))
+    own = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        use_compile_cache(None, types.SimpleNamespace(platform="gpu"))
+    finally:
+        jax.config.update("jax_compilation_cache_dir", own)
     assert f"Cannot keep compiled steps in {tmp_path}/file/jshard" in capsys.readouterr().err

@@ -8,13 +8,14 @@ import typer
 
 import jshard
 from jshard.scripts.empty_paths import NoEmptyPaths
-from jshard.scripts.flags import JobFlags, is_given, with_flags
+from jshard.scripts.flags import JobFlags, with_flags
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.scripts.training import config_file
 from jshard.scripts.training.cluster import Rank, find_rank
 from jshard.scripts.training.config_file import ConfigFile, flags_as_table, format_config
 from jshard.scripts.training.flags import HostFlags, TrainFlags
 from jshard.scripts.training.launcher import launch
+from jshard.utils.defaults import is_given
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import ROOT
 

@@ -1,0 +1,52 @@
+"""Run one stage's program on all the stages of a pipeline, as a map over a dimension of them.
+
+A `shard_map` over the stage axis alone would be plainer, but in one XLA's partitioner stops the
+process at a lookup in a split table (jax 0.10.2 and 0.12.1).
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jshard.ir.program import Op, Program
+from jshard.ir.tracing import body_of_shard_map
+
+
+def for_each_stage(function: Callable[..., Any], axes: tuple[str, ...], in_axes: Any = 0) -> Any:
+    return jax.vmap(function, in_axes, spmd_axis_name=axes)
+
+
+def keep_shard_maps_local(program: Program, mesh: Any, axes: tuple[str, ...]) -> Program:
+    """Have each device of a `shard_map` run its body as written, once the stages are mapped.
+
+    JAX would map the body too, and then run both sides of every branch in it.
+    """
+    for op in program.walk():
+        if op.name == "shard_map":
+            op.run = _staged(op, op.run, mesh, axes)
+    return program
+
+
+def _staged(op: Op, run: Callable[..., Sequence[Any]], mesh: Any, axes: tuple[str, ...]) -> Any:
+    body, specs = body_of_shard_map(op), (op.params["in_specs"], op.params["out_specs"])
+    in_specs, out_specs = ([PartitionSpec(axes, *spec) for spec in own] for own in specs)
+
+    def on_shard(arrays: list[jax.Array]) -> list[jax.Array]:
+        return [y[None] for y in body(*(x[0] for x in arrays))]
+
+    # The body was checked when it was traced, and its types know nothing of the stages.
+    on_all = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
+    mapped = jax.custom_batching.custom_vmap(lambda *arrays: list(run(*arrays)))
+
+    @mapped.def_vmap
+    def rule(size: int, are_mapped: list[bool], *arrays: jax.Array) -> Any:
+        pairs = zip(arrays, are_mapped, strict=True)
+        whole = [x if flag else jnp.broadcast_to(x, (size, *jnp.shape(x))) for x, flag in pairs]
+        results = on_all(on_shard, in_specs=(in_specs,), out_specs=out_specs)(whole)
+        return results, [True] * len(results)
+
+    return mapped

@@ -1,0 +1,13 @@
+"""Defaults that can be told from the same value given on purpose."""
+
+
+class DefaultText(str):
+    pass
+
+
+class DefaultNumber(int):
+    pass
+
+
+def is_given(value: object) -> bool:
+    return value is not None and not isinstance(value, DefaultText | DefaultNumber)
