@@ -1,5 +1,6 @@
 """Language models in Flax NNX, their Hugging Face checkpoints, and policies for any model."""
 
+from jshard.models.context import extend_context
 from jshard.models.decoder import loss
 from jshard.models.families import create, rules
 from jshard.models.family import Tensor
@@ -22,6 +23,7 @@ __all__ = [
     "add_lora",
     "create",
     "export",
+    "extend_context",
     "generate",
     "grow_vocabulary",
     "llama_like",

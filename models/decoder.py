@@ -57,6 +57,9 @@ class Config:
     def check_length(self, length: int) -> None:
         """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
 
+    def extended_to(self, context: int) -> "Config":
+        raise jshard.ShardingError(f"A {self.model_type} model has no rotary positions, so its context cannot be extended.")
+
     @property
     def reads_every_token(self) -> bool:
         """Whether a row's last token, which predicts nothing, still changes the loss."""
@@ -181,7 +184,7 @@ class Decoder(nnx.Module):
         [first, *others], structure = jax.tree.flatten(x)
         may_chunk = by_position is not None and not others
         if stretches := may_chunk and stretches_to_halve(self.layers, first):
-            chunks = [structure.unflatten([chunk]) for chunk in split(first, stretches)]
+            chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first, stretches)]
             cut = [split(table, stretches, -3) for table in tables]
 
             def by_chunks(layer: Any, chunks: Any) -> Any:
@@ -193,7 +196,7 @@ class Decoder(nnx.Module):
                 return run_chunks(calls, attend, stretches)
 
             chunks = jshard.run_layers(by_chunks, self.layers, chunks, trace_once=True)
-            return structure.unflatten([join(jax.tree.leaves(chunks), stretches)])
+            return jax.tree.unflatten(structure, [join(jax.tree.leaves(chunks), stretches)])
 
         def whole(layer: Any, rows: Any) -> Any:
             x, documents = rows

@@ -27,7 +27,8 @@ def check_model_axis(config: Config, mesh: Mesh) -> str | None:
     size = axes.size(axes.tensor)
     if config.heads % size and config.mlp_width % size:
         return (
-            f"{axes.describe(axes.tensor)} divides neither its {config.heads} heads nor its MLP's width of "
-            f"{config.mlp_width}, so each device would do all the work. Give those devices to data"
+            f"{axes.describe(axes.tensor)} divides neither its {config.heads} heads nor its "
+            f"MLP's width of {config.mlp_width}, so each device would do all the work. Give those "
+            "devices to data"
         )
     return None

@@ -27,7 +27,7 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
 
 def _matrices(params: PyTree) -> PyTree:
     """The same tree, with dimension numbers for each hidden matrix and None for any other leaf."""
-    found = []
+    found: list[PyTree] = []
     for node in jax.tree.leaves(params, lambda node: isinstance(node, Decoder)):
         is_model = isinstance(node, Decoder)
         found += [_dimensions(node, x) for x in describe_leaves(node)] if is_model else [None]

@@ -1,10 +1,11 @@
-"""Interleaving by sequence, for tensor parallelism where a shard has too few examples to halve.
+"""All of a block but its attention treats each token alone, so it can take a sequence in chunks.
 
-All of a block but its attention treats each token alone. So two chunks of the sequence can take
-turns, as half-batches do, and be joined only for attention.
+Under tensor parallelism, two chunks take turns as half-batches do, where a shard has too few
+examples to halve. And a very long sequence goes through the MLP a chunk at a time.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from flax import nnx
 from jshard.sharding.scope import current_scope
 
 _CHUNKS = 2
+# The backward pass holds about six arrays as large as the MLP's hidden one.
+HIDDEN_BYTES, _MOST_CHUNKS = 2**30, 8
 
 
 def stretches_to_halve(layers: Any, x: jax.Array) -> int:
@@ -26,17 +29,52 @@ def stretches_to_halve(layers: Any, x: jax.Array) -> int:
     stretches = axes.size((*axes.sequence, *axes.tensor))
     if len(x) % (2 * axes.batch_shards) == 0 or x.shape[1] % (_CHUNKS * stretches):
         return 0
-    kinds = {type(module) for _, module in nnx.iter_modules(layers)}
+    return stretches if _are_ours(layers) else 0
+
+
+def _are_ours(modules: Any) -> bool:
+    """A module of the user's own may mix tokens."""
+    kinds = {type(module) for _, module in nnx.iter_modules(modules)}
     kinds -= {nnx.List, nnx.LayerNorm, nnx.RMSNorm}
-    # A module of the user's own may mix tokens.
-    return stretches if all(x.__module__.startswith("jshard.models.") for x in kinds) else 0
+    return all(kind.__module__.startswith("jshard.models.") for kind in kinds)
 
 
-def split(x: jax.Array, stretches: int, dim: int = 1) -> list[jax.Array]:
+def in_chunks(mlp: Any, x: jax.Array, hidden_width: int) -> jax.Array:
+    """`mlp.at_once(x)`. Chunks cost no arithmetic where remat recomputes the MLP anyway."""
+    scope = current_scope()
+    if not scope or not scope.recomputes_mlps or x.ndim != 3:
+        return mlp.at_once(x)
+    axes = scope.axes
+    stretches = axes.size((*axes.sequence, *axes.tensor))
+    hidden = math.prod(x.shape[:2]) * hidden_width * x.dtype.itemsize / axes.batch_shards / stretches
+    counts = [n for n in range(1, _MOST_CHUNKS + 1) if x.shape[1] % (n * stretches) == 0] or [1]
+    count = next((n for n in counts if hidden / n <= HIDDEN_BYTES), counts[-1])
+    if count == 1 or not _are_ours(mlp):
+        return mlp.at_once(x)
+    results: list[jax.Array] = []
+    for chunk in split(x, stretches, count=count):
+        if results:
+            results[-1], chunk = _one_after_another(results[-1], chunk)
+        results.append(jax.checkpoint(type(mlp).at_once)(mlp, chunk))
+    return join(results, stretches)
+
+
+@jax.custom_vjp
+def _one_after_another(result: jax.Array, chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In the backward pass, an earlier chunk's `result` waits for the gradient of the next."""
+    return result, chunk
+
+
+_one_after_another.defvjp(
+    lambda *pair: (pair, None), lambda _, pair: jax.lax.optimization_barrier(pair)
+)
+
+
+def split(x: jax.Array, stretches: int, dim: int = 1, count: int = _CHUNKS) -> list[jax.Array]:
     """Each chunk has a part of every stretch, so nothing moves between devices."""
     dim %= x.ndim
-    parts = x.reshape(*x.shape[:dim], stretches, _CHUNKS, -1, *x.shape[dim + 1 :])
-    chunks = (jax.lax.index_in_dim(parts, i, dim + 1, keepdims=False) for i in range(_CHUNKS))
+    parts = x.reshape(*x.shape[:dim], stretches, count, -1, *x.shape[dim + 1 :])
+    chunks = (jax.lax.index_in_dim(parts, i, dim + 1, keepdims=False) for i in range(count))
     return [jax.lax.collapse(chunk, dim, dim + 2) for chunk in chunks]
 
 

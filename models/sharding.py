@@ -78,7 +78,8 @@ def _policy(model: PyTree, given: Any) -> Policy:
     parts = find_parts(model)
     if not parts[0].prefix:
         return parts[0].policy
-    transforms, checks = {}, []
+    transforms: dict[Any, Any] = {}
+    checks: list[Any] = []
     for part in parts:
         if part.policy.replacements and not part.policy.family:  # `create` makes a family's.
             raise ShardingError(

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 from jshard import ShardingError
 from jshard.hardware.gpu import Hardware
-from jshard.hardware.memory import claim_memory_share
+from jshard.hardware.memory import claim_host_memory, claim_memory_share
 from jshard.hardware.profiles import find_hardware
 from jshard.hardware.startup import attached_devices
 from jshard.scripts.flags import ClusterFlags, JobFlags
@@ -38,6 +38,8 @@ def parse_mesh(text: str) -> dict[str, int]:
 
 def attached_mesh(flags: JobFlags) -> Mesh:
     sizes = parse_mesh(flags.mesh)
+    if flags.offload or flags.auto:
+        claim_host_memory()
     return jshard.make_mesh(**sizes, devices=start_devices(flags.cpu_devices))
 
 

@@ -50,15 +50,15 @@ def export_command(
     ] = None,
 ) -> None:
     """Write a run's or a checkpoint's weights, with the tokenizer, for transformers to load."""
-    if output.out is None:
+    if (out := output.out) is None:
         raise ShardingError("There is nowhere to write. Name a new folder with --out.")
-    require_empty(output.out.expanduser())
+    require_empty(out.expanduser())
     model, merged = _model_and_adapter(flags.model, named or [], output.adapter)
     output = dataclasses.replace(output, adapter=output.adapter and not merged)
     with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
         flags = dataclasses.replace(flags, model=model)
         saved = find_model(flags, axis="data", zero=output.zero, dtype="float32", adapter=merged)
-        folder = _export(saved, output, output.out)
+        folder = _export(saved, output, out)
     if not processes.is_first():
         return
     files = sorted(path for path in folder.rglob("*") if path.is_file())

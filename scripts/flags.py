@@ -105,6 +105,10 @@ class JobFlags:
     grow_vocabulary: Annotated[
         bool, Option(help="Add rows to the embedding and the head for the tokenizer's new tokens.")
     ] = False
+    extend_context: Annotated[
+        int | None,
+        Option(min=2, max=2**24, metavar="TOKENS", help="Stretch the model's positions, by YaRN."),
+    ] = None
     balancing: Annotated[
         float | None,
         Option(min=0, help="The weight of experts' balancing loss. Default: the model's."),

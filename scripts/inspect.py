@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.job import Job, make_job, with_saved_layout
-from jshard.scripts.optimizers import make_optimizer
+from jshard.scripts.optimizers import Optimizer
 from jshard.scripts.tp_paths import format_comparison, inspect_inference
 from jshard.utils import disk
 from jshard.utils.log import log
@@ -31,6 +32,10 @@ class InspectFlags:
     program: Annotated[
         Literal["train", "forward", "prefill", "decode"], Option(help="What to compile.")
     ] = "train"
+    expert_imbalance: Annotated[
+        float, Option(min=1, help="The busiest expert's load over the mean, to price a mixture at.")
+    ] = 1.0
+    optimizer: Annotated[Optimizer, Option(help="As in jshard train.")] = "adamw"
     compare_tp: Annotated[
         bool, Option("--compare-tp", help="Set both paths of tensor parallelism side by side.")
     ] = False
@@ -43,10 +48,10 @@ def inspect_command(
     check_writable(output.hlo, output.trace)
     flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
-    job = make_job(flags, mesh, hardware=hardware)
+    job = make_job(flags, mesh, hardware=hardware, optimizer=output.optimizer)
     log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
     paths = TP_PATHS if output.compare_tp else [flags.tp]
-    reports = {tp: _inspect(job, output.program, tp) for tp in paths}
+    reports = {tp: _inspect(job, output, tp) for tp in paths}
     report = reports[flags.tp]
 
     tokens = job.batch * (TOKENS_A_CALL if output.program == "decode" else job.seq)
@@ -63,7 +68,8 @@ def inspect_command(
     else:
         print(report)
         if speed:
-            print(f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted.")
+            expected = speed * (report.step_ms or 0) / (report.sustained_step_ms or math.inf)
+            print(f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted, and {expected:,.0f} in a long run.")
     if output.hlo:
         save(output.hlo, report.hlo)
     if output.trace:
@@ -72,19 +78,11 @@ def inspect_command(
         raise typer.Exit(1)
 
 
-def _inspect(job: Job, program: str, tp: Any) -> jshard.Report:
-    if program != "train":
-        return inspect_inference(job, program, tp)
-    return inspect_job(dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp)))
-
-
-def inspect_job(job: Job) -> jshard.Report:
-    """The report on the very step that `jshard train` would run."""
-    tx = make_optimizer(1e-4, steps=1000)
-    state = jshard.abstract_state(job.create, tx, job.plan)
-    return jshard.inspect(
-        job.jitted_step(tx), state, job.batch_shapes, plan=job.plan, hardware=job.hardware
-    )
+def _inspect(job: Job, output: InspectFlags, tp: Any) -> jshard.Report:
+    if output.program != "train":
+        return inspect_inference(job, output.program, tp)
+    job = dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp))
+    return job.inspect(output.expert_imbalance)
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -19,6 +19,7 @@ from jshard.scripts.auto import Candidate, choose, request_for, reshaped
 from jshard.scripts.devices import parse_mesh
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.loss import check_loss_flags, loss_for
+from jshard.scripts.optimizers import Optimizer, make_optimizer
 from jshard.scripts.recipe import Recipe, make_recipe
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes
@@ -52,6 +53,7 @@ class Job:
     seq: int
     hardware: Hardware | None = None  # if it is for GPUs that are not attached
     candidates: tuple[Candidate, ...] = ()  # the layouts that --auto priced, the chosen one first
+    optimizer: Optimizer = "adamw"
 
     def create(self) -> Decoder:
         return self.recipe.create()
@@ -93,6 +95,13 @@ class Job:
         step = jshard.make_train_step(loss, tx, self.plan)
         return jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(self.plan))
 
+    def inspect(self, expert_imbalance: float = 1.0) -> jshard.Report:
+        """The report on the very step that `jshard train` would run."""
+        tx = make_optimizer(1e-4, 1000, self.optimizer)
+        state = jshard.abstract_state(self.create, tx, self.plan)
+        options: Any = {"hardware": self.hardware, "expert_imbalance": expert_imbalance}
+        return jshard.inspect(self.jitted_step(tx), state, self.batch_shapes, plan=self.plan, **options)
+
 
 def make_job(
     flags: JobFlags,
@@ -102,6 +111,7 @@ def make_job(
     hardware: Hardware | None = None,
     tokenizer: str | None = None,
     recipe: Recipe | None = None,
+    optimizer: Optimizer = "adamw",
 ) -> Job:
     """With --auto, or a saved plan for --rules, the job's mesh may have another shape.
 
@@ -157,7 +167,7 @@ def make_job(
         plan.schedule.layers_by_chunk(config.layers)  # It refuses too few.
         if hardware and not is_given(flags.zero):  # An abstract mesh does not know its card.
             plan = dataclasses.replace(plan, zero=lightest_zero(plan, hardware.memory_bytes))
-    return Job(flags, recipe, config, _noted(plan, notes), batch, seq, hardware)
+    return Job(flags, recipe, config, _noted(plan, notes), batch, seq, hardware, (), optimizer)
 
 
 def _filling_microbatches(batch: int | None, axes: Axes) -> int:

@@ -13,7 +13,7 @@ from jshard.scripts.flags import JobFlags
 
 
 def loss_for(flags: JobFlags) -> Callable[..., Any]:
-    options = _options(flags)
+    options: dict[str, Any] = _options(flags)
     return functools.partial(jshard.models.loss, **options) if options else jshard.models.loss
 
 

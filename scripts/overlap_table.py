@@ -12,7 +12,7 @@ import jshard
 import jshard.models
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.inspect import inspect_job
+
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.scope import following

@@ -12,7 +12,7 @@ from jshard.hardware.memory import usable_memory
 from jshard.scripts.auto import parse_bytes
 from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware, target_mesh
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.inspect import check_writable, inspect_job, save
+from jshard.scripts.inspect import check_writable, save
 from jshard.scripts.job import Job, make_job, with_saved_layout
 from jshard.sharding.rules_file import format_rules
 from jshard.utils.log import log
@@ -107,7 +107,7 @@ def _runners_up(job: Job) -> str:
 
 def _confirm(job: Job) -> dict[str, Any]:
     log("Compiling the step ...")
-    report = inspect_job(job)
+    report = Job.inspect(job)
     limit = parse_bytes(job.flags.memory)
     is_too_large = any(finding.code == "out-of-memory" for finding in report.findings)
     fits = report.peak_bytes <= limit if limit else not is_too_large

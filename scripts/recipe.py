@@ -12,6 +12,7 @@ import jshard
 import jshard.models
 from jshard import ShardingError
 from jshard.data.tokenizer import load_tokenizer
+from jshard.models.context import extended_config
 from jshard.models.decoder import Config, Decoder
 from jshard.models.hub import read_config
 from jshard.models.hub.adapter_config import read_adapter_config
@@ -46,14 +47,15 @@ class Recipe:
         """An adapter may have resized the vocabulary, or untied the head."""
         if self.flags.adapter:
             return jax.eval_shape(self.create).config
-        return dataclasses.replace(self.base, vocabulary=self.vocabulary)
+        config, length = dataclasses.replace(self.base, vocabulary=self.vocabulary), self.flags.extend_context
+        return extended_config(config, length) if length else config
 
     def create(self, scan: bool = False) -> Decoder:
         """With the base's weights random. It is scanned if either `scan` or the flags say so."""
         model = jshard.models.create(
             self.base, seed=self.seed, scan=scan or self.flags.scan, vocabulary=self.vocabulary
         )
-        return self._with_lora(model, self.dtype)
+        return self._adapted(model, self.dtype)
 
     def load(self, plan: jshard.Plan, dtype: Any) -> Decoder:
         """With the checkpoint's weights, in `dtype`."""
@@ -62,7 +64,7 @@ class Recipe:
         model = jshard.models.load(self.flags.model, dtype=dtype, scan=self.flags.scan, **layout)
         if self.vocabulary > self.base.vocabulary:
             model = jshard.models.grow_vocabulary(model, self.vocabulary)
-        return self._with_lora(model, dtype)
+        return self._adapted(model, dtype)
 
     def lora_identity(self) -> dict[str, Any] | None:
         """What a resumed run must have the same of."""
@@ -81,7 +83,9 @@ class Recipe:
             rates |= {name: x for name, x in settings.items() if name == "lora_dropout" and x}
         return rates
 
-    def _with_lora(self, model: Decoder, dtype: Any) -> Decoder:
+    def _adapted(self, model: Decoder, dtype: Any) -> Decoder:
+        if self.flags.extend_context:
+            model = jshard.models.extend_context(model, self.flags.extend_context)
         if self.flags.adapter:
             return jshard.models.load_adapter(model, self.flags.adapter, dtype=dtype)
         if (lora := lora_options(self.flags, dtype)) is None:

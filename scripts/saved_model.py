@@ -95,7 +95,7 @@ class SavedModel:
             raise ShardingError("A chat template needs a tokenizer. Name one with --tokenizer.")
         if self.flags.chat_template:
             return load_template(tokenizer, self.flags.chat_template)
-        sources = trained if isinstance(trained, dict) else {"default": trained}
+        sources: Any = trained if isinstance(trained, dict) else {"default": trained}
         return ChatTemplate(self.name, sources, tokenizer)
 
     def ends(self, tokenizer: Tokenizer | None) -> list[int]:
@@ -179,6 +179,7 @@ def _find_run(
         raise ShardingError("--layers cuts only a preset. Leave it out for a run.")
     layout |= {"model": flags.base or table["model"], "layers": table.get("layers")}
     layout["grow_vocabulary"] = table.get("grow_vocabulary", False)
+    layout["extend_context"] = table.get("extend_context")
     lora = identity.get("LoRA") or {}
     if "adapter" in lora:  # A stack pads its layers' adapters to one rank, so it must stay one.
         layout |= {"adapter": adapter or table["adapter"], "scan": table.get("scan", False)}
@@ -189,7 +190,8 @@ def _find_run(
     elif lora:
         layout |= {"lora": lora["targets"], "lora_rank": lora["rank"], "lora_alpha": lora["alpha"]}
     frozen = lora.get("dtype")  # The base is held in the dtype that the run computed in.
-    job_flags = JobFlags(**layout | {"dtype": layout.get("dtype") or frozen})
+    layout["dtype"] = layout.get("dtype") or frozen
+    job_flags = JobFlags(**layout)
     try:
         recipe = make_recipe(job_flags, frozen or "float32", vocabulary=identity["vocabulary"])
         job = make_job(job_flags, mesh, recipe=recipe)

@@ -18,7 +18,7 @@ import jshard
 import jshard.models
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.inspect import inspect_job
+
 from jshard.scripts.job import make_job
 from jshard.solver.optimum import find_optimum
 from jshard.solver.problem import Problem
@@ -82,8 +82,8 @@ def replays() -> Rows:
         )
         mesh = compilable_mesh(flags, ClusterFlags("h100"), jshard.HARDWARE["h100"])
         solved = make_job(dataclasses.replace(flags, auto=True), mesh)
-        table: Any = inspect_job(make_job(flags, mesh))
-        report: Any = inspect_job(solved)
+        table: Any = Job.inspect(make_job(flags, mesh))
+        report: Any = Job.inspect(solved)
         prediction: Any = solved.plan.prediction
         yield [
             *(model, shape, f"{batch}x{seq}", remat + ", scanned" * scan),

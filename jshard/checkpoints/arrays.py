@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jshard.sharding.offload import kept_like, on_device
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.training.state import TrainState
 from jshard.utils.dispatch import paced
@@ -34,7 +35,9 @@ class Slot:
 
     def to_stored(self) -> jax.Array:
         x = jax.random.key_data(self.leaf) if _is_key(self.leaf) else self.leaf
-        return paced(x if self.kept == x.shape else _trimmer(self.kept, x.sharding)(x))
+        if self.kept == x.shape:
+            return paced(x)
+        return kept_like(paced(_trimmer(self.kept, x.sharding)(on_device(x))), x.sharding)
 
     def from_stored(self, x: jax.Array) -> jax.Array:
         if not _is_key(self.leaf):

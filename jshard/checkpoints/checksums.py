@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jshard.sharding.offload import on_device
 from jshard.utils import processes
 from jshard.utils.dispatch import paced
 
@@ -30,7 +31,11 @@ def are_finite(arrays: Sequence[jax.Array]) -> bool:
 def _sums(terms: Terms, arrays: Sequence[jax.Array]) -> list[int]:
     """The sum of each array's terms, modulo 2**32. The processes talk once, not for each array."""
     # An array at a time, so that a deep model compiles no more than one layer does.
-    parts = [paced(_shard_summer(terms, x.sharding)(x)) for x in arrays]
+    parts = []
+    for x in arrays:
+        near = on_device(x)
+        part = paced(_shard_summer(terms, near.sharding)(near))
+        parts.append(part if near is x else part.block_until_ready())
     mine = [
         sum(np.asarray(shard.data).item() for shard in x.addressable_shards if not shard.replica_id)
         for x in parts

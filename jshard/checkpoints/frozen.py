@@ -42,7 +42,8 @@ def take_frozen(
     It gives whole leaves, and then the unchanged layers of any stack whose other layers are stored.
     """
     given = {f"params/{path}": x for path, x in leaves_with_paths(params)}
-    leaves, layers = {}, {}
+    leaves: dict[str, jax.Array] = {}
+    layers: dict[str, jax.Array] = {}
     for source in sources:
         found = {slot.name: _placed(given.get(slot.name), slot) for slot in source.slots}
         arrays = zip(source.names, source.as_stored(list(found.values())), strict=True)

@@ -12,12 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_LIMIT_VARIABLE, _DEFAULT_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
-
-
-def pool_bytes() -> int:
-    limit = os.environ.get(_LIMIT_VARIABLE, "").strip()
-    return (int(limit) if limit.isdecimal() else _DEFAULT_GIB) * 2**30
+from jshard.hardware.memory import pool_bytes
 
 
 def fits(arrays: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.checkpoints.arrays import Slot
+from jshard.sharding.offload import on_device
 from jshard.sharding.specs import one_layer
 from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
@@ -33,6 +34,7 @@ class Source:
         if self.read_as.shape == wanted.shape:  # Each leaf needs its own buffer, to be donated.
             return [arrays[0], *(paced(jnp.copy(arrays[0])) for _ in self.slots[1:])]
         change = jnp.stack if self.read_as.ndim < wanted.ndim else jnp.unstack
+        arrays = [on_device(x) for x in arrays]
         changed = _jitted(change, wanted.sharding)(arrays if change is jnp.stack else arrays[0])
         layers = zip(jax.tree.leaves(paced(changed)), self.slots, strict=True)
         return [paced(jax.device_put(x, slot.plain.sharding)) for x, slot in layers]
@@ -107,7 +109,7 @@ def _from_stack(name: str, slots: list[Slot], stored: Stored) -> Source:
 
 
 def _respecified(x: Any, shape: tuple[int, ...], spec: PartitionSpec) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(x.sharding.mesh, spec))
+    return jax.ShapeDtypeStruct(shape, x.dtype, sharding=x.sharding.update(spec=spec))
 
 
 def _differences(source: Source, stored: Stored) -> Iterator[str]:
@@ -121,4 +123,4 @@ def _differences(source: Source, stored: Stored) -> Iterator[str]:
 
 @functools.cache
 def _jitted(change: Any, sharding: NamedSharding) -> Any:
-    return jax.jit(change, out_shardings=sharding)
+    return jax.jit(change, out_shardings=NamedSharding(sharding.mesh, sharding.spec))

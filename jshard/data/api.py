@@ -95,4 +95,4 @@ def _patterns(data: Source | Sequence[Source]) -> list[str]:
     patterns = [data] if isinstance(data, str | os.PathLike) else data
     if not patterns:
         raise ShardingError("Give at least one file to read.")
-    return list(map(os.fspath, patterns))
+    return [os.fspath(x) for x in patterns]

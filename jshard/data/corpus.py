@@ -6,6 +6,8 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from typing import Any
+
 import numpy as np
 
 from jshard.data.cache import Part
@@ -51,5 +53,5 @@ class Corpus:
             yield start, self[start : start + _TOKENS_AT_ONCE]
 
 
-def _open(parts: Sequence[Part], index: int) -> TokenFile:
+def _open(parts: Sequence[Any], index: int) -> TokenFile:
     return TokenFile(parts[index].path, parts[index].format, parts[index].stamp)

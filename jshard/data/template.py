@@ -182,7 +182,7 @@ def _read(path: Path) -> str:
 
 
 def _plain(tokenizer: Tokenizer) -> str:
-    if tokenizer.end_of_text not in tokenizer.added:
+    if tokenizer.end_of_text is None or tokenizer.end_of_text not in tokenizer.added:
         raise ShardingError(
             f"--chat-template plain needs a special token to end an answer, and {tokenizer.source} "
             "has none. Give --chat-template a Jinja file, or use another --tokenizer."

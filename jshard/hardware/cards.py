@@ -31,6 +31,7 @@ _A100 = Hardware(
     memory_bandwidth=1.64e12,
     host_bandwidth=240e9,
     network_bandwidth=23.5e9,
+    pcie_bandwidth=25e9,
     chip=Chip(8, 108, 64, 1.41, 41_943_040, 167_936, 2_039_040_000_000),
 )
 
@@ -50,6 +51,7 @@ def _pcie_card(
         host_bandwidth=link / 2,  # Collectives pass through the host's memory.
         network_bandwidth=_H100.network_bandwidth / 32,  # Eight cards share 100 Gb/s.
         chip=chip,
+        pcie_bandwidth=link * 0.8,
     )
 
 
@@ -108,6 +110,7 @@ HARDWARE = {
             memory_bandwidth=3.24e12,
             chip=dataclasses.replace(_H100.chip, l2_bytes=60 * _MIB, bandwidth=4023 * _GB),
             gpus_per_host=1,
+            pcie_bandwidth=360e9,  # NVLink-C2C
         ),
         # Its 70 W hold a T4 to 24 TFLOP/s, as measured. The L4, at 72 W, is taken to reach half.
         _pcie_card(

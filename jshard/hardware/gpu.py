@@ -7,10 +7,12 @@ import numpy as np
 
 from jshard.utils.errors import ShardingError
 
-# Version 2 adds the chip's capability_minor.
+# Version 2 adds the chip's capability_minor, pcie_bandwidth and contention.
 FORMAT, VERSION = "jshard-hardware", 2
 # The compute capabilities from which tensor cores take each type.
 BFLOAT16_CAPABILITY, FP8_CAPABILITY = (8, 0), (8, 9)
+# An H100's best FP8 matmul over its best in bfloat16 (stas00/ml-engineering). Its sheet says 2.
+_FP8_GAIN = 1.75
 # Float64 matmuls' rate over float32 arithmetic's. Chips that are not listed have 1/64.
 _FLOAT64_SHARES = {(7, 0): 1 / 2, (7, 5): 1 / 32, (8, 0): 1, (9, 0): 1, (10, 0): 1 / 2}
 
@@ -50,13 +52,16 @@ class Hardware:
     collective_latency: float = 30e-6
     gpus_per_host: int = 8
     network_latency: float | None = None  # of a collective between hosts, if it differs
-    sustained_share: float = 0.8  # of the predicted speed, what long runs reach; see docs/solver.md
+    # These two take a replay's time to a long run's. They are fitted; see docs/results.md.
+    sustained_share: float = 0.85  # of the speed, what hot chips and the slowest host leave
+    pcie_bandwidth: float = 50e9  # to and from host memory, each way
+    contention: float = 0.5  # the time that kernels lose for each second of a collective beside them
 
     def __post_init__(self) -> None:
         for name, value in {**vars(self), **vars(self.chip)}.items():
             if not isinstance(value, int | float):
                 continue
-            if not (value > 0 or (value == 0 and name.endswith(("latency", "minor")))):
+            if not (value > 0 or (value == 0 and name.endswith(("latency", "minor", "contention")))):
                 raise ShardingError(f"The hardware's {name}={value!r} must be a positive number.")
 
     @property
@@ -70,13 +75,17 @@ class Hardware:
     def matmul_rate(self, bits: int) -> float:
         """The FLOP/s of a large matmul whose wider operand has so many bits."""
         if bits <= 16:
-            return self.matmul_flops * (2 if bits <= 8 and self.has_fp8 else 1)
+            return self.matmul_flops * (_FP8_GAIN if bits <= 8 and self.has_fp8 else 1)
         if bits <= 32 and self.has_bfloat16:  # TF32 came with bfloat16, at half its rate.
             return self.matmul_flops / 2
         chip = self.chip
         float32_flops = 2 * chip.cores * chip.fpus_per_core * chip.clock_ghz * 1e9
         share = 1 if bits <= 32 else _FLOAT64_SHARES.get(chip.compute_capability, 1 / 64)
         return self.matmul_flops * min(1 / 2, share * float32_flops / self.peak_flops)
+
+    def sustained_seconds(self, step: float, overlapped: float) -> float:
+        """What to expect of a step in which collectives run beside kernels for so long."""
+        return (step + self.contention * overlapped) / self.sustained_share
 
     def to_json(self) -> str:
         """The text of a profile, whose path can stand wherever a hardware's name does."""
@@ -107,6 +116,8 @@ class Hardware:
             "gpus_per_host": self.gpus_per_host,
             "network_latency": self.network_latency,
             "sustained_share": self.sustained_share,
+            "pcie_bandwidth": self.pcie_bandwidth,
+            "contention": self.contention,
         }
         return json.dumps(fields, indent=2) + "\n"
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import psutil
 
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.topology import is_compile_only
@@ -17,6 +18,7 @@ USABLE_MEMORY = 0.92
 JAX_MEMORY = 0.75
 # The solver aims this far under the usable memory, since its peak is only predicted.
 _PREDICTION_MARGIN = 0.85 / 0.92
+POOL_VARIABLE, _DEFAULT_POOL_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 _VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
@@ -59,3 +61,14 @@ def usable_memory(hardware: Hardware, devices: Sequence[Any] = ()) -> int:
 def planned_memory(usable: float) -> int:
     """The solver's limit, where a step may take `usable` bytes."""
     return int(usable * _PREDICTION_MARGIN)
+
+
+def pool_bytes() -> int:
+    """The limit of XLA's pool of pinned host memory, which a process's GPUs share."""
+    limit = os.environ.get(POOL_VARIABLE, "").strip()
+    return (int(limit) if limit.isdecimal() else _DEFAULT_POOL_GIB) * 2**30
+
+
+def claim_host_memory() -> None:
+    """Let that pool grow to the host's memory, for offloading. Call it before JAX starts."""
+    os.environ.setdefault(POOL_VARIABLE, str(max(1, psutil.virtual_memory().total // 2**30)))

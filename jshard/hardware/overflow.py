@@ -21,7 +21,7 @@ class OverflowLoop(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "OverflowLoop | None":
-        found = re.search(r"overflow\[([\d.e-]+),(\d+),(\d+),(\d+),(\d+)\]", name)
+        found = re.search(r"overflow\[([\d.e-]+),(\d+),(\d+),(\d+),(\d+)\]\)*/while$", name)
         return cls(float(found[1]), *map(int, found.groups()[1:])) if found else None
 
     def rounds(self, imbalance: float) -> int:

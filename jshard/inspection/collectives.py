@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jshard.hardware.costs import collective_time
+from jshard.hardware.costs import collective_time, links_of
 from jshard.hardware.gpu import Hardware
 from jshard.inspection.groups import device_groups
 from jshard.inspection.hlo import Array, Instruction
@@ -21,6 +21,7 @@ class Transfer:
     devices: int
     moved: int  # bytes that each device receives
     seconds: float
+    links: tuple[str, ...]
 
 
 def kind_of(instruction: Instruction) -> str | None:
@@ -46,4 +47,4 @@ def read_transfer(
         coordinates = zip(mesh, np.unravel_index(groups, sizes or 1), strict=False)
         axes = tuple(name for name, place in coordinates if np.ptp(place, axis=1).any())
     time = collective_time(hardware, kind, groups, sum(x.bytes for x in arrays))
-    return Transfer(kind, tuple(arrays), axes, groups.shape[1], round(time.received), time.seconds)
+    return Transfer(kind, tuple(arrays), axes, groups.shape[1], round(time.received), time.seconds, links_of(hardware, groups))

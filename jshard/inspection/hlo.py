@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(([^)]*)\)(.*)")
-_ARRAY = re.compile(r"(\w+)\[([\d,<=]*)\]")
+_ARRAY = re.compile(r"(\w+)\[([\d,<=]*)\](\{[^}]*\})?")
+_HOST_SPACE = "S(5)"
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 
 
@@ -17,6 +18,7 @@ _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
 class Array:
     dtype: str
     shape: tuple[int, ...]
+    is_on_host: bool = False
 
     @property
     def size(self) -> int:
@@ -107,8 +109,8 @@ class Module:
                 continue
             is_root, name, result, opcode, arguments, attributes = match.groups()
             arrays = [
-                Array(dtype, tuple(map(int, re.findall(r"\d+", dims))))
-                for dtype, dims in _ARRAY.findall(result)
+                Array(dtype, tuple(map(int, re.findall(r"\d+", dims))), _HOST_SPACE in layout)
+                for dtype, dims, layout in _ARRAY.findall(result)
             ]
             instruction = by_name[name] = Instruction(name, opcode, arrays, arguments, attributes)
             for operand in filter(None, map(by_name.get, re.findall(r"%([\w.-]+)", arguments))):

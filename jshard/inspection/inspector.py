@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,15 +13,17 @@ from jax.sharding import Mesh
 from jshard.hardware.capabilities import check_card
 from jshard.hardware.cards import HARDWARE
 from jshard.hardware.compile_only import STAND_IN_SCOPE
+from jshard.hardware.costs import host_copy_seconds
+from jshard.utils.text import format_bytes
 from jshard.hardware.gpu import Hardware
-from jshard.hardware.memory import JAX_MEMORY, memory_limit, memory_share, usable_memory
+from jshard.hardware.memory import JAX_MEMORY, POOL_VARIABLE, pool_bytes, memory_limit, memory_share, usable_memory
 from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
 from jshard.inspection.attention import attention_notes
 from jshard.inspection.compiling import compile_with_log, lower
 from jshard.inspection.findings import Evidence, find_faults, out_of_memory
 from jshard.inspection.hlo import Instruction, Module
-from jshard.inspection.memory import memory_by_kind, read_inputs
+from jshard.inspection.memory import host_bytes, memory_by_kind, read_inputs
 from jshard.inspection.origins import origin
 from jshard.inspection.records import Collective, Span
 from jshard.inspection.replay import Replay
@@ -39,6 +42,7 @@ def inspect(
     *args: PyTree,
     plan: Plan | None = None,
     hardware: str | Hardware | None = None,
+    expert_imbalance: float = 1.0,
     **kwargs: PyTree,
 ) -> Report:
     """Compile `step(*args, **kwargs)` without running it, and report on the result.
@@ -50,8 +54,11 @@ def inspect(
         are not attached, see `absent_devices`, `abstract_state` and `shard_batch`.
       plan: tells the findings the compute dtype and the roles of a mesh's own axis names.
       hardware: the rates to predict with. By default, those of the mesh's devices.
+      expert_imbalance: the busiest expert's load over the mean, at which a mixture is priced.
       **kwargs: the step's keyword arguments.
     """
+    if not 1 <= expert_imbalance < math.inf:
+        raise ShardingError(f"expert_imbalance={expert_imbalance!r} must be a number from 1 up.")
     profile = find_hardware(hardware) if hardware else None
     lowered = lower(step, args, kwargs)
     compiled, log = compile_with_log(lowered)
@@ -66,7 +73,7 @@ def inspect(
     if device.platform == "cpu":
         profile = None
     hlo = compiled.as_text() or ""
-    replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"])
+    replay = Replay(Module(hlo), mesh, profile or HARDWARE["h100"], expert_imbalance)
     memory = memory_by_kind(compiled, inputs) | unsized_workspaces(replay.module)
 
     # A stack of norms may be large in all, but the plan treats it as small on purpose.
@@ -91,6 +98,8 @@ def inspect(
         findings.insert(0, out_of_memory(peak, usable))
     card_notes = check_card(device, None, any(p.fp8 for p in plan.placements)) if plan else []
     name = functools.cache(functools.partial(origin, replay.module))
+    on_host = host_bytes(compiled)
+    copied = sum(replay.counts[x] * copy.bytes for x, copy in replay.host_copies.items() if copy)
     return Report(
         device=device.device_kind,
         mesh=mesh,
@@ -108,9 +117,15 @@ def inspect(
             *card_notes,
             *read_fallbacks(lowered),
             *attention_notes(hlo),
+            *_routing_notes(replay, expert_imbalance),
+            *_host_notes(on_host * min(len(devices), profile.gpus_per_host if profile else 0)),
         ),
         timeline=_timeline(replay, name) if profile else (),
         hlo=hlo,
+        sustained_step_ms=profile and profile.sustained_seconds(replay.now, replay.overlapped) * 1e3,
+        bubble_ms=replay.bubble * 1e3 if profile else None,
+        host_bytes=on_host,
+        host_copy_ms=profile and host_copy_seconds(profile, copied) * 1e3,
     )
 
 
@@ -189,3 +204,20 @@ def _notes(device: Any, profile: Hardware | None, peak: int, hlo: str) -> Iterat
         )
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):
         yield "TF_CPP_MIN_LOG_LEVEL hides XLA's warnings, so rematerialization went unchecked."
+
+
+def _routing_notes(replay: Replay, imbalance: float) -> Iterator[str]:
+    if replay.overflows:
+        rounds = max(loop.rounds(imbalance) for loop in replay.overflows)
+        yield (
+            f"Experts are priced with the busiest at {imbalance:g} times the mean load, which takes "
+            f"{rounds} rounds of overflow a layer. To try another, give --expert-imbalance."
+        )
+
+
+def _host_notes(size: int) -> Iterator[str]:
+    if size > pool_bytes():
+        yield (
+            f"A host's GPUs offload {format_bytes(size)}, and XLA pins {format_bytes(pool_bytes())} "
+            f"for a process. jshard train raises that. In your own program, set {POOL_VARIABLE}."
+        )

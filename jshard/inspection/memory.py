@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jshard.sharding.offload import is_on_host
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 Arguments = tuple[Sequence[PyTree], Mapping[str, PyTree]]
@@ -62,7 +63,7 @@ def memory_by_kind(compiled: jax.stages.Compiled, inputs: Sequence[Input]) -> di
     """Bytes that add up to the peak. A result that reuses a donated input costs nothing."""
     sizes: Any = compiled.memory_analysis()
     held = {
-        role: sum(x.bytes for x in inputs if x.role == role)
+        role: sum(x.bytes for x in inputs if x.role == role and not is_on_host(x.sharding))
         for role in ("weights", "optimizer_state")
     }
     return {
@@ -71,3 +72,9 @@ def memory_by_kind(compiled: jax.stages.Compiled, inputs: Sequence[Input]) -> di
         "outputs": sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
         "temporaries": sizes.temp_size_in_bytes,
     }
+
+
+def host_bytes(compiled: jax.stages.Compiled) -> int:
+    sizes: Any = compiled.memory_analysis()
+    made = sizes.host_output_size_in_bytes - sizes.host_alias_size_in_bytes
+    return sizes.host_argument_size_in_bytes + made + sizes.host_temp_size_in_bytes

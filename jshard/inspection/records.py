@@ -48,6 +48,10 @@ class ReportData:
     notes: tuple[str, ...]
     timeline: tuple[Span, ...]
     hlo: str
+    sustained_step_ms: float | None = None  # what to expect of a long run
+    bubble_ms: float | None = None  # in which the busiest stage of a pipeline idles
+    host_bytes: int = 0  # of host memory, for each device
+    host_copy_ms: float | None = None  # hidden or not, both ways added up
 
     @property
     def peak_bytes(self) -> int:

@@ -1,9 +1,13 @@
-"""Walk the compiler's schedule on one compute stream and one collective stream."""
+"""Walk the compiler's schedule on one compute stream, and one for each link that carries data."""
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from jshard.hardware.costs import host_copy_seconds
+from jshard.hardware.overflow import OverflowLoop
+from jshard.inspection.host_copies import HostCopy, read_host_copy
+from jshard.sharding.pipeline_schedule import Phase, Schedule
 from jshard.hardware.gpu import Hardware
 from jshard.inspection.collectives import Transfer, kind_of, read_transfer
 from jshard.inspection.hlo import Computation, Instruction, Module
@@ -11,11 +15,12 @@ from jshard.inspection.kernels import FREE, Kernel, read_kernel
 
 # Past this many events, a loop's later iterations are taken to repeat the one before.
 _MAX_EVENTS = 200_000
+STREAMS = ("compute", "waiting", "collectives", "network", "to host", "from host")
 
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    stream: str  # "compute", "collectives" or "waiting"
+    stream: str  # one of STREAMS
     kind: str
     start: float
     seconds: float
@@ -25,8 +30,9 @@ class Event:
 class Replay:
     """The streams do not slow each other here, as they do on a GPU, so it is optimistic."""
 
-    def __init__(self, module: Module, mesh: Mapping[str, int], hardware: Hardware) -> None:
+    def __init__(self, module: Module, mesh: Mapping[str, int], hardware: Hardware, imbalance: float = 1) -> None:
         self.module, self._mesh, self._hardware = module, mesh, hardware
+        self._imbalance = imbalance
         self.events: list[Event] = []
         self.kernels: dict[Instruction, Kernel] = {}
         self.transfers: dict[Instruction, Transfer] = {}
@@ -34,9 +40,19 @@ class Replay:
         self.waits: dict[Instruction, float] = collections.defaultdict(float)
         self.loops: dict[Instruction, None] = {}
         self.assumed: dict[Instruction, str] = {}  # what was not understood, and what was assumed
-        self.now = self._collectives_free = 0.0
-        self._in_flight: dict[Instruction, tuple[Instruction, float]] = {}
+        self.host_copies: dict[Instruction, HostCopy | None] = {}
+        self.overflows: set[OverflowLoop] = set()
+        self.now = self.bubble = 0.0
+        self._free: dict[str, float] = collections.defaultdict(float)  # when each link is
+        self._in_flight: dict[Instruction, tuple[Instruction, str, float]] = {}
+        self._tick = 0  # of a pipeline
         self._run(module.entry, 1)
+
+    @property
+    def overlapped(self) -> float:
+        """For how long collectives run beside kernels."""
+        each = self.transfers.items()
+        return max(0, sum(self.counts[x] * t.seconds - self.waits.get(x, 0) for x, t in each))
 
     def _run(self, computation: Computation, repeats: float) -> None:
         """`repeats` is how many runs this one stands for in the totals."""
@@ -47,6 +63,9 @@ class Replay:
                 self._finish(_start_of(x), repeats)
             elif collective := self._collective_in(x):
                 self._send(x, collective, repeats)
+            elif copy := self._host_copy(x):
+                seconds = host_copy_seconds(self._hardware, copy.bytes)
+                self._carry(x, x, "copy", (copy.direction,), seconds, repeats)
             elif x.opcode == "while":
                 self._loop(x, repeats)
             elif x.opcode in ("call", "async-start", "fusion-start", "conditional"):
@@ -62,24 +81,34 @@ class Replay:
         inside = (y for called in self.module.called(x) for y in called.instructions)
         return next(filter(None, map(self._collective_in, inside)), None)
 
+    def _host_copy(self, x: Instruction) -> HostCopy | None:
+        if x not in self.host_copies:
+            self.host_copies[x] = read_host_copy(self.module, x)
+        return self.host_copies[x]
+
     def _send(self, start: Instruction, collective: Instruction, repeats: float) -> None:
         if collective not in self.transfers:
             self.transfers[collective] = read_transfer(collective, self._mesh, self._hardware)
             if self.transfers[collective].axes is None:
                 self.assumed[collective] = "its groups are unread; priced as one of all devices"
         transfer = self.transfers[collective]
-        self.counts[collective] += repeats
-        begin = max(self.now, self._collectives_free)
-        self._collectives_free = begin + transfer.seconds
-        self.events.append(Event("collectives", transfer.kind, begin, transfer.seconds, collective))
-        self._in_flight[start] = collective, self._collectives_free
+        self._carry(start, collective, transfer.kind, transfer.links, transfer.seconds, repeats)
+
+    def _carry(
+        self, start: Instruction, x: Instruction, kind: str, links: Sequence[str], seconds: float, repeats: float
+    ) -> None:
+        self.counts[x] += repeats
+        begin = max(self.now, *(self._free[link] for link in links))
+        self._free.update(dict.fromkeys(links, begin + seconds))
+        stream = "collectives" if "host" in links else links[0]
+        self.events.append(Event(stream, kind, begin, seconds, x))
+        self._in_flight[start] = x, kind, begin + seconds
         if not start.opcode.endswith("-start") or start.find(r'"is_sync":\s*(true)'):
             self._finish(start, repeats)
 
     def _finish(self, start: Instruction, repeats: float) -> None:
-        collective, end = self._in_flight.pop(start, (start, 0))
+        collective, kind, end = self._in_flight.pop(start, (start, "", 0))
         if end > self.now:
-            kind = self.transfers[collective].kind
             self.events.append(Event("waiting", kind, self.now, end - self.now, collective))
             self.waits[collective] += (end - self.now) * repeats
             self.now = end
@@ -97,18 +126,44 @@ class Replay:
     def _loop(self, x: Instruction, repeats: float) -> None:
         self.loops[x] = None
         [body], left = self.module.called(x), x.trip_count
+        if phase := Phase.named(x.op_name):
+            return self._phase(phase, body, repeats)
+        if schedule := Schedule.named(x.op_name):
+            return self._ticks(schedule, x, body, repeats)
         if left is None and (usual := x.find(r'iterations\[([\d.]+)\]\)*/while"')):
             return self._average_loop(x, body, float(usual), repeats)
+        if left is None and (overflow := OverflowLoop.named(x.op_name)):
+            self.overflows.add(overflow)
+            left = overflow.rounds(self._imbalance)
         if left is None:
             self.assumed[x], left = "its trip count is unknown; counted once", 1
         while left:
             iterations = left if len(self.events) > _MAX_EVENTS else 1
-            began = self.now
-            self._run(body, repeats * iterations)
-            if skipped := (self.now - began) * (iterations - 1):
-                self.events.append(Event("compute", "other", self.now, skipped, x))
-                self.now += skipped
+            self._repeat(x, body, repeats, iterations)
             left -= iterations
+
+    def _repeat(self, x: Instruction, body: Computation, repeats: float, iterations: int) -> None:
+        began = self.now
+        self._run(body, repeats * iterations)
+        if skipped := (self.now - began) * (iterations - 1):
+            self.events.append(Event("compute", "other", self.now, skipped, x))
+            self.now += skipped
+
+    def _ticks(self, schedule: Schedule, x: Instruction, body: Computation, repeats: float) -> None:
+        """The stages run one program in step, so one replay is that of all. Like ticks run once."""
+        phases = [phase for y in body.instructions if (phase := Phase.named(y.op_name))]
+        alike = collections.defaultdict(list)
+        for tick in range(schedule.ticks):
+            alike[tuple(tick in phase.ticks for phase in phases)].append(tick)
+        for ticks in alike.values():
+            self._tick = ticks[0]
+            self._repeat(x, body, repeats, len(ticks))
+
+    def _phase(self, phase: Phase, body: Computation, repeats: float) -> None:
+        if self._tick in phase.ticks:
+            began = self.now
+            self._run(body, repeats)
+            self.bubble += (self.now - began) * phase.idle * repeats
 
     def _average_loop(
         self, x: Instruction, body: Computation, count: float, repeats: float

@@ -8,6 +8,10 @@ import numpy as np
 
 from jshard.inspection.collectives import KINDS
 from jshard.inspection.records import ReportData, Span
+from jshard.inspection.replay import STREAMS
+from jshard.inspection.schedule_drawing import draw_schedule
+from jshard.sharding.pipeline_schedule import Schedule
+from jshard.sharding.prediction import describe_range
 from jshard.sharding.mesh import describe_sizes
 from jshard.utils.text import format_bytes, format_table, printable
 
@@ -24,6 +28,7 @@ def format_report(report: ReportData) -> str:
         _memory(report),
         _collectives(report),
         _time(report),
+        _pipeline(report),
         _findings(report),
         _list("Not understood, so the step may take longer than predicted", report.not_understood),
         _list("Notes", report.notes),
@@ -44,6 +49,7 @@ def _memory(report: ReportData) -> str:
     if report.device_bytes:
         title += f", of {format_bytes(report.device_bytes)}. {'Yes' if report.fits else 'No'}."
     rows = [[kind.replace("_", " "), format_bytes(size)] for kind, size in report.memory.items()]
+    rows += [["and in host memory", format_bytes(report.host_bytes)]] * bool(report.host_bytes)
     return _section(title, format_table(rows, right={1}))
 
 
@@ -79,12 +85,26 @@ def _time(report: ReportData) -> str:
         f"What waits (predicted): {report.exposed_ms:.1f} ms exposed in a step of "
         f"{report.step_ms:.1f} ms ({report.exposed_ms / report.step_ms:.2%})"
     )
+    used = {"compute", "collectives", "waiting", *(span.stream for span in report.timeline)}
     lines = [
         f"{stream:<12}|{_bars([s for s in report.timeline if s.stream == stream], report.step_ms)}|"
-        for stream in ("compute", "collectives", "waiting")
+        for stream in sorted(used, key=lambda x: (x == "waiting", STREAMS.index(x)))
     ]
     kernels = ", ".join(f"{kind} {ms:.1f} ms" for kind, ms in report.compute_ms.items())
-    return _section(title, "\n".join([*lines, f"compute is {kernels}"]))
+    lines.append(f"compute is {kernels}")
+    if sustained := report.sustained_step_ms:
+        lines.append(f"Expect {describe_range(sustained)} in a long run.")
+    return _section(title, "\n".join(lines))
+
+
+def _pipeline(report: ReportData) -> str:
+    if not report.step_ms or not report.bubble_ms or not (schedule := Schedule.named(report.hlo)):
+        return ""
+    title = (
+        f"What idles (predicted): the busiest stage, for {report.bubble_ms:.1f} ms "
+        f"({report.bubble_ms / report.step_ms:.1%})"
+    )
+    return _section(title, draw_schedule(schedule, _COLUMNS))
 
 
 def _bars(spans: Sequence[Span], step_ms: float) -> str:

@@ -1,5 +1,6 @@
 """The one table of JAX's primitives: what each does to dimensions, and what else is true of it."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 
@@ -122,6 +123,7 @@ _TABLE: list[tuple[str, Callable[[Op], Factors] | None, str]] = [
     ("stack", _stack, "linear"),
     ("unstack", _stack, ""),
     ("slice pad concatenate", _resized, "linear"),
+    ("layer_range", functools.partial(_aligned, kind="view", fixed=[0]), "view"),
     ("dynamic_slice dynamic_update_slice split tile", _resized, ""),
     ("rev", _along("dimensions", "fused"), "linear"),
     ("cumsum cumprod cummax cummin cumlogsumexp top_k", _along("axis"), ""),

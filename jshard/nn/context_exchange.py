@@ -58,7 +58,8 @@ class Exchange:
             )
 
         arrived = self._send(wanted(given, 0), Cargo())[0]
-        keys, sums, leaving, returned, kept = arrived.keys, (), Cargo(), [], []
+        keys, leaving, returned, kept = arrived.keys, Cargo(), [], []
+        sums: Sequence[jax.Array] = ()
         for i in range(rounds):
             coming = wanted(given, i + 1) if i + 1 < rounds else Cargo()
             # XLA would otherwise send everything at once, or run the kernel first.
@@ -132,7 +133,8 @@ class Exchange:
         rows = [x.reshape(len(x), -1, x.shape[-1]) for x in arrays]
         moved = jax.lax.all_to_all(jnp.concatenate(rows, 1), self.axes, 0, 0)
         parts = jnp.split(moved, np.cumsum([x.shape[1] for x in rows])[:-1], 1)
-        return structure.unflatten(y.reshape(x.shape) for x, y in zip(arrays, parts, strict=True))
+        shaped = [y.reshape(x.shape) for x, y in zip(arrays, parts, strict=True)]
+        return jax.tree.unflatten(structure, shaped)
 
 
 def _columns(rounds: Sequence[Sequence[jax.Array]]) -> list[Sequence[jax.Array]]:

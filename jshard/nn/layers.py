@@ -89,7 +89,7 @@ def run_layers(
         return jax.checkpoint(body, policy=policy, prevent_cse=is_list and not is_pipelined)
 
     depth = len(layers) if is_list else _depth(layers)
-    runs = remat_by_layer(remat or (scope and scope.remat), default, depth)
+    runs = remat_by_layer(remat or (scope.remat if scope else None), default, depth)
     steps = [(step_with(name), count) for name, count in runs]
     if is_pipelined and steps:
         return _run_marked(steps, block, layers, x, is_list=is_list, trace_once=trace_once)

@@ -50,7 +50,8 @@ def _guard(program: Program, substitution: Substitution) -> None:
 
 
 def _convolve(axes: Axes, params: Mapping[str, Any], *operands: jax.Array) -> jax.Array:
-    convolve = functools.partial(jax.lax.conv_general_dilated, **{**params, "out_sharding": None})
+    params = {**params, "out_sharding": None}
+    convolve = functools.partial(jax.lax.conv_general_dilated, **params)
     if axes.mesh.size == 1:
         return convolve(*operands)
     if params["feature_group_count"] * params["batch_group_count"] > 1:

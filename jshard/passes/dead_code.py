@@ -1,4 +1,4 @@
-"""Drop what no result needs. XLA would, unless a later pass had tied it to something with a barrier."""
+"""Drop what no result needs. XLA would, unless a later pass had put it behind a barrier."""
 
 from jshard.ir.program import Loop, Program
 from jshard.passes.signature import Signature

@@ -28,6 +28,10 @@ _REASONS = {
         "The loss has more than one loop over layers. The largest is pipelined, and every stage "
         "holds all the weights of the others."
     ),
+    "unstreamed": (
+        "The optimizer reads all of its state in one operation, so that comes from host memory all "
+        "at once, and offloading it saves little."
+    ),
     "complex": "An FP8 weight meets complex numbers, so those matmuls do not run in FP8.",
 }
 _SHOWN_PATHS = 4

@@ -1,19 +1,21 @@
 """FP8 matmuls, as a rewrite of the traced gradient, so that they serve any model unmodified."""
 
+import collections
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.primitives import BARRIERS, VIEWS, is_linear
+from jshard.ir.primitives import BARRIERS, IDENTITIES, VIEWS, is_linear
 from jshard.ir.program import Loop, Op, Program, Value
 from jshard.passes.fallbacks import fallback
+from jshard.passes.layer_ranges import LAYER_RANGE
+from jshard.passes.quantizing import BACKWARD, FORWARD, largest_of, quantize, restore
 from jshard.passes.signature import Signature
 
-# Gradients need the range more than the precision.
-_FORWARD, _BACKWARD = jnp.float8_e4m3fn, jnp.float8_e5m2
+_ROUNDINGS = ("convert_element_type", "reduce_precision")
 
 
 def quantize_matmuls(program: Program, signature: Signature) -> Program:
@@ -26,8 +28,70 @@ def quantize_matmuls(program: Program, signature: Signature) -> Program:
     gradients = {x for x, i in zip(program.outputs, trained, strict=False) if weights[i].fp8}
     _spread(program, cotangents)
     _spread(program, chosen, through=VIEWS)
-    _rewrite(program, chosen, gradients, cotangents)
+    largest = {}
+    for x, weight in zip(program.inputs, weights, strict=False):
+        if weight.largest is not None:
+            largest[x] = Value(weight.largest.shape)
+            program.constants[largest[x]] = weight.largest
+    _follow_largest(program, largest)
+    _rewrite(program, chosen, gradients, cotangents, largest)
     return program
+
+
+def can_travel_in_fp8(program: Program, signature: Signature) -> list[int]:
+    """The marked weights that ZeRO gathers, and that nothing but matmuls read, layer by layer."""
+    chosen = {
+        x: (i, weight.is_stack)
+        for i, (x, weight) in enumerate(zip(program.inputs, signature.weights, strict=False))
+        if weight.fp8 and weight.is_gathered and not weight.is_small
+    }
+    return sorted({i for i, _ in chosen.values()} - _read_otherwise(program, dict(chosen)))
+
+
+def _read_otherwise(program: Program, weights: dict[Value, tuple[int, bool]]) -> set[int]:
+    """`weights` has each one's position, and whether it is still a stack."""
+    found = set()
+    for op in program.ops:
+        for slot, x in enumerate(op.inputs):
+            if x not in weights:
+                continue
+            i, is_stack = weights[x]
+            is_view = op.name in VIEWS and op.name not in _ROUNDINGS
+            if isinstance(loop := op.run, Loop) and slot < loop.constant_count:
+                weights[loop.body.inputs[slot]] = i, is_stack
+            elif isinstance(loop, Loop) and slot >= loop.first_stack and is_stack:
+                weights[loop.body.inputs[slot]] = i, False
+            elif op.name in BARRIERS:
+                weights[op.outputs[slot]] = i, is_stack
+            elif is_view and (not is_stack or op.name in (LAYER_RANGE, *IDENTITIES)):
+                weights[op.outputs[0]] = i, is_stack
+            elif op.name != "dot_general" or is_stack:
+                found.add(i)
+        if isinstance(op.run, Loop):
+            found |= _read_otherwise(op.run.body, weights)
+    return found | {weights[x][0] for x in program.outputs if x in weights}
+
+
+def _follow_largest(program: Program, largest: dict[Value, Value]) -> None:
+    """Bring each quantized weight's largest magnitude to all of its views, in loops too."""
+    added: dict[int, list[Op]] = collections.defaultdict(list)
+    for position, op in enumerate(program.ops):
+        known = [(slot, largest[x]) for slot, x in enumerate(op.inputs) if x in largest]
+        if isinstance(loop := op.run, Loop):
+            constants, stacks = list[tuple[Value, Value]](), list[tuple[Value, Value]]()
+            for slot, outer in known:
+                inner = largest[loop.body.inputs[slot]] = Value()
+                (constants if slot < loop.constant_count else stacks).append((outer, inner))
+            for side, values in enumerate((op.inputs, loop.body.inputs)):
+                values[:] = [*(x[side] for x in constants), *values, *(x[side] for x in stacks)]
+            loop.constant_count += len(constants)
+            _follow_largest(loop.body, largest)
+        elif op.name == LAYER_RANGE and known:
+            part = largest[op.outputs[0]] = Value(op.outputs[0].shape[:1])
+            added[position].append(Op("slice", [known[0][1]], [part], op.run))
+        elif op.name != "dot_general":
+            largest.update((op.outputs[slot], x) for slot, x in known)
+    program.insert(added)
 
 
 def _spread(program: Program, marked: set[Value], through: Collection[str] | None = None) -> None:
@@ -52,18 +116,18 @@ def _spread(program: Program, marked: set[Value], through: Collection[str] | Non
 
 
 def _rewrite(
-    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value]
+    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value], largest: Mapping[Value, Value]
 ) -> None:
     for op in reversed(program.ops):
         if isinstance(loop := op.run, Loop):
             pairs = zip(op.outputs, loop.body.outputs, strict=True)
             gradients.update([inner for outer, inner in pairs if outer in gradients])
-            _rewrite(loop.body, weights, gradients, cotangents)
+            _rewrite(loop.body, weights, gradients, cotangents, largest)
         elif is_linear(op) and op.outputs[0] in gradients:
             gradients.update(op.inputs)
 
     # An activation is quantized once for all its matmuls, and only that copy is kept.
-    copies: dict[Value, list[Value]] = {}
+    copies = {x: [x, top] for x, top in largest.items()}
     added: dict[int, list[Op]] = {}
     for position, op in enumerate(program.ops):
         is_chosen = not weights.isdisjoint(op.inputs) or not gradients.isdisjoint(op.outputs)
@@ -72,47 +136,35 @@ def _rewrite(
         for x in op.inputs:
             if x not in weights and x not in copies:
                 copies[x] = [Value(x.shape), Value()]
-                run = functools.partial(_quantize, _BACKWARD if x in cotangents else _FORWARD)
+                run = functools.partial(_quantize, BACKWARD if x in cotangents else FORWARD)
                 added.setdefault(position, []).append(Op("quantize", [x], copies[x], run))
-        op.run = functools.partial(_matmul, op.params, [x in weights for x in op.inputs])
-        largest = [copies[x][1] for x in op.inputs if x not in weights]
-        op.inputs = [*(x if x in weights else copies[x][0] for x in op.inputs), *largest]
+        op.run = functools.partial(_matmul, op.params, [x not in copies for x in op.inputs])
+        tops = [copies[x][1] for x in op.inputs if x in copies]
+        op.inputs = [*(copies[x][0] if x in copies else x for x in op.inputs), *tops]
     program.insert(added)
 
 
 def _quantize(dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` as FP8 numbers, and its largest magnitude, from which their one scale follows."""
-    largest = jnp.max(jnp.abs(x), initial=0)
-    if jnp.iscomplexobj(x):  # FP8 has no complex numbers.
-        return x, largest
-    return (x.astype(jnp.float32) * (1 / _scale(largest, dtype))).astype(dtype), largest
-
-
-def _scale(largest: jax.Array, dtype: Any) -> jax.Array:
-    """A power of two, so that scaling rounds nothing. An overflow in `x` stays not finite."""
-    least = jnp.maximum(largest.astype(jnp.float32) / float(jnp.finfo(dtype).max), 2.0**-100)
-    return jnp.where(jnp.isfinite(least), jnp.ldexp(jnp.float32(1), jnp.frexp(least)[1]), jnp.nan)
-
-
-def _restore(x: jax.Array, largest: jax.Array, dtype: Any) -> jax.Array:
-    return x.astype(dtype) * _scale(largest, x.dtype).astype(dtype)
+    largest = largest_of(x)
+    return quantize(x, largest, dtype), largest
 
 
 def _matmul(params: Any, is_weight: Sequence[bool], *inputs: jax.Array) -> list[jax.Array]:
     """Takes two operands, then the largest magnitude of each that is quantized already."""
     given = iter(inputs[2:])
     operands = [
-        _quantize(_FORWARD, x) if flag else (x, next(given))
+        _quantize(FORWARD, x) if flag else (x, next(given))
         for x, flag in zip(inputs, is_weight, strict=False)
     ]
     if any(jnp.iscomplexobj(x) for x, _ in operands):
         with fallback("complex"):
             left, right = (
-                x if jnp.iscomplexobj(x) else _restore(x, top, jnp.float32) for x, top in operands
+                x if jnp.iscomplexobj(x) else restore(x, top, jnp.float32) for x, top in operands
             )
-            return [jax.lax.dot_general(left, right, **{**params, "out_sharding": None})]
+            params = {**params, "out_sharding": None}
+            return [jax.lax.dot_general(left, right, **params)]
     dtype = params["preferred_element_type"] or operands[0][1].dtype
     wide = dtype if dtype == jnp.bfloat16 else jnp.float32  # float16 cannot hold the scales.
     # XLA turns this pattern into one FP8 kernel of cuBLAS, and needs no FP8 hardware to run it.
-    left, right = (_restore(x, top, wide) for x, top in operands)
+    left, right = (restore(x, top, wide) for x, top in operands)
     return [jax.lax.dot_general(left, right, params["dimension_numbers"]).astype(dtype)]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jshard.ir.primitives import IDENTITIES
 from jshard.ir.program import Loop, Op, Program, Value
+from jshard.passes.layer_ranges import LAYER_RANGE
 from jshard.passes.prefetch import Prefetcher, Source
 from jshard.passes.views import Views, lift_views, origin
 from jshard.passes.weights import Weight
@@ -30,6 +31,9 @@ def place_gathers(
         else:
             preamble.append(source.fetch(value))
 
+    for op in [x for x in program.ops if x.name == LAYER_RANGE and x.inputs[0] in sources]:
+        sources[op.outputs[0]] = sources[op.inputs[0]].part(op.params["layers"])
+        program.ops.remove(op)
     views = lift_views(program, sources)
     preamble += _enter_loops(program, sources, views, free=free, overlap=overlap)
     prefetcher = Prefetcher(program, sources, views)
@@ -78,7 +82,7 @@ def _gather_in_loop(
     for slot, stack in stacks.items():
         weight = sources[stack].weight.layer
         assert weight is not None
-        layers[body.inputs[slot]] = Source(weight, Value(), index)
+        layers[body.inputs[slot]] = Source(weight, Value(), index, sources[stack].start)
         masters[body.inputs[slot]] = sources[stack].master
     if keep:
         body.outputs += list(layers)
@@ -93,7 +97,7 @@ def _gather_in_loop(
         firsts.append(Value(value.shape))
         currents.append(value)
         nexts.append(Value(value.shape))
-        sources[firsts[-1]] = Source(layers[value].weight, masters[value], first_index)
+        sources[firsts[-1]] = dataclasses.replace(layers[value], master=masters[value], index=first_index)
         ahead = dataclasses.replace(layers[value], index=next_index)
         prefetcher.gather(len(body.ops), ahead, nexts[-1])
     prefetcher.finish()

@@ -8,6 +8,7 @@ from jshard.passes.constraints import add_constraints
 from jshard.passes.convolutions import guard_convolutions
 from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fp8 import quantize_matmuls
+from jshard.passes.layer_ranges import name_layer_ranges
 from jshard.passes.scheduling.scheduler import schedule
 from jshard.passes.sequences import split_sequences
 from jshard.passes.signature import Signature
@@ -17,6 +18,7 @@ from jshard.passes.views import follow_weights
 Pass = Callable[[Program, Signature], Program]
 PASSES: tuple[Pass, ...] = (
     drop_dead_code,
+    name_layer_ranges,
     add_constraints,
     split_sequences,
     follow_weights,

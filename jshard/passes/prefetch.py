@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jshard.ir.program import Op, Program, Value, single
 from jshard.passes.fallbacks import give_up
@@ -24,6 +25,11 @@ class Source:
     weight: Weight
     master: Value
     index: Value | None = None
+    start: int = 0  # the layer of `master` at which a run of layers begins
+
+    def part(self, layers: slice) -> "Source":
+        shape = layers.stop - layers.start, *self.weight.shape[1:]
+        return Source(dataclasses.replace(self.weight, shape=shape), self.master, start=layers.start)
 
     def fetch(self, target: Value) -> Op:
         # The scheduler holds the last input. Holding the index lets the slice fuse with the cast.
@@ -36,9 +42,17 @@ class Source:
         return give_up(op, "stack", self.weight.path) if self.weight.is_stack else op
 
     def _gather(self, master: jax.Array, index: jax.Array | None = None) -> jax.Array:
-        if index is not None:
-            master = jax.lax.dynamic_index_in_dim(master, index, keepdims=False)
-        return self.weight.gather(master)
+        def own(stack: jax.Array) -> jax.Array:
+            if index is not None:
+                at = index + self.start if self.start else index
+                return jax.lax.dynamic_index_in_dim(stack, at, keepdims=False)
+            is_part = self.weight.shape != jnp.shape(master)
+            return stack[self.start :][: self.weight.shape[0]] if is_part else stack
+
+        largest = self.weight.largest
+        if largest is not None and largest.ndim:
+            return dataclasses.replace(self.weight, largest=own(largest)).gather(own(master))
+        return self.weight.gather(own(master))
 
 
 class Prefetcher:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
 
 from jshard.passes.weights import Weight, weights_of
 from jshard.sharding.plan import Plan
@@ -18,7 +20,9 @@ class Signature:
     fetched: Collection[int] = ()  # leaves that come cast and gathered already
     returned: Sequence[int] = ()  # leaves to give back last, cast and gathered
     cotangents: int = 1  # how many of its last inputs the backward pass starts from
+    largest: Mapping[int, jax.Array] = dataclasses.field(default_factory=dict)  # as in Weight
 
     @functools.cached_property
     def weights(self) -> list[Weight]:
-        return weights_of(self.plan)
+        weights = enumerate(weights_of(self.plan))
+        return [dataclasses.replace(x, largest=self.largest.get(i)) for i, x in weights]

@@ -136,7 +136,7 @@ class _Exposer:
         return total
 
     def _constraints_after(self, value: Value) -> list[Op]:
-        """The first constraint on the way, and those that follow it with no other reader between."""
+        """The first constraint on the way, and those that follow with no other reader between."""
         found: list[Op] = []
         while True:
             readers = self._readers[value]

@@ -31,7 +31,7 @@ class TokenOrder:
         return self._swap(x, dim, self.devices, examples)
 
     def _swap(self, x: jax.Array, dim: int, outer: int, inner: int) -> jax.Array:
-        """Each device's `[batch, seq]`, read as `[outer, inner, rest]`, with the first two swapped."""
+        """A device's `[batch, seq]`, from `[outer, inner, rest]` to `[inner, outer, rest]`."""
         before, (batch, length), after = x.shape[:dim], x.shape[dim : dim + 2], x.shape[dim + 2 :]
         shards = self.batch_shards, self.sequence_shards
         local = batch // shards[0], length // shards[1]
@@ -85,7 +85,7 @@ class Reorderer:
         return [op]
 
     def _reordered(self, op: Op, array: Value, order: TokenOrder) -> list[Op]:
-        *dims, result_dim = token_dims(op, array) or ()
+        *dims, result_dim = token_dims(op, array) or []
         ops = []
         for slot, (x, dim) in enumerate(zip(op.inputs, dims, strict=True)):
             if dim is None:

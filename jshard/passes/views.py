@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from jshard.ir.primitives import IDENTITIES, VIEWS
 from jshard.ir.program import Loop, Op, Program, Value, single
+from jshard.passes.layer_ranges import LAYER_RANGE
 from jshard.passes.signature import Signature
 from jshard.sharding.specs import Dims, dims_of
 
@@ -35,7 +36,7 @@ def _follow(program: Program, splits: dict[Value, Dims]) -> None:
                 if splits[x][dim]
             }
             op.is_unreduced, op.params = bool(sums), {**op.params, SPLIT_SUMS: sums}
-        elif op.name in ("barrier", "convert_element_type", *IDENTITIES) or isinstance(
+        elif op.name in ("barrier", "convert_element_type", LAYER_RANGE, *IDENTITIES) or isinstance(
             op.run, Loop
         ):
             inner = op.run.body.inputs if isinstance(op.run, Loop) else op.outputs

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jshard.ir.program import Collective
+from jshard.passes.quantizing import FORWARD
+from jshard.passes.quantizing import quantize
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
@@ -32,6 +34,8 @@ class Weight:
     is_stack: bool
     fp8: bool
     axes: Axes
+    # Its largest magnitude, or each layer's, if it travels in FP8.
+    largest: jax.Array | None = dataclasses.field(default=None, compare=False)
 
     @property
     def summed(self) -> tuple[str, ...]:
@@ -61,7 +65,8 @@ class Weight:
     @property
     def gathering(self) -> Collective:
         names = tuple(x for x in axes_in(self.stored) if x not in axes_in(self.used))
-        size = shard_size(self.shape, self.used, self.axes) * self.dtype.itemsize
+        itemsize = self.dtype.itemsize if self.largest is None else 1
+        size = shard_size(self.shape, self.used, self.axes) * itemsize
         return Collective("all-gather", names, size, "weight", self.path)
 
     @property
@@ -82,6 +87,8 @@ class Weight:
         """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""
         with jax.named_scope(f"gather[{self.path}]"):
             cast = master if master.dtype == self.dtype else master.astype(self.dtype)
+            if self.largest is not None:
+                cast = quantize(cast, self.largest, FORWARD)
             return self.axes.constrain(self.axes.constrain(cast, self.stored), self.used)
 
     def reduce(self, partial: jax.Array) -> jax.Array:

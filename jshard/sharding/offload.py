@@ -1,11 +1,14 @@
-"""What a plan may keep in host memory."""
+"""What a plan may keep in host memory, and the way there and back."""
 
 from collections.abc import Iterable
+
+import jax
+from jax.sharding import Sharding
 
 from jshard.utils.errors import ShardingError
 
 OFFLOADABLE = ("optimizer", "activations")
-HOST_MEMORY = "pinned_host"
+HOST_MEMORY, DEVICE_MEMORY = "pinned_host", "device"
 
 
 def read_offload(offload: str | Iterable[str] | None, remat: str | None) -> tuple[str, ...]:
@@ -19,3 +22,21 @@ def read_offload(offload: str | Iterable[str] | None, remat: str | None) -> tupl
             "policy. Leave remat unset, which is then 'full', or choose another."
         )
     return tuple(name for name in OFFLOADABLE if name in given)
+
+
+def is_on_host(sharding: Sharding | None) -> bool:
+    return getattr(sharding, "memory_kind", None) == HOST_MEMORY
+
+
+def on_device(x: jax.Array) -> jax.Array:
+    """`x` where a kernel can read it."""
+    if not is_on_host(x.sharding):
+        return x
+    return jax.device_put(x, x.sharding.with_memory_kind(DEVICE_MEMORY))
+
+
+def kept_like(x: jax.Array, other: Sharding) -> jax.Array:
+    """`x` in host memory if `other` is. It waits, so that the device's copy can be freed."""
+    if not is_on_host(other):
+        return x
+    return jax.device_put(x, x.sharding.with_memory_kind(HOST_MEMORY)).block_until_ready()

@@ -6,6 +6,8 @@ from typing import Any
 from jshard.utils.text import format_bytes, format_table, printable
 
 _SHOWN_OPERATIONS = 16
+# Most published runs are within this share of their prediction. See docs/results.md.
+_SPREAD = 0.2
 # What a saved plan calls each record's fields, in their order. Renaming a field changes no file.
 _OPERATION_KEYS = "name layout compute_ms communication_ms"
 _COLLECTIVE_KEYS = "kind axes bytes count ms operation"
@@ -90,7 +92,7 @@ class Prediction:
         kinds = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in self.memory)
         lines = [
             f"Predicted on {self.hardware}: {self.step_ms:.1f} ms a step, of which compute waits "
-            f"{self.exposed_ms:.1f} ms. Expect {self.sustained_step_ms:.1f} ms in a long run.",
+            f"{self.exposed_ms:.1f} ms. Expect {describe_range(self.sustained_step_ms)} in a long run.",
             f"Peak memory {format_bytes(self.peak_bytes)} of {format_bytes(self.memory_limit)}: "
             f"{kinds}.",
         ]
@@ -103,6 +105,10 @@ class Prediction:
         if self.without_rule:
             lines.append(f"With no rule, so priced as replicated: {', '.join(self.without_rule)}.")
         return "\n".join(map(printable, lines))
+
+
+def describe_range(ms: float) -> str:
+    return f"{ms:.1f} ms ({ms / (1 + _SPREAD):.1f} to {ms * (1 + _SPREAD):.1f})"
 
 
 def _keyed(keys: str, record: Any) -> dict[str, Any]:

@@ -22,6 +22,10 @@ class Scope:
     context_method: str | None = None
     offloads_activations: bool = False
 
+    @property
+    def recomputes_mlps(self) -> bool:
+        return self.remat in ("attention", "full") or (self.offloads_activations and not self.remat)
+
 
 # Unlike a context variable this is part of JAX's cache keys, so that an inner jit or checkpoint
 # does not reuse one plan's trace under another.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from typing import Any
 
 from jax.sharding import PartitionSpec
 
@@ -55,7 +56,7 @@ def on_one_stage(p: Placement, axes: Axes, *, one_layer: bool) -> Placement:
     def own(spec: PartitionSpec) -> PartitionSpec:
         return spec_of(dims_of(without(spec, axes.stages), len(p.shape))[one_layer:])
 
-    changes = {"shape": p.shape[one_layer:], "stacked": p.stacked and not one_layer}
+    changes: dict[str, Any] = {"shape": p.shape[one_layer:], "stacked": p.stacked and not one_layer}
     return dataclasses.replace(
         p, stored=own(p.stored), used=own(p.used), written=None, tied_to=None, **changes
     )

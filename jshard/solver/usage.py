@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jshard.passes.layer_ranges import LAYER_RANGE
 from jshard.passes.prefetch import IDLE_MATMULS
 from jshard.solver.folding import WeightClass
 from jshard.solver.graph import Graph, Node, Span
@@ -38,7 +39,9 @@ def find_usage(graph: Graph, weight_classes: Sequence[WeightClass], lead: int) -
     for node in graph.nodes:
         for weight in {x.weight for x in node.inputs if x.weight is not None}:
             if node.name == "unstack" and node.factors.kind == "boundary":
-                iterations[weight] = node.inputs[0].shape[0]
+                is_part = node.inputs[0].producer.name == LAYER_RANGE
+                stack = graph.weights[weight].outputs[0] if is_part else node.inputs[0]
+                iterations[weight] = stack.shape[0]
             elif node.name != "output" and all(x.weight is None for x in node.outputs):
                 uses[weight].append(node)
 

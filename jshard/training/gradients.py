@@ -10,6 +10,11 @@ import jax.numpy as jnp
 from jshard.ir.tracing import Traced
 from jshard.nn.activations import check_overrides_matched
 from jshard.passes.constraints import has_weight_constraints
+from jshard.passes.dead_code import drop_dead_code
+from jshard.passes.fp8 import can_travel_in_fp8
+from jshard.passes.layer_ranges import name_layer_ranges
+from jshard.passes.quantizing import largest_of
+from jshard.passes.views import follow_weights
 from jshard.passes.order import run_passes
 from jshard.passes.signature import Signature
 from jshard.passes.weights import weights_of
@@ -46,7 +51,8 @@ def compute_gradients(
     first = inputs(0)
     traced = trace_model(objective.gradients, plan, *first)
     check_trace(traced, plan)
-    signature = functools.partial(Signature, plan, plan.trained, len(jax.tree.leaves(first.batch)))
+    arrays, largest = len(jax.tree.leaves(first.batch)), _largest_magnitudes(traced, plan, leaves)
+    signature = functools.partial(Signature, plan, plan.trained, arrays, largest=largest)
     if plan.microbatches == 1:
         run = _Microbatch(traced, signature())
         return run.reduced(run(leaves, first)[0])
@@ -80,6 +86,21 @@ def compute_gradients(
     return run.reduced(sums._replace(values=[total / count for total in sums.values]))
 
 
+def _largest_magnitudes(traced: Traced, plan: Plan, leaves: Sequence[jax.Array]) -> dict[int, jax.Array]:
+    """Of the weights that are gathered in FP8. It is found once a step, from their shards."""
+    signature = Signature(plan, plan.trained)
+    if not any(weight.fp8 and weight.is_gathered for weight in signature.weights):
+        return {}
+    program = traced.program(is_final=_is_final(traced, plan))
+    program = run_passes(program, signature, (drop_dead_code, name_layer_ranges, follow_weights))
+    weights = {i: signature.weights[i] for i in can_travel_in_fp8(program, signature)}
+    return {i: largest_of(leaves[i], by_layer=w.is_stack).astype(w.dtype) for i, w in weights.items()}
+
+
+def _is_final(traced: Traced, plan: Plan) -> bool:
+    return has_weight_constraints(plan) or traced.auto_mesh is not None
+
+
 def check_trace(traced: Traced, plan: Plan) -> None:
     check_overrides_matched(plan, traced.names)
     if plan.remat not in (None, "none") and not traced.has_remat:
@@ -102,7 +123,7 @@ class _Microbatch:
     def __init__(self, traced: Traced, signature: Signature) -> None:
         self._traced, self._returned = traced, signature.returned
         self._trained = [signature.weights[i] for i in signature.gradients]
-        is_final = has_weight_constraints(signature.plan) or traced.auto_mesh is not None
+        is_final = _is_final(traced, signature.plan)
         self._program = run_passes(traced.program(is_final=is_final), signature)
         self._partial = self._program.partial_outputs
 

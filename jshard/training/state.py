@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jshard.sharding.abstract_params import AbstractParams, abstract_params
 from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.optimizer_layout import optimizer_specs
+from jshard.sharding.offload import HOST_MEMORY
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
 from jshard.training import loss_scale
@@ -44,7 +45,7 @@ class _RegisteredByHand:
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
-class _StateWithStatics(_RegisteredByHand, TrainState):
+class _StateWithStatics(_RegisteredByHand, TrainState):  # type: ignore[misc]  # Flax froze it.
     """It flattens to its arrays alone, so that a plain `jax.jit` takes it."""
 
     statics: Statics = dataclasses.field(repr=False)
@@ -109,13 +110,14 @@ def abstract_state(
 
 
 def state_shardings(state: TrainState, plan: Plan) -> TrainState:
-    specs = [
-        PartitionSpec(),
-        *(p.stored for p in plan.placements),
-        *optimizer_specs(state.opt_state, plan),
-        PartitionSpec(),
-    ]
-    return jax.tree.unflatten(jax.tree.structure(state), map(plan.axes.sharding, specs))
+    whole, optimizer = plan.axes.sharding(PartitionSpec()), []
+    specs = optimizer_specs(state.opt_state, plan)
+    for x, spec in zip(jax.tree.leaves(state.opt_state), specs, strict=True):
+        sharding = plan.axes.sharding(spec)
+        is_offloaded = "optimizer" in plan.offload and len(x.shape) > 1 and 0 not in x.shape
+        optimizer.append(sharding.with_memory_kind(HOST_MEMORY) if is_offloaded else sharding)
+    weights = (plan.axes.sharding(p.stored) for p in plan.placements)
+    return jax.tree.unflatten(jax.tree.structure(state), [whole, *weights, *optimizer, whole])
 
 
 def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: Plan) -> Any:

@@ -16,7 +16,10 @@ from jshard.sharding.scope import following
 from jshard.sharding.stages import warn_of_bubble
 from jshard.sharding.user_code import trace_model
 from jshard.training.batch import cast_floats, check_batch, constrain_batch
-from jshard.training.gradients import compute_gradients
+from jshard.training.gradients import Gradients, compute_gradients
+from jshard.ir.tracing import trace
+from jshard.passes.offload import stream_state
+from jshard.sharding.offload import DEVICE_MEMORY, is_on_host
 from jshard.training.loss_scale import next_scale
 from jshard.training.losses import Mean, is_metric
 from jshard.training.objective import Inputs, Objective, microbatch_inputs, replaced
@@ -79,20 +82,44 @@ def make_train_step(
             arrays, static_extras = split_arrays(extras)
             objective = Objective(loss_fn, plan, jax.tree.structure(params), statics, static_extras)
             inputs = Inputs(batch, jax.tree.map(plan.axes.adopt, arrays), key)
-            new_state, metrics = _advance(state, objective, tx, inputs, skip_nonfinite)
-            # The same dtypes and layouts go out as came in, so that one compilation serves a run.
-            new_state = jax.tree.map(_like, new_state, state, state_shardings(state, plan))
-            return new_state, metrics
+            scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
+            compute = pipelined_gradients if plan.axes.stages else compute_gradients
+            result = compute(objective, plan.flatten(state.params), inputs._replace(scale=scale))
+            shardings = state_shardings(state, plan)
+
+            def advance(opt_state: optax.OptState) -> tuple[TrainState, dict[str, Any]]:
+                old = state.replace(opt_state=opt_state)
+                new, metrics = _advance(old, result, objective, tx, inputs, skip_nonfinite)
+                # The same dtypes and layouts go out as came in, so one compilation serves a run.
+                return jax.tree.map(_like, new, old, shardings), metrics
+
+            if "optimizer" in plan.offload:
+                return _offloaded(advance, state.opt_state, shardings)
+            return advance(state.opt_state)
 
     return train_step
 
 
 def _like(new: jax.Array, old: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    sharding = sharding.with_memory_kind(DEVICE_MEMORY) if is_on_host(sharding) else sharding
     return jax.lax.with_sharding_constraint(jnp.asarray(new, jax.typeof(old).dtype), sharding)
+
+
+def _offloaded(advance: Callable[..., Any], opt_state: optax.OptState, shardings: TrainState) -> Any:
+    """`advance(opt_state)`, where some of that is in host memory before and after."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), opt_state)
+    traced = trace(advance, shapes)
+    inputs, outputs = (
+        {i: x for i, x in enumerate(jax.tree.leaves(tree)) if is_on_host(x)}
+        for tree in (shardings.opt_state, shardings)
+    )
+    program = stream_state(traced.program(), inputs, outputs)
+    return traced.unflatten(program(*jax.tree.leaves(opt_state)))
 
 
 def _advance(
     state: TrainState,
+    result: Gradients,
     objective: Objective,
     tx: optax.GradientTransformation,
     inputs: Inputs,
@@ -103,8 +130,6 @@ def _advance(
     masters = [leaves[i] for i in plan.trained]
     scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
 
-    compute = pipelined_gradients if plan.axes.stages else compute_gradients
-    result = compute(objective, leaves, inputs._replace(scale=scale))
     metrics = jax.tree.map(lambda metric: metric.value, result.means, is_leaf=is_metric)
     values = [g.astype(master.dtype) for g, master in zip(result.values, masters, strict=True)]
     gradients = plan.trained_tree(structure, [g if scale is None else g / scale for g in values])

@@ -45,7 +45,8 @@ def on_auto_axes(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         first = jax.typeof(next(iter(arrays.values()), 0))
 
         def call(arrays: dict[int, jax.Array]) -> Result:
-            args, kwargs = structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            merged = [arrays.get(i, x) for i, x in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(structure, merged)
             return fn(*args, **kwargs)
 
         def typed(y: jax.Array) -> jax.Array:

@@ -7,6 +7,8 @@ needs a thread for every device at once, so one that is still unfinished then ne
 
 from typing import TypeVar
 
+from typing import Any
+
 import jax
 
 Tree = TypeVar("Tree")
@@ -24,4 +26,5 @@ def paced(results: Tree) -> Tree:
 
 
 def _is_on_cpu(x: jax.Array) -> bool:
-    return next(iter(x.sharding.device_set)).platform == "cpu"
+    device: Any = next(iter(x.sharding.device_set))
+    return device.platform == "cpu"

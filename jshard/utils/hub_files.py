@@ -35,7 +35,7 @@ def find_file(source: Source, name: str, *, quiet: bool = False) -> Path | None:
         if _snapshot(source) is None:  # Nothing of it has ever been had, so its name may be wrong.
             raise
         if not quiet:
-            _report_lack(source, name)
+            _report_lack(str(source), name)
         return None
 
 
@@ -56,7 +56,7 @@ def find_folder(source: Source, name: str) -> list[Path]:
         folder = _snapshot(source) or folder
         # Only a model with a template in a file of its own can have further ones.
         if (folder / "chat_template.jinja").exists() and not (folder / name).is_dir():
-            _report_lack(source, f"{name}/")
+            _report_lack(str(source), f"{name}/")
     return sorted(path for path in (folder / name).glob("*") if path.is_file())
 
 

@@ -27,6 +27,6 @@ def blame(error: BaseException) -> str:
 @functools.cache
 def _is_users(file: str) -> bool:
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    is_library = any(map(Path(file).is_relative_to, [*libraries, _JSHARD]))
+    is_library = any(Path(file).is_relative_to(x) for x in (*libraries, str(_JSHARD)))
     is_library |= file.startswith("<frozen") or "site-packages" in Path(file).parts
     return not is_library or any(map(Path(file).is_relative_to, _MODELS_AND_COMMANDS))

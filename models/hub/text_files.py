@@ -148,7 +148,7 @@ def _set_generation(
     """Write generation_config.json, and give the tokens that config.json must name too."""
     source, tokenizer = vocabularies.source, vocabularies.tokenizer
     config = read_optional(source, "config.json") if source else {}
-    for folder in filter(None, (source, tokenizer and is_foreign and tokenizer.folder)):
+    for folder in filter(None, (source, tokenizer.folder if tokenizer and is_foreign else None)):
         for name, content in _read({_GENERATION: files.find_file(folder, _GENERATION)}).items():
             if name in found:
                 _update(found, name, _json({name: content}, name))

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from jshard.models.family import Settings
-from jshard.models.llama.model import LlamaConfig, RopeScaling
+from jshard.models.llama.model import LlamaConfig
+from jshard.models.llama.rope_scaling import RopeScaling
 from jshard.models.llama.relatives import llama_like
 
 _LLAMA3_8B = LlamaConfig(

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jshard.models.family import BOOLEANS, Settings, Tensor, require
-from jshard.models.llama.model import LlamaConfig, RopeScaling
+from jshard.models.llama.model import LlamaConfig
+from jshard.models.llama.rope_scaling import RopeScaling, Yarn, yarn_amplitude
 from jshard.utils.errors import ShardingError, require_count
 
 _RENAMED = {
@@ -45,7 +46,7 @@ def read_shared(settings: Settings) -> dict[str, Any]:
         "kv_heads": settings.get("num_key_value_heads") or fields["heads"],
         "head_dim": settings.get("head_dim") or fields["width"] // fields["heads"],
         "rope_theta": float(rope["rope_theta"]),
-        "rope_scaling": _read_scaling(rope),
+        "rope_scaling": _read_scaling(rope, fields["context"]),
         # Early Llamas have -1, which PyTorch counts from the end.
         "pad_token": pad + fields["vocabulary"] if pad is not None and pad < 0 else pad,
     }
@@ -69,24 +70,42 @@ def _read_rope(settings: Settings) -> Settings:
     return rope
 
 
-def _read_scaling(rope: Settings) -> RopeScaling | None:
+def _read_scaling(rope: Settings, context: int) -> RopeScaling | Yarn | None:
     named = {"rope_type": rope.get("type", "default"), **rope}
-    kind = require(named, "rope_type", "default", "llama3", "linear")
+    kind = require(named, "rope_type", "default", "llama3", "linear", "yarn")
     if kind == "default":
         return None
     if kind == "linear":
         return RopeScaling(rope["factor"], is_linear=True)
-    bounds = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
     require_count(_ORIGINAL_CONTEXT, rope[_ORIGINAL_CONTEXT])
+    if kind == "yarn":
+        return _read_yarn(rope, context)
+    bounds = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
     if not 0 < bounds[1] <= bounds[2]:
         raise ShardingError("low_freq_factor must be positive, and at most high_freq_factor")
     return RopeScaling(*bounds, rope[_ORIGINAL_CONTEXT])
 
 
+def _read_yarn(rope: Settings, context: int) -> Yarn:
+    original, amplitude = rope[_ORIGINAL_CONTEXT], rope.get("attention_factor")
+    factor = float(context / original if rope["factor"] is None else rope["factor"])
+    if amplitude is None and rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (yarn_amplitude(factor, rope[x]) for x in ("mscale", "mscale_all_dim"))
+        amplitude = above / below
+    betas = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1
+    if not (min(betas) > 0 and rope["rope_theta"] > 1):
+        raise ShardingError("YaRN needs a positive beta_fast and beta_slow, and rope_theta over 1")
+    truncate = bool(rope.get("truncate", True))
+    return Yarn(factor, original, *betas, truncate, None if amplitude is None else float(amplitude))
+
+
 def write_shared(c: LlamaConfig) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 reads too."""
     scaling: dict[str, Any] | None = None
-    if c.rope_scaling and c.rope_scaling.is_linear:
+    if isinstance(c.rope_scaling, Yarn):
+        fields = {k: x for k, x in vars(c.rope_scaling).items() if x != getattr(Yarn, k, ())}
+        scaling = {"rope_type": "yarn", _ORIGINAL_CONTEXT: fields.pop("original_context"), **fields}
+    elif c.rope_scaling and c.rope_scaling.is_linear:
         scaling = {"rope_type": "linear", "factor": c.rope_scaling.factor}
     elif c.rope_scaling:
         scaling = {

@@ -11,19 +11,10 @@ from flax import nnx
 
 import jshard
 from jshard.models.decoder import Attend, Config, Decoder, Reading
+from jshard.models.llama.rope_scaling import RopeScaling, Yarn
+from jshard.models.sequence_chunks import in_chunks
 from jshard.models.projections import add, dense, narrow, widen
 from jshard.utils.errors import require_count
-
-
-@dataclasses.dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's: slow rotations are stretched by `factor`, and fast ones are left alone."""
-
-    factor: float
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_context: int = 8192
-    is_linear: bool = False  # Then all are stretched.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +23,7 @@ class LlamaConfig(Config):
     kv_heads: int
     head_dim: int
     rope_theta: float = 10_000.0
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: RopeScaling | Yarn | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -55,6 +46,12 @@ class LlamaConfig(Config):
         if not self.rope_theta > 0 or (self.rope_scaling and not self.rope_scaling.factor > 0):
             raise jshard.ShardingError("rope_theta, and a RoPE scaling's factor, must be positive.")
 
+    def extended_to(self, context: int) -> "LlamaConfig":
+        factor, scaling = context / self.context, self.rope_scaling
+        if scaling:
+            scaling = dataclasses.replace(scaling, factor=scaling.factor * factor)
+        return dataclasses.replace(self, context=context, rope_scaling=scaling or Yarn(factor, self.context))
+
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.window
 
@@ -62,17 +59,15 @@ class LlamaConfig(Config):
 def rope_frequencies(config: LlamaConfig) -> np.ndarray:
     frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     if scaling := config.rope_scaling:
-        turns = frequencies * scaling.original_context / (2 * math.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        frequencies *= (
-            1 / scaling.factor if scaling.is_linear else kept + (1 - kept) / scaling.factor
-        )
+        frequencies = scaling.stretched(frequencies, config.rope_theta)
     return frequencies.astype(np.float32)
 
 
 def rotation_of(config: LlamaConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cosines and sines for `rotate`."""
     angles = positions[..., None, None] * rope_frequencies(config)
+    if config.rope_scaling and (amplitude := config.rope_scaling.amplitude) != 1:
+        return amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     return jnp.cos(angles), jnp.sin(angles)
 
 
@@ -112,11 +107,15 @@ class SwiGLU(nnx.Module):
     activation: ClassVar[Any] = staticmethod(jax.nn.silu)
 
     def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.hidden_width = c.mlp_width
         self.gate = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
         self.up = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
         self.down = dense(c.mlp_width, c.width, rngs, bias=c.mlp_bias, scale=(2 * c.layers) ** -0.5)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return in_chunks(self, x, self.hidden_width)
+
+    def at_once(self, x: jax.Array) -> jax.Array:
         gate, up = widen(x, self.gate, self.up)
         return narrow(jshard.constrain(self.activation(gate) * up, "mlp"), self.down)
 

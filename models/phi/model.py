@@ -44,6 +44,9 @@ class PhiConfig(LlamaConfig):
                     "numbers."
                 )
 
+    def extended_to(self, context: int) -> LlamaConfig:
+        raise jshard.ShardingError("Phi-3's context is stretched only by LongRoPE's searched factors, so jshard cannot extend it.")
+
     @property
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rotary_share)

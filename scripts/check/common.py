@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 import jshard
 from jshard.hardware.capabilities import lacks_bfloat16
@@ -66,7 +66,7 @@ def not_tested(reason: str, **figures: Any) -> Outcome:
     return Outcome(True, f"Not tested: {reason}", figures, is_tested=False)
 
 
-def on_host(tree: PyTree, mesh: Mesh) -> PyTree:
+def on_host(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
     """A whole copy of each array, in every process."""
     whole = jax.jit(lambda tree: tree, out_shardings=jax.NamedSharding(mesh, jax.P()))(tree)
     return jax.tree.map(lambda x: np.array(x.addressable_data(0)), whole)

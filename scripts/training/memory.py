@@ -14,6 +14,7 @@ import jshard
 from jshard import ShardingError
 from jshard.inspection.memory import memory_by_kind
 from jshard.scripts.job import Job, make_job
+from jshard.sharding.offload import is_on_host
 from jshard.utils import processes
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes
@@ -96,11 +97,13 @@ def _peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 def _check_state(job: Job, state: jshard.TrainState, memory: float) -> None:
     """Refuse at once, with no compiling, a model that no sharding of these devices holds."""
-    total = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    on_gpus = job.plan.axes.device.platform != "cpu"
+    held = [x for x in jax.tree.leaves(state) if not (on_gpus and is_on_host(x.sharding))]
+    total = sum(x.size * x.dtype.itemsize for x in held)
     if total <= memory * job.plan.mesh.size:
         return
     described = f"The state of {job.flags.model} takes {format_bytes(total)}"
-    if job.plan.axes.device.platform == "cpu":
+    if not on_gpus:
         raise ShardingError(
             f"{described}, more than this machine's memory. Train it on GPUs, cut it with "
             "--layers, or see how it would run with jshard inspect --hardware h100."
@@ -108,8 +111,9 @@ def _check_state(job: Job, state: jshard.TrainState, memory: float) -> None:
     raise ShardingError(
         f"Out of memory. {described}, and {job.plan.mesh.size} devices have "
         f"{format_bytes(memory)} each. That alone needs {math.ceil(total / memory)} devices at "
-        "--zero 3, and activations need more; --optimizer adafactor keeps the least. Try a "
-        "larger cluster with jshard inspect --hardware h100 --devices N."
+        "--zero 3, and activations need more. --optimizer adafactor keeps the least, and --offload "
+        "optimizer uses the host's memory. Try a larger cluster with "
+        "jshard inspect --hardware h100 --devices N."
     )
 
 

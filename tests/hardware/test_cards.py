@@ -13,7 +13,7 @@ from jshard.nn.self_attention import causal_attention
 from jshard.scripts import auto
 from jshard.scripts.devices import target_hardware, target_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.inspect import inspect_job
+
 from jshard.scripts.job import make_job
 from jshard.sharding.scope import following
 from jshard.solver import solve as solve_module
@@ -151,7 +151,7 @@ def test_hosts_of_any_size_and_no_cluster_past_the_limit():
 @pytest.mark.parametrize("name", ["t4", "l4", "a10g", "l40s", "rtx4090", "a100-40gb", "gh200"])
 def test_a_step_compiles_for_each_card_with_what_it_has(name):
     card = jshard.HARDWARE[name]
-    report = inspect_job(compiled_job(name, fp8=True, model="llama-tiny"))
+    report = Job.inspect(compiled_job(name, fp8=True, model="llama-tiny"))
     assert report.fits
     assert ("attention" in report.compute_ms) == card.has_bfloat16 == ("bf16[" in report.hlo)
     assert ("__cublas$lt$matmul$f8" in report.hlo) == card.has_fp8
@@ -182,7 +182,7 @@ def test_a_step_past_the_usable_share_is_out_of_memory():
 @pytest.mark.cuda
 def test_the_mask_of_packed_documents_is_counted():
     def report(is_masked):
-        return inspect_job(
+        return Job.inspect(
             compiled_job("h100", 1, model="llama-tiny", seq=4096, mask_documents=is_masked)
         )
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import jshard
 from jshard.scripts.flags import JobFlags
-from jshard.scripts.inspect import inspect_job
+
 from jshard.scripts.job import make_job
 
 GIB = 2**30
@@ -25,7 +25,7 @@ def job(mesh=None, **flags):
 
 
 def report(mesh=None, **flags):
-    return inspect_job(job(mesh, **flags))
+    return Job.inspect(job(mesh, **flags))
 
 
 def exposed_share(report):

@@ -70,7 +70,7 @@ def test_an_indexed_bfloat16_checkpoint_with_a_byte_order_mark(tmp_path):
         (TENSORS, {"model_type": "qwen3", "layer_types": ["linear"] * 2}, "layer_types must"),
         (TENSORS, {"rope_scaling": "linear"}, "in config.json"),
         (TENSORS, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        (TENSORS, {"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
+        (TENSORS, {"rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
         (TENSORS, {"rope_parameters": {"rope_type": "llama3"}}, "lacks 'factor'"),
         (TENSORS, {"num_hidden_layers": 10**9}, "over the limit"),
         (TENSORS, {"hidden_size": "32"}, "in config.json"),

@@ -35,7 +35,7 @@ def in_slots(
     """While a chunk is computed, the next is on its way there and the last on its way back."""
     leaving = dispatch(layout, sizes, len(x), own, x)
     row_weights = send_weights(layout, sizes, own, weights)
-    arrived, done, back = exchange(layout, leaving[0]), [], []
+    arrived, done, back = exchange(layout, leaving[0]), list[jax.Array](), list[jax.Array]()
     for i, each in enumerate(row_weights):
         coming = leaving[i + 1 : i + 2]
         if sizes.chunks > 1:  # Its transpose holds the backward pass to the same pipeline.

@@ -114,7 +114,7 @@ class _Writer:
         heap = [(self._positions[op], op) for op in ready]
         while True:
             self._existing.update(made)
-            for x, op in ((x, op) for x in made for op in self._readers[x]):
+            for x, op in ((y, reader) for y in made for reader in self._readers[y]):
                 self._missing[op].discard(x)
                 if not self._missing[op] and op not in self._graph.seconds:
                     heapq.heappush(heap, (self._positions[op], op))

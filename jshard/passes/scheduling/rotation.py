@@ -22,7 +22,7 @@ def rotate(loop_op: Op, kernel: Op, constants: dict[Value, Any]) -> list[Op] | N
     """
     loop = loop_op.run
     assert isinstance(loop, Loop)
-    body, made, tail, rest = loop.body, set[Value](), [], []
+    body, made, tail, rest = loop.body, set[Value](), list[Op](), list[Op]()
     for op in body.ops:
         is_tail = op is kernel or not made.isdisjoint(op.inputs)
         (tail if is_tail else rest).append(op)

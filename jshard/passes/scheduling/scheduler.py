@@ -65,6 +65,7 @@ def _pipelined(op: Op, program: Program, prices: Prices) -> list[Op]:
     last = interleave(graph, 0)[-1]
     if not (ops := rotate(op, last, program.constants)):
         return [op]
+    assert isinstance(ops[1].run, Loop)
     rotated = Graph(ops[1].run.body, prices)
     gain = _best_timing(graph, True).seconds - _best_timing(rotated, True).seconds
     tail = sum(prices.seconds(x) for x in ops[2:])

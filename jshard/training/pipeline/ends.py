@@ -153,7 +153,7 @@ class Ends:
         return [self._history[i][index] if i in self._history else x for i, x in pairs]
 
     def _advance_state(self) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-        """State outside the layers, such as a key's count: its last value, and each microbatch's."""
+        """State outside the layers, like a key's count: at the end, and at each microbatch."""
         state = self._cut.state
         run = functools.partial(self._run_once, *self._cut.part(list(state.values())))
 

@@ -24,7 +24,7 @@ Arrays = list[jax.Array]
 class Segment:
     """`function(weights, inputs)` gives a list. Its programs are for one stage and one microbatch.
 
-    The gradient flows from the results at `seeds` to the trained weights and the inputs at `wanted`.
+    Gradients flow from the results at `seeds` to the trained weights and the inputs at `wanted`.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class Segment:
 
 
 def weighted(gradient: jax.Array, weight: jax.Array, is_real: jax.Array, dtype: Any) -> jax.Array:
-    """What one microbatch adds to a sum. An idle stage's may be NaN, so it is not multiplied by 0."""
+    """What one microbatch adds to a sum. An idle stage's may be NaN, which 0 would not clear."""
     return jnp.where(is_real, gradient.astype(dtype) * weight, 0)
 
 

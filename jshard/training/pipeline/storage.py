@@ -50,7 +50,7 @@ class Collector:
         if _are_own_layers(plan, slices):
             return self.add_whole(first.leaf, jax.lax.collapse(stack, 0, 2))
         flat = jax.lax.collapse(_exchange(plan, stack, first, outward=False), 0, 2)
-        real = sorted((slices[i], i) for i in np.flatnonzero(is_real))
+        real = sorted((slices[i], i) for i in np.flatnonzero(is_real).tolist())
         if [own for own, _ in real] == _every_layer(plan, first):
             return self.add_whole(first.leaf, flat[np.array([i for _, i in real])])
         for own, i in real:

@@ -1,0 +1,77 @@
+"""Update an optimizer's state that lives in host memory, one weight's part at a time."""
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.sharding import Sharding
+from scipy.cluster.hierarchy import DisjointSet
+
+from jshard.ir.program import Op, Program, Value, barrier, single
+from jshard.passes.fallbacks import fallback
+from jshard.sharding.offload import DEVICE_MEMORY
+
+
+def stream_state(
+    program: Program, inputs: Mapping[int, Sharding], outputs: Mapping[int, Sharding]
+) -> Program:
+    """Rewrite `program` to take and give the arrays at those positions in host memory.
+
+    While one group is updated and goes back to the host, the next is on its way to the device.
+    """
+    program = program.copy()
+    fetched = {program.inputs[i]: i for i in inputs}
+    groups, ops = _groups(program, list(fetched))
+    program.ops = ops.pop(None, [])
+    stores = collections.defaultdict(list)
+    for i, sharding in outputs.items():
+        x, program.outputs[i] = program.outputs[i], Value()
+        stores[groups.get(x)].append(_copy(x, program.outputs[i], sharding))
+    program.ops += stores.pop(None, [])
+
+    loads = collections.defaultdict(list)
+    for x, i in fetched.items():
+        program.inputs[i] = Value(x.shape, x.dtype)
+        home = inputs[i].with_memory_kind(DEVICE_MEMORY)
+        loads[groups[x]].append(_copy(program.inputs[i], x, home))
+
+    # The smallest go first, so that most gradients are gone before the largest need room.
+    order = sorted(loads, key=lambda group: sum(math.prod(x.outputs[0].shape) for x in loads[group]))
+    is_one_group = len(order) == 1 and len({x.shape for x in fetched}) > 1
+    stored: list[Value] = []
+    for number, group in enumerate(order):
+        if number == 0:
+            program.ops += [_reported(op) if is_one_group else op for op in loads[group]]
+        coming = loads[order[number + 1]] if number + 1 < len(order) else []
+        arrived = [op.outputs[0] for op in loads[group]]
+        program.ops.append(barrier([*arrived, *stored, *(op.inputs[0] for op in coming)]))
+        program.ops += [*coming, *ops[group], *stores[group]]
+        stored = [op.outputs[0] for op in stores[group]]
+    return program
+
+
+def _groups(
+    program: Program, state: Sequence[Value]
+) -> tuple[dict[Value, Value | None], dict[Value | None, list[Op]]]:
+    """Arrays that meet in any operation are in one group. None is what needs no such array."""
+    sets = DisjointSet(state)
+    for op in program.ops:
+        if read := [x for x in op.inputs if x in sets]:
+            for x in (*read, *op.outputs):
+                sets.add(x)
+                sets.merge(read[0], x)
+    ops: dict[Value | None, list[Op]] = collections.defaultdict(list)
+    for op in program.ops:
+        ops[next((sets[x] for x in op.inputs if x in sets), None)].append(op)
+    return {x: sets[x] for x in sets}, ops
+
+
+def _copy(source: Value, target: Value, home: Sharding) -> Op:
+    return single("device_put", [source], target, functools.partial(jax.device_put, device=home))
+
+
+def _reported(op: Op) -> Op:
+    op.run = fallback("unstreamed")(op.run)
+    return op
