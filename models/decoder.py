@@ -58,7 +58,9 @@ class Config:
         """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
 
     def extended_to(self, context: int) -> "Config":
-        raise jshard.ShardingError(f"A {self.model_type} model has no rotary positions, so its context cannot be extended.")
+        raise jshard.ShardingError(
+            f"A {self.model_type} model has no rotary positions, so its context cannot be extended."
+        )
 
     @property
     def reads_every_token(self) -> bool:

@@ -46,7 +46,9 @@ def in_chunks(mlp: Any, x: jax.Array, hidden_width: int) -> jax.Array:
         return mlp.at_once(x)
     axes = scope.axes
     stretches = axes.size((*axes.sequence, *axes.tensor))
-    hidden = math.prod(x.shape[:2]) * hidden_width * x.dtype.itemsize / axes.batch_shards / stretches
+    hidden = (
+        math.prod(x.shape[:2]) * hidden_width * x.dtype.itemsize / axes.batch_shards / stretches
+    )
     counts = [n for n in range(1, _MOST_CHUNKS + 1) if x.shape[1] % (n * stretches) == 0] or [1]
     count = next((n for n in counts if hidden / n <= HIDDEN_BYTES), counts[-1])
     if count == 1 or not _are_ours(mlp):

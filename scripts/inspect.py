@@ -69,7 +69,10 @@ def inspect_command(
         print(report)
         if speed:
             expected = speed * (report.step_ms or 0) / (report.sustained_step_ms or math.inf)
-            print(f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted, and {expected:,.0f} in a long run.")
+            print(
+                f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted, "
+                f"and {expected:,.0f} in a long run."
+            )
     if output.hlo:
         save(output.hlo, report.hlo)
     if output.trace:

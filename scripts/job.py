@@ -100,7 +100,9 @@ class Job:
         tx = make_optimizer(1e-4, 1000, self.optimizer)
         state = jshard.abstract_state(self.create, tx, self.plan)
         options: Any = {"hardware": self.hardware, "expert_imbalance": expert_imbalance}
-        return jshard.inspect(self.jitted_step(tx), state, self.batch_shapes, plan=self.plan, **options)
+        return jshard.inspect(
+            self.jitted_step(tx), state, self.batch_shapes, plan=self.plan, **options
+        )
 
 
 def make_job(

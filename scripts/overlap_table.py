@@ -12,7 +12,6 @@ import jshard
 import jshard.models
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.optimizers import make_optimizer
 from jshard.sharding.scope import following
@@ -63,7 +62,7 @@ def inspect_by_hand(job: Job) -> jshard.Report:
 
 def _print_rows(name: str, flags: JobFlags, *wanted: str) -> None:
     job, without = job_on_h100s(flags), job_on_h100s(dataclasses.replace(flags, overlap=False))
-    variants = {"on": (inspect_job, job), "off": (inspect_job, without)}
+    variants: dict[str, Any] = {"on": (Job.inspect, job), "off": (Job.inspect, without)}
     variants["by hand"] = (inspect_by_hand, job)
     for variant in wanted:
         inspect, subject = variants[variant]

@@ -107,7 +107,7 @@ def _runners_up(job: Job) -> str:
 
 def _confirm(job: Job) -> dict[str, Any]:
     log("Compiling the step ...")
-    report = Job.inspect(job)
+    report = job.inspect()
     limit = parse_bytes(job.flags.memory)
     is_too_large = any(finding.code == "out-of-memory" for finding in report.findings)
     fits = report.peak_bytes <= limit if limit else not is_too_large

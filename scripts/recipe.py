@@ -47,7 +47,10 @@ class Recipe:
         """An adapter may have resized the vocabulary, or untied the head."""
         if self.flags.adapter:
             return jax.eval_shape(self.create).config
-        config, length = dataclasses.replace(self.base, vocabulary=self.vocabulary), self.flags.extend_context
+        config, length = (
+            dataclasses.replace(self.base, vocabulary=self.vocabulary),
+            self.flags.extend_context,
+        )
         return extended_config(config, length) if length else config
 
     def create(self, scan: bool = False) -> Decoder:

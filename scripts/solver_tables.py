@@ -18,7 +18,6 @@ import jshard
 import jshard.models
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-
 from jshard.scripts.job import make_job
 from jshard.solver.optimum import find_optimum
 from jshard.solver.problem import Problem
@@ -82,8 +81,8 @@ def replays() -> Rows:
         )
         mesh = compilable_mesh(flags, ClusterFlags("h100"), jshard.HARDWARE["h100"])
         solved = make_job(dataclasses.replace(flags, auto=True), mesh)
-        table: Any = Job.inspect(make_job(flags, mesh))
-        report: Any = Job.inspect(solved)
+        table: Any = make_job(flags, mesh).inspect()
+        report: Any = solved.inspect()
         prediction: Any = solved.plan.prediction
         yield [
             *(model, shape, f"{batch}x{seq}", remat + ", scanned" * scan),

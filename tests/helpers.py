@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 import jshard
+from jshard.checkpoints import Checkpoints, load
 from jshard.utils.trees import leaves_with_paths
 
 ROOT = Path(__file__).parents[1]
@@ -139,3 +140,10 @@ def python(*args, optimized=False):
 
 def code_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def restored(folder, state, wanted):
+    """`state`, saved and then read back in the layout of `wanted`."""
+    with Checkpoints(folder) as checkpoints:
+        checkpoints.save(state)
+    return load(folder, wanted).state

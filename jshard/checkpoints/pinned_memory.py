@@ -5,7 +5,6 @@ stage any other copy between host and device there too. An allocation past its l
 """
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-
 from typing import Any
 
 import numpy as np

@@ -36,7 +36,9 @@ def collective_time(
     received = size * {"all-reduce": 2 * others, "collective-permute": 1}.get(kind, others)
     latency, bandwidth = hardware.link(kind, groups)
     hosts = len(np.unique(groups[0] // hardware.gpus_per_host))
-    latency *= max(1, (_LAUNCH_STEPS + _steps(kind, groups.shape[1], hosts)) / (_LAUNCH_STEPS + _PROFILE_STEPS))
+    latency *= max(
+        1, (_LAUNCH_STEPS + _steps(kind, groups.shape[1], hosts)) / (_LAUNCH_STEPS + _PROFILE_STEPS)
+    )
     if kind == "all-to-all" and hosts > 1:  # What stays in a host goes meanwhile, by its own links.
         outside = size * (hosts - 1) / hosts
         inside = (received - outside) / hardware.host_bandwidth

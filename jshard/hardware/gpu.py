@@ -55,13 +55,17 @@ class Hardware:
     # These two take a replay's time to a long run's. They are fitted; see docs/results.md.
     sustained_share: float = 0.85  # of the speed, what hot chips and the slowest host leave
     pcie_bandwidth: float = 50e9  # to and from host memory, each way
-    contention: float = 0.5  # the time that kernels lose for each second of a collective beside them
+    contention: float = (
+        0.5  # the time that kernels lose for each second of a collective beside them
+    )
 
     def __post_init__(self) -> None:
         for name, value in {**vars(self), **vars(self.chip)}.items():
             if not isinstance(value, int | float):
                 continue
-            if not (value > 0 or (value == 0 and name.endswith(("latency", "minor", "contention")))):
+            if not (
+                value > 0 or (value == 0 and name.endswith(("latency", "minor", "contention")))
+            ):
                 raise ShardingError(f"The hardware's {name}={value!r} must be a positive number.")
 
     @property

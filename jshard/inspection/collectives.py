@@ -47,4 +47,12 @@ def read_transfer(
         coordinates = zip(mesh, np.unravel_index(groups, sizes or 1), strict=False)
         axes = tuple(name for name, place in coordinates if np.ptp(place, axis=1).any())
     time = collective_time(hardware, kind, groups, sum(x.bytes for x in arrays))
-    return Transfer(kind, tuple(arrays), axes, groups.shape[1], round(time.received), time.seconds, links_of(hardware, groups))
+    return Transfer(
+        kind,
+        tuple(arrays),
+        axes,
+        groups.shape[1],
+        round(time.received),
+        time.seconds,
+        links_of(hardware, groups),
+    )

@@ -14,9 +14,15 @@ from jshard.hardware.capabilities import check_card
 from jshard.hardware.cards import HARDWARE
 from jshard.hardware.compile_only import STAND_IN_SCOPE
 from jshard.hardware.costs import host_copy_seconds
-from jshard.utils.text import format_bytes
 from jshard.hardware.gpu import Hardware
-from jshard.hardware.memory import JAX_MEMORY, POOL_VARIABLE, pool_bytes, memory_limit, memory_share, usable_memory
+from jshard.hardware.memory import (
+    JAX_MEMORY,
+    POOL_VARIABLE,
+    memory_limit,
+    memory_share,
+    pool_bytes,
+    usable_memory,
+)
 from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
 from jshard.inspection.attention import attention_notes
@@ -34,6 +40,7 @@ from jshard.passes.weights import weights_of
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.utils.errors import ShardingError
+from jshard.utils.text import format_bytes
 from jshard.utils.trees import PyTree
 
 
@@ -100,6 +107,7 @@ def inspect(
     name = functools.cache(functools.partial(origin, replay.module))
     on_host = host_bytes(compiled)
     copied = sum(replay.counts[x] * copy.bytes for x, copy in replay.host_copies.items() if copy)
+    sustained = profile.sustained_seconds(replay.now, replay.overlapped) if profile else 0
     return Report(
         device=device.device_kind,
         mesh=mesh,
@@ -122,10 +130,10 @@ def inspect(
         ),
         timeline=_timeline(replay, name) if profile else (),
         hlo=hlo,
-        sustained_step_ms=profile and profile.sustained_seconds(replay.now, replay.overlapped) * 1e3,
+        sustained_step_ms=sustained * 1e3 if profile else None,
         bubble_ms=replay.bubble * 1e3 if profile else None,
         host_bytes=on_host,
-        host_copy_ms=profile and host_copy_seconds(profile, copied) * 1e3,
+        host_copy_ms=host_copy_seconds(profile, copied) * 1e3 if profile else None,
     )
 
 
@@ -210,7 +218,7 @@ def _routing_notes(replay: Replay, imbalance: float) -> Iterator[str]:
     if replay.overflows:
         rounds = max(loop.rounds(imbalance) for loop in replay.overflows)
         yield (
-            f"Experts are priced with the busiest at {imbalance:g} times the mean load, which takes "
+            f"Experts are priced with the busiest at {imbalance:g} times the mean load. That takes "
             f"{rounds} rounds of overflow a layer. To try another, give --expert-imbalance."
         )
 
@@ -218,6 +226,7 @@ def _routing_notes(replay: Replay, imbalance: float) -> Iterator[str]:
 def _host_notes(size: int) -> Iterator[str]:
     if size > pool_bytes():
         yield (
-            f"A host's GPUs offload {format_bytes(size)}, and XLA pins {format_bytes(pool_bytes())} "
-            f"for a process. jshard train raises that. In your own program, set {POOL_VARIABLE}."
+            f"A host's GPUs offload {format_bytes(size)}, and XLA pins at most "
+            f"{format_bytes(pool_bytes())} for a process. jshard train raises that limit. In your "
+            f"own program, set {POOL_VARIABLE}."
         )

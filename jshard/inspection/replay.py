@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from jshard.hardware.costs import host_copy_seconds
-from jshard.hardware.overflow import OverflowLoop
-from jshard.inspection.host_copies import HostCopy, read_host_copy
-from jshard.sharding.pipeline_schedule import Phase, Schedule
 from jshard.hardware.gpu import Hardware
+from jshard.hardware.overflow import OverflowLoop
 from jshard.inspection.collectives import Transfer, kind_of, read_transfer
 from jshard.inspection.hlo import Computation, Instruction, Module
+from jshard.inspection.host_copies import HostCopy, read_host_copy
 from jshard.inspection.kernels import FREE, Kernel, read_kernel
+from jshard.sharding.pipeline_schedule import Phase, Schedule
 
 # Past this many events, a loop's later iterations are taken to repeat the one before.
 _MAX_EVENTS = 200_000
@@ -30,7 +30,9 @@ class Event:
 class Replay:
     """The streams do not slow each other here, as they do on a GPU, so it is optimistic."""
 
-    def __init__(self, module: Module, mesh: Mapping[str, int], hardware: Hardware, imbalance: float = 1) -> None:
+    def __init__(
+        self, module: Module, mesh: Mapping[str, int], hardware: Hardware, imbalance: float = 1
+    ) -> None:
         self.module, self._mesh, self._hardware = module, mesh, hardware
         self._imbalance = imbalance
         self.events: list[Event] = []
@@ -95,7 +97,13 @@ class Replay:
         self._carry(start, collective, transfer.kind, transfer.links, transfer.seconds, repeats)
 
     def _carry(
-        self, start: Instruction, x: Instruction, kind: str, links: Sequence[str], seconds: float, repeats: float
+        self,
+        start: Instruction,
+        x: Instruction,
+        kind: str,
+        links: Sequence[str],
+        seconds: float,
+        repeats: float,
     ) -> None:
         self.counts[x] += repeats
         begin = max(self.now, *(self._free[link] for link in links))

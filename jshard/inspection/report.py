@@ -24,7 +24,9 @@ class Report(ReportData):
 
     def to_trace(self) -> dict[str, Any]:
         """The timeline in the Trace Event format. Perfetto opens it, saved as JSON."""
-        streams = [x for i, x in enumerate(STREAMS) if i < 3 or any(s.stream == x for s in self.timeline)]
+        streams = [
+            x for i, x in enumerate(STREAMS) if i < 3 or any(s.stream == x for s in self.timeline)
+        ]
         process = {"name": f"Predicted, not measured: one {self.device}"}
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": 1, "args": process}

@@ -10,9 +10,9 @@ from jshard.inspection.collectives import KINDS
 from jshard.inspection.records import ReportData, Span
 from jshard.inspection.replay import STREAMS
 from jshard.inspection.schedule_drawing import draw_schedule
+from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.pipeline_schedule import Schedule
 from jshard.sharding.prediction import describe_range
-from jshard.sharding.mesh import describe_sizes
 from jshard.utils.text import format_bytes, format_table, printable
 
 _COLUMNS = 80

@@ -24,4 +24,6 @@ def draw_schedule(schedule: Schedule, columns: int) -> str:
         if len(row) > columns:
             row = f"{row[: columns // 2 - 1]} ~ {row[2 - columns // 2 :]}"
         lines.append(f"{f'stage {stage}':<12}|{row}|")
-    return "\n".join([*lines, "A is a microbatch's forward pass, a its backward pass, and . is idle."])
+    return "\n".join(
+        [*lines, "A is a microbatch's forward pass, a its backward pass, and . is idle."]
+    )

@@ -20,6 +20,41 @@ def for_each_stage(function: Callable[..., Any], axes: tuple[str, ...], in_axes:
     return jax.vmap(function, in_axes, spmd_axis_name=axes)
 
 
+def update_in_place(
+    stack: jax.Array,
+    x: jax.Array,
+    index: Sequence[Any],
+    mesh: Any,
+    axes: tuple[str, ...],
+    add: bool,
+) -> jax.Array:
+    """`stack.at[*index].set(x)` or `.add(x)`. Mapped, JAX's own takes XLA three passes."""
+
+    def update(stack: jax.Array, x: jax.Array, index: Sequence[Any]) -> jax.Array:
+        starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * (stack.ndim - len(index)))]
+        x = jnp.expand_dims(x, range(stack.ndim - x.ndim))
+        x = x + jax.lax.dynamic_slice(stack, starts, x.shape) if add else x
+        return jax.lax.dynamic_update_slice(stack, x, starts)
+
+    def on_stage(stack: jax.Array, x: jax.Array, index: Sequence[Any]) -> jax.Array:
+        return update(stack, x[0], [0, *(i[0] for i in index)])
+
+    mapped = jax.custom_batching.custom_vmap(update)
+
+    @mapped.def_vmap
+    def rule(size: int, are_mapped: Any, *arrays: Any) -> Any:
+        whole = jax.tree.map(functools.partial(_by_stage, size), [*arrays], are_mapped)
+        own = PartitionSpec(axes)
+        on_all = jax.shard_map(on_stage, mesh=mesh, in_specs=own, out_specs=own, axis_names={*axes})
+        return on_all(*whole), True
+
+    return mapped(stack, x, [*index])
+
+
+def _by_stage(stages: int, x: jax.Array, is_mapped: bool) -> jax.Array:
+    return x if is_mapped else jnp.broadcast_to(x, (stages, *jnp.shape(x)))
+
+
 def keep_shard_maps_local(program: Program, mesh: Any, axes: tuple[str, ...]) -> Program:
     """Have each device of a `shard_map` run its body as written, once the stages are mapped.
 
@@ -44,8 +79,7 @@ def _staged(op: Op, run: Callable[..., Sequence[Any]], mesh: Any, axes: tuple[st
 
     @mapped.def_vmap
     def rule(size: int, are_mapped: list[bool], *arrays: jax.Array) -> Any:
-        pairs = zip(arrays, are_mapped, strict=True)
-        whole = [x if flag else jnp.broadcast_to(x, (size, *jnp.shape(x))) for x, flag in pairs]
+        whole = [_by_stage(size, *pair) for pair in zip(arrays, are_mapped, strict=True)]
         results = on_all(on_shard, in_specs=(in_specs,), out_specs=out_specs)(whole)
         return results, [True] * len(results)
 

@@ -5,6 +5,7 @@ from jshard.ir.program import Program
 from jshard.passes.gathers import place_gathers
 from jshard.passes.lookups import delay_zeros
 from jshard.passes.reductions import place_reductions
+from jshard.passes.scheduling.work import Prices
 from jshard.passes.signature import Signature
 
 
@@ -19,7 +20,9 @@ def gather_weights(program: Program, signature: Signature) -> Program:
         program.outputs = [x for x in program.outputs if x not in frozen]
     program.outputs += [program.inputs[i] for i in signature.returned]
     stored = {i: weight for i, weight in enumerate(weights) if i not in signature.fetched}
-    place_gathers(program, stored, free=plan.zero == 3, overlap=plan.overlap)
+    place_gathers(
+        program, stored, free=plan.zero == 3, overlap=Prices.of(plan.axes) if plan.overlap else None
+    )
     for position, i in handed_back.items():
         program.outputs.insert(position, program.inputs[i])
     return program

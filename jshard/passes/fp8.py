@@ -116,7 +116,11 @@ def _spread(program: Program, marked: set[Value], through: Collection[str] | Non
 
 
 def _rewrite(
-    program: Program, weights: set[Value], gradients: set[Value], cotangents: set[Value], largest: Mapping[Value, Value]
+    program: Program,
+    weights: set[Value],
+    gradients: set[Value],
+    cotangents: set[Value],
+    largest: Mapping[Value, Value],
 ) -> None:
     for op in reversed(program.ops):
         if isinstance(loop := op.run, Loop):

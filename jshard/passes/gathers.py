@@ -10,16 +10,18 @@ from jshard.ir.primitives import IDENTITIES
 from jshard.ir.program import Loop, Op, Program, Value
 from jshard.passes.layer_ranges import LAYER_RANGE
 from jshard.passes.prefetch import Prefetcher, Source
+from jshard.passes.scheduling.work import Prices
 from jshard.passes.views import Views, lift_views, origin
 from jshard.passes.weights import Weight
 
 
 def place_gathers(
-    program: Program, weights: Mapping[int, Weight], *, free: bool, overlap: bool
+    program: Program, weights: Mapping[int, Weight], *, free: bool, overlap: Prices | None
 ) -> None:
     """Rewrite `program` to take the inputs in `weights` as they are stored.
 
     With `free`, a weight that lies unused for long is dropped and gathered a second time.
+    `overlap` times the work that gathers hide behind, or is None if they are not to hide.
     """
     sources, preamble = {}, []
     for index, weight in weights.items():
@@ -44,7 +46,12 @@ def place_gathers(
 
 
 def _enter_loops(
-    program: Program, sources: dict[Value, Source], views: Views, *, free: bool, overlap: bool
+    program: Program,
+    sources: dict[Value, Source],
+    views: Views,
+    *,
+    free: bool,
+    overlap: Prices | None,
 ) -> list[Op]:
     """Have each scan over stored stacks gather their layers itself. Returns what must run first."""
     preamble = []
@@ -67,12 +74,17 @@ def _enter_loops(
 
 
 def _gather_in_loop(
-    op: Op, stacks: Mapping[int, Value], sources: dict[Value, Source], *, keep: bool, overlap: bool
+    op: Op,
+    stacks: Mapping[int, Value],
+    sources: dict[Value, Source],
+    *,
+    keep: bool,
+    overlap: Prices | None,
 ) -> list[Op]:
     """Rewrite the loop `op`, whose inputs at `stacks` are weights. Returns what must precede it.
 
     The stored stacks become constants, indexed by the iteration. A weight that is needed before
-    there is any matmul to hide behind is gathered by the iteration before, and carried.
+    there is enough to hide behind is gathered by the iteration before, and carried.
     """
     loop = op.run
     assert isinstance(loop, Loop)
@@ -90,14 +102,18 @@ def _gather_in_loop(
 
     prefetcher = Prefetcher(body, layers, lift_views(body, layers))
     firsts, currents, nexts = [], [], []
-    for position, value in prefetcher.residencies(free=False):
-        if prefetcher.follows_a_matmul(position) or not overlap:
+    residencies = prefetcher.residencies(free=False)
+    early = prefetcher.needed_early(residencies, overlap) if overlap else ()
+    for position, value in residencies:
+        if value not in early:
             prefetcher.gather(position, layers[value], value)
             continue
         firsts.append(Value(value.shape))
         currents.append(value)
         nexts.append(Value(value.shape))
-        sources[firsts[-1]] = dataclasses.replace(layers[value], master=masters[value], index=first_index)
+        sources[firsts[-1]] = dataclasses.replace(
+            layers[value], master=masters[value], index=first_index
+        )
         ahead = dataclasses.replace(layers[value], index=next_index)
         prefetcher.gather(len(body.ops), ahead, nexts[-1])
     prefetcher.finish()

@@ -2,21 +2,18 @@
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
-from jax.sharding import Sharding
 from scipy.cluster.hierarchy import DisjointSet
 
 from jshard.ir.program import Op, Program, Value, barrier, single
 from jshard.passes.fallbacks import fallback
-from jshard.sharding.offload import DEVICE_MEMORY
 
 
-def stream_state(
-    program: Program, inputs: Mapping[int, Sharding], outputs: Mapping[int, Sharding]
-) -> Program:
+def stream_state(program: Program, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
     """Rewrite `program` to take and give the arrays at those positions in host memory.
 
     While one group is updated and goes back to the host, the next is on its way to the device.
@@ -26,29 +23,29 @@ def stream_state(
     groups, ops = _groups(program, list(fetched))
     program.ops = ops.pop(None, [])
     stores = collections.defaultdict(list)
-    for i, sharding in outputs.items():
+    for i in outputs:
         x, program.outputs[i] = program.outputs[i], Value()
-        stores[groups.get(x)].append(_copy(x, program.outputs[i], sharding))
+        stores[groups.get(x)].append(_copy(x, program.outputs[i], jax.memory.Space.Host))
     program.ops += stores.pop(None, [])
 
     loads = collections.defaultdict(list)
     for x, i in fetched.items():
         program.inputs[i] = Value(x.shape, x.dtype)
-        home = inputs[i].with_memory_kind(DEVICE_MEMORY)
-        loads[groups[x]].append(_copy(program.inputs[i], x, home))
+        loads[groups[x]].append(_copy(program.inputs[i], x, jax.memory.Space.Device))
 
     # The smallest go first, so that most gradients are gone before the largest need room.
-    order = sorted(loads, key=lambda group: sum(math.prod(x.outputs[0].shape) for x in loads[group]))
+    order = sorted(
+        loads, key=lambda group: sum(math.prod(x.outputs[0].shape) for x in loads[group])
+    )
     is_one_group = len(order) == 1 and len({x.shape for x in fetched}) > 1
-    stored: list[Value] = []
-    for number, group in enumerate(order):
-        if number == 0:
-            program.ops += [_reported(op) if is_one_group else op for op in loads[group]]
-        coming = loads[order[number + 1]] if number + 1 < len(order) else []
-        arrived = [op.outputs[0] for op in loads[group]]
-        program.ops.append(barrier([*arrived, *stored, *(op.inputs[0] for op in coming)]))
-        program.ops += [*coming, *ops[group], *stores[group]]
-        stored = [op.outputs[0] for op in stores[group]]
+    copied: list[Value] = []
+    for done, coming in itertools.pairwise([None, *order, None]):
+        program.ops += ops[done]
+        # One array goes each way at a time, so the two groups are never both whole.
+        for pair in itertools.zip_longest(stores[done], loads[coming]):
+            copies = [_reported(op) if is_one_group else op for op in pair if op]
+            program.ops += [barrier([*copied, *(op.inputs[0] for op in copies)]), *copies]
+            copied = [op.outputs[0] for op in copies]
     return program
 
 
@@ -68,7 +65,7 @@ def _groups(
     return {x: sets[x] for x in sets}, ops
 
 
-def _copy(source: Value, target: Value, home: Sharding) -> Op:
+def _copy(source: Value, target: Value, home: jax.memory.Space) -> Op:
     return single("device_put", [source], target, functools.partial(jax.device_put, device=home))
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jshard.ir.program import Op, Program, Value, single
 from jshard.passes.fallbacks import give_up
 from jshard.passes.lookups import fence_lookup
+from jshard.passes.scheduling.work import Prices
 from jshard.passes.views import Views, origin
 from jshard.passes.weights import Weight
 
@@ -29,7 +30,9 @@ class Source:
 
     def part(self, layers: slice) -> "Source":
         shape = layers.stop - layers.start, *self.weight.shape[1:]
-        return Source(dataclasses.replace(self.weight, shape=shape), self.master, start=layers.start)
+        return Source(
+            dataclasses.replace(self.weight, shape=shape), self.master, start=layers.start
+        )
 
     def fetch(self, target: Value) -> Op:
         # The scheduler holds the last input. Holding the index lets the slice fuse with the cast.
@@ -82,8 +85,20 @@ class Prefetcher:
                 residencies.append((max(rests)[1], value))
         return sorted(residencies, key=lambda residency: residency[0])
 
-    def follows_a_matmul(self, position: int) -> bool:
-        return self._matmuls_before[position] > 0
+    def needed_early(self, residencies: list[tuple[int, Value]], prices: Prices) -> set[Value]:
+        """Those needed before any matmul, or before one long gather could end.
+
+        Where the gathers outlast the kernels in all, fetching more ahead gains nothing.
+        """
+        kernels = (0 if op.collective else prices.seconds(op) for op in self._program.ops)
+        elapsed = [0, *itertools.accumulate(kernels)]
+        times = {x: prices.seconds(self._sources[x].scheduled_fetch(x)) for _, x in residencies}
+        has_room = sum(times.values()) < elapsed[-1]
+        return {
+            x
+            for position, x in residencies
+            if not self._matmuls_before[position] or (has_room and times[x] > elapsed[position])
+        }
 
     def gather(self, position: int, source: Source, target: Value) -> None:
         """Have `target` ready for the operation at `position`, or for the program's end."""

@@ -60,7 +60,7 @@ def _joins_of_runs(program: Program, gradients: Mapping[int, Weight]) -> dict[in
     """For each gradient that several scans make a run of layers of, what joins the runs."""
     producers = {x: op for op in program.ops for x in op.outputs}
     uses = collections.Counter([*program.outputs, *(x for op in program.ops for x in op.inputs)])
-    joins = {}
+    joins: dict[int, Op] = {}
     for index, weight in gradients.items():
         op = producers.get(program.outputs[index])
         is_join = op and op.name == "concatenate" and not op.params["dimension"] and weight.layer

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jshard.ir.program import Collective
-from jshard.passes.quantizing import FORWARD
-from jshard.passes.quantizing import quantize
+from jshard.passes.quantizing import FORWARD, quantize
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of

@@ -60,7 +60,9 @@ class Axes:
                 )
         is_standard = names == tuple(x for x in ALL_AXES if x in (*AXIS_NAMES, *names))
         by_name = set(ALL_AXES if is_standard and infer else AXIS_NAMES).intersection(names)
-        own: dict[str, Any] = {x: given.get(x) or (x if x in by_name and x not in taken else None) for x in _ROLES}
+        own: dict[str, Any] = {
+            x: given.get(x) or (x if x in by_name and x not in taken else None) for x in _ROLES
+        }
         spare = [name for name in names if name not in own.values()]
         if own["data"] is None and spare:
             raise ShardingError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jshard.utils.errors import ShardingError
 
@@ -22,6 +22,14 @@ def read_offload(offload: str | Iterable[str] | None, remat: str | None) -> tupl
             "policy. Leave remat unset, which is then 'full', or choose another."
         )
     return tuple(name for name in OFFLOADABLE if name in given)
+
+
+def in_memory(sharding: NamedSharding, kind: str) -> NamedSharding:
+    """Compile-only devices list no memories, so JAX forgets a kind unless the mesh is abstract."""
+    moved = sharding.with_memory_kind(kind)
+    if moved.memory_kind == kind:
+        return moved
+    return NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind=kind)
 
 
 def is_on_host(sharding: Sharding | None) -> bool:

@@ -56,7 +56,9 @@ class Schedule:
 
     @classmethod
     def named(cls, name: str) -> "Schedule | None":
-        found = re.search(r"pipeline\[(\d+),(\d+),(\d+)\](?:/unhidden\[\w+:\])?/while(?:$|\")", name)
+        found = re.search(
+            r"pipeline\[(\d+),(\d+),(\d+)\](?:/unhidden\[\w+:\])?/while(?:$|\")", name
+        )
         return found and cls(*map(int, found.groups()))
 
     @property

@@ -92,7 +92,8 @@ class Prediction:
         kinds = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in self.memory)
         lines = [
             f"Predicted on {self.hardware}: {self.step_ms:.1f} ms a step, of which compute waits "
-            f"{self.exposed_ms:.1f} ms. Expect {describe_range(self.sustained_step_ms)} in a long run.",
+            f"{self.exposed_ms:.1f} ms.",
+            f"Expect {describe_range(self.sustained_step_ms)} in a long run.",
             f"Peak memory {format_bytes(self.peak_bytes)} of {format_bytes(self.memory_limit)}: "
             f"{kinds}.",
         ]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jshard.ir.weight_uses import WeightUse
 from jshard.passes.constraints import add_constraints, weight_uses
-from jshard.passes.scheduling.timing import WEIGHTS_AHEAD
 from jshard.passes.layer_ranges import name_layer_ranges
 from jshard.passes.order import run_passes
+from jshard.passes.scheduling.timing import WEIGHTS_AHEAD
 from jshard.passes.signature import Signature
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
@@ -61,7 +61,9 @@ def trace_graph(
         gradient = trace_model(objective.gradients, plan, inputs, extras, key)
     check_trace(gradient, plan)
     signature = Signature(plan, plan.trained)
-    program = run_passes(gradient.program(is_final=True), signature, (name_layer_ranges, add_constraints))
+    program = run_passes(
+        gradient.program(is_final=True), signature, (name_layer_ranges, add_constraints)
+    )
 
     graph = Graph(program, len(plan.placements), len(jax.tree.leaves(inputs)), plan.trained, unroll)
     settle(graph, plan.axes.batch_shards)

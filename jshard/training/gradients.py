@@ -13,10 +13,10 @@ from jshard.passes.constraints import has_weight_constraints
 from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fp8 import can_travel_in_fp8
 from jshard.passes.layer_ranges import name_layer_ranges
-from jshard.passes.quantizing import largest_of
-from jshard.passes.views import follow_weights
 from jshard.passes.order import run_passes
+from jshard.passes.quantizing import largest_of
 from jshard.passes.signature import Signature
+from jshard.passes.views import follow_weights
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.user_code import trace_model
@@ -86,7 +86,9 @@ def compute_gradients(
     return run.reduced(sums._replace(values=[total / count for total in sums.values]))
 
 
-def _largest_magnitudes(traced: Traced, plan: Plan, leaves: Sequence[jax.Array]) -> dict[int, jax.Array]:
+def _largest_magnitudes(
+    traced: Traced, plan: Plan, leaves: Sequence[jax.Array]
+) -> dict[int, jax.Array]:
     """Of the weights that are gathered in FP8. It is found once a step, from their shards."""
     signature = Signature(plan, plan.trained)
     if not any(weight.fp8 and weight.is_gathered for weight in signature.weights):
@@ -94,7 +96,9 @@ def _largest_magnitudes(traced: Traced, plan: Plan, leaves: Sequence[jax.Array])
     program = traced.program(is_final=_is_final(traced, plan))
     program = run_passes(program, signature, (drop_dead_code, name_layer_ranges, follow_weights))
     weights = {i: signature.weights[i] for i in can_travel_in_fp8(program, signature)}
-    return {i: largest_of(leaves[i], by_layer=w.is_stack).astype(w.dtype) for i, w in weights.items()}
+    return {
+        i: largest_of(leaves[i], by_layer=w.is_stack).astype(w.dtype) for i, w in weights.items()
+    }
 
 
 def _is_final(traced: Traced, plan: Plan) -> bool:

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.abstract_params import AbstractParams, abstract_params
 from jshard.sharding.layout import Placement, check_shapes
+from jshard.sharding.offload import HOST_MEMORY, in_memory
 from jshard.sharding.optimizer_layout import optimizer_specs
-from jshard.sharding.offload import HOST_MEMORY
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
 from jshard.training import loss_scale
@@ -115,7 +115,7 @@ def state_shardings(state: TrainState, plan: Plan) -> TrainState:
     for x, spec in zip(jax.tree.leaves(state.opt_state), specs, strict=True):
         sharding = plan.axes.sharding(spec)
         is_offloaded = "optimizer" in plan.offload and len(x.shape) > 1 and 0 not in x.shape
-        optimizer.append(sharding.with_memory_kind(HOST_MEMORY) if is_offloaded else sharding)
+        optimizer.append(in_memory(sharding, HOST_MEMORY) if is_offloaded else sharding)
     weights = (plan.axes.sharding(p.stored) for p in plan.placements)
     return jax.tree.unflatten(jax.tree.structure(state), [whole, *weights, *optimizer, whole])
 

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jshard.ir.tracing import trace
+from jshard.passes.offload import stream_state
 from jshard.passes.weights import weights_of
+from jshard.sharding.offload import DEVICE_MEMORY, is_on_host
 from jshard.sharding.plan import Plan
 from jshard.sharding.planner import float_dtype
 from jshard.sharding.scope import following
@@ -17,9 +20,6 @@ from jshard.sharding.stages import warn_of_bubble
 from jshard.sharding.user_code import trace_model
 from jshard.training.batch import cast_floats, check_batch, constrain_batch
 from jshard.training.gradients import Gradients, compute_gradients
-from jshard.ir.tracing import trace
-from jshard.passes.offload import stream_state
-from jshard.sharding.offload import DEVICE_MEMORY, is_on_host
 from jshard.training.loss_scale import next_scale
 from jshard.training.losses import Mean, is_metric
 from jshard.training.objective import Inputs, Objective, microbatch_inputs, replaced
@@ -105,12 +105,14 @@ def _like(new: jax.Array, old: jax.Array, sharding: jax.sharding.Sharding) -> ja
     return jax.lax.with_sharding_constraint(jnp.asarray(new, jax.typeof(old).dtype), sharding)
 
 
-def _offloaded(advance: Callable[..., Any], opt_state: optax.OptState, shardings: TrainState) -> Any:
+def _offloaded(
+    advance: Callable[..., Any], opt_state: optax.OptState, shardings: TrainState
+) -> Any:
     """`advance(opt_state)`, where some of that is in host memory before and after."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), opt_state)
     traced = trace(advance, shapes)
     inputs, outputs = (
-        {i: x for i, x in enumerate(jax.tree.leaves(tree)) if is_on_host(x)}
+        [i for i, x in enumerate(jax.tree.leaves(tree)) if is_on_host(x)]
         for tree in (shardings.opt_state, shardings)
     )
     program = stream_state(traced.program(), inputs, outputs)

@@ -5,9 +5,7 @@ of the pool that also runs them, and that pool has only max(cores, devices) thre
 needs a thread for every device at once, so one that is still unfinished then never ends.
 """
 
-from typing import TypeVar
-
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 

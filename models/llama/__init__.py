@@ -5,8 +5,8 @@ from typing import Any
 
 from jshard.models.family import Settings
 from jshard.models.llama.model import LlamaConfig
-from jshard.models.llama.rope_scaling import RopeScaling
 from jshard.models.llama.relatives import llama_like
+from jshard.models.llama.rope_scaling import RopeScaling
 
 _LLAMA3_8B = LlamaConfig(
     vocabulary=128_256,

@@ -1,7 +1,6 @@
 """Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
 
 import dataclasses
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -12,8 +11,8 @@ from flax import nnx
 import jshard
 from jshard.models.decoder import Attend, Config, Decoder, Reading
 from jshard.models.llama.rope_scaling import RopeScaling, Yarn
-from jshard.models.sequence_chunks import in_chunks
 from jshard.models.projections import add, dense, narrow, widen
+from jshard.models.sequence_chunks import in_chunks
 from jshard.utils.errors import require_count
 
 
@@ -50,7 +49,9 @@ class LlamaConfig(Config):
         factor, scaling = context / self.context, self.rope_scaling
         if scaling:
             scaling = dataclasses.replace(scaling, factor=scaling.factor * factor)
-        return dataclasses.replace(self, context=context, rope_scaling=scaling or Yarn(factor, self.context))
+        return dataclasses.replace(
+            self, context=context, rope_scaling=scaling or Yarn(factor, self.context)
+        )
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.window

@@ -19,7 +19,9 @@ class RopeScaling:
     def stretched(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         turns = frequencies * self.original_context / (2 * math.pi)
         kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        return frequencies * (1 / self.factor if self.is_linear else kept + (1 - kept) / self.factor)
+        return frequencies * (
+            1 / self.factor if self.is_linear else kept + (1 - kept) / self.factor
+        )
 
     @property
     def amplitude(self) -> float:

@@ -45,7 +45,9 @@ class PhiConfig(LlamaConfig):
                 )
 
     def extended_to(self, context: int) -> LlamaConfig:
-        raise jshard.ShardingError("Phi-3's context is stretched only by LongRoPE's searched factors, so jshard cannot extend it.")
+        raise jshard.ShardingError(
+            "Phi-3's context is stretched by LongRoPE's searched factors. jshard cannot extend it."
+        )
 
     @property
     def rotary_dim(self) -> int:

@@ -1,10 +1,13 @@
 """The suites, each a list of cases for the devices at hand."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jshard.models import PRESETS
 from jshard.models.generation.programs import TP_PATHS
 from jshard.scripts.bench.case import Case
+from jshard.sharding.context_method import METHODS
 
 Flags = dict[str, Any]
 
@@ -87,6 +90,38 @@ def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
         yield case("meshes", f"replica=2,data={devices // 2}", 3)
 
 
+def _axes(devices: int, on_cpu: bool) -> Iterator[Case]:
+    """Each part sets layouts with one more axis beside the best guess without it."""
+
+    def case(part: str, work: Flags, mesh: str, *switches: str, **more: Any) -> Case:
+        flags, is_plain = {**work, "mesh": mesh, **more}, not switches
+        return Case(part, ", ".join([mesh, *switches]), "jshard", flags, 5, is_baseline=is_plain)
+
+    work = {**_sharded_work(devices, on_cpu), "scan": True}
+    seq = devices * (16 if on_cpu else 16_384)
+    long = {**work, "model": work["model"] if on_cpu else "llama3-8b", "batch": 1, "seq": seq}
+    long["remat"], context = "attention", f"data=1,context={devices}"
+    yield case("long-context", long, f"data=1,model={devices}")
+    yield case("long-context", long, context, "full remat", remat="full")
+    for method in METHODS if devices > 1 else ():
+        yield case("long-context", long, context, method, context_method=method)
+
+    mixture = {**work, "model": "mixtral-tiny" if on_cpu else "mixtral-8x7b", "layers": devices}
+    yield case("experts", mixture, f"data={devices}")
+    config: Any = PRESETS[mixture["model"]]
+    split = math.gcd(devices, config.experts)
+    for headroom in (1.125, 1.5):
+        mesh = f"data={devices // split},expert={split}"
+        yield case("experts", mixture, mesh, f"headroom {headroom}", headroom=headroom)
+
+    if devices % 2 == 0:
+        deep = {**work, "layers": max(4, work.get("layers", 4)), "batch": 8 * devices}
+        yield case("pipeline", deep, f"data={devices}", microbatches=8)
+        for chunks, name in ((1, "1F1B"), (2, "interleaved")):
+            mesh = f"stage=2,data={devices // 2}"
+            yield case("pipeline", deep, mesh, name, microbatches=16, virtual_stages=chunks)
+
+
 def _generation(devices: int, on_cpu: bool) -> Iterator[Case]:
     """TorchBench's tensor-parallel forward pass, then decoding on one device and on all."""
     model = {"model": "llama-tiny" if on_cpu else "llama2-7b", "zero": 0}
@@ -108,6 +143,7 @@ SUITES: dict[str, Callable[[int, bool], Iterator[Case]]] = {
     "gpu": _gpu,
     "fsdp": _fsdp,
     "layouts": _layouts,
+    "axes": _axes,
     "generation": _generation,
     "cpu": _cpu,
 }

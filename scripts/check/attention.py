@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import jshard
 from jshard.hardware.capabilities import has_flash_attention
 from jshard.nn.self_attention import causal_attention
-from jshard.scripts.check.common import REPORT_IT, Outcome, Setup, worst
+from jshard.scripts.check.common import (
+    NO_WEIGHTS,
+    REPORT_IT,
+    Outcome,
+    Setup,
+    results,
+    worst,
+    worst_sequence,
+)
 from jshard.sharding.scope import following
 
 ADVICE = (
@@ -50,26 +58,29 @@ def check(setup: Setup) -> Outcome:
 
 
 def comparison(setup: Setup) -> Any:
-    """A program in which each device has one sequence. It gives the worst device's errors."""
-    plan = jshard.make_plan({"unused": jnp.ones(1)}, setup.data_mesh)
-    batch, split = len(setup.devices), plan.axes.sharding(jax.P(plan.axes.batch))
+    return compare(setup, jshard.make_plan(NO_WEIGHTS, setup.data_mesh), _LENGTH, CASES)
+
+
+def compare(setup: Setup, plan: jshard.Plan, length: int, cases: dict[str, Any]) -> Any:
+    """A program in which each data shard has one sequence. It gives the worst one's errors."""
+    batch, split = plan.axes.batch_shards, plan.axes.sharding(jax.P(plan.axes.batch))
 
     def errors() -> dict[str, jax.Array]:
-        shape = (batch, _LENGTH, 2 * _HEADS + 2 * _KV_HEADS, _HEAD_DIM)
+        shape = (batch, length, 2 * _HEADS + 2 * _KV_HEADS, _HEAD_DIM)
         drawn = jax.random.normal(jax.random.key(0), shape).astype(setup.half_dtype)
         drawn = jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(drawn, split))
         q, cotangent, k, v = jnp.split(drawn, [_HEADS, 2 * _HEADS, 2 * _HEADS + _KV_HEADS], 2)
         # Each sequence's documents end at other places.
-        packed = (jnp.arange(_LENGTH) + 13 * jnp.arange(batch)[:, None]) // 101
+        packed = (jnp.arange(length) + 13 * jnp.arange(batch)[:, None]) // 101
         found = {}
-        for case, (is_packed, window) in CASES.items():
+        for case, (is_packed, window) in cases.items():
             options: Any = {"documents": packed if is_packed else None, "window": window}
             with following(plan):
-                ours = _results(functools.partial(causal_attention, **options), q, k, v, cotangent)
+                ours = results(functools.partial(causal_attention, **options), q, k, v, cotangent)
             wide = (x.astype(jnp.float32) for x in (q, k, v, cotangent))
-            plain = _results(functools.partial(formula, **options), *wide)
+            plain = results(functools.partial(formula, **options), *wide)
             for name, x, y in zip(_RESULTS, ours, plain, strict=True):
-                found[f"{name} with {case}"] = _worst_sequence(x.astype(jnp.float32), y)
+                found[f"{name} with {case}"] = worst_sequence(x.astype(jnp.float32), y)
         return found
 
     whole = plan.axes.sharding(jax.P())
@@ -87,14 +98,3 @@ def formula(
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest") / q.shape[3] ** 0.5
     weights = jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf))
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest")
-
-
-def _results(attend: Any, *arrays: jax.Array) -> list[jax.Array]:
-    out, backward = jax.vjp(attend, *arrays[:3])
-    return [out, *backward(arrays[3])]
-
-
-def _worst_sequence(found: jax.Array, expected: jax.Array) -> jax.Array:
-    error, size = (jnp.square(x).sum((1, 2, 3)) for x in (found - expected, expected))
-    # A maximum over devices need not pass a NaN on.
-    return jnp.nan_to_num(jnp.sqrt(error / size), nan=jnp.inf, posinf=jnp.inf).max()

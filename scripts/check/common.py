@@ -1,6 +1,7 @@
 """What every check is given, and what it gives back."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 from jshard.hardware.capabilities import lacks_bfloat16
 from jshard.hardware.gpu import Hardware
+from jshard.hardware.topology import devices_per_host
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 REPORT_IT = "If it still fails, report it with the output of jshard check --json."
+NO_WEIGHTS = {"unused": jax.ShapeDtypeStruct((1,), "float32")}
 MEASURE_THEM = (
     "If the devices really are like this, save their profile with jshard measure --out FILE, and "
     "give it to --hardware here and to --auto-hardware when training."
@@ -43,6 +46,10 @@ class Setup:
     @property
     def half_dtype(self) -> str:
         return "float16" if lacks_bfloat16(self.device) else "bfloat16"
+
+    def group_size(self, most: int) -> int:
+        """The most devices of a host, up to `most`, that make a group of a power of two."""
+        return math.gcd(most, devices_per_host(self.devices))
 
     @property
     def data_mesh(self) -> Mesh:
@@ -81,6 +88,20 @@ def relative_errors(found: PyTree, expected: PyTree) -> dict[str, float]:
 def worst(errors: dict[str, float]) -> tuple[str, float]:
     """NaN is the worst of all."""
     return list(errors.items())[np.argmax(list(errors.values()))]
+
+
+def results(function: Callable[..., jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+    """Its output, and its arguments' gradients. The last of `arrays` is the cotangent."""
+    out, backward = jax.vjp(function, *arrays[:-1])
+    return [out, *backward(arrays[-1])]
+
+
+def worst_sequence(found: jax.Array, expected: jax.Array) -> jax.Array:
+    """The largest relative error along the first dimension."""
+    others = range(1, found.ndim)
+    error, size = (jnp.square(x).sum(tuple(others)) for x in (found - expected, expected))
+    # A maximum over devices need not pass a NaN on.
+    return jnp.nan_to_num(jnp.sqrt(error / size), nan=jnp.inf, posinf=jnp.inf).max()
 
 
 def change(before: PyTree, after: PyTree) -> PyTree:

@@ -70,6 +70,7 @@ def _benchmark(real: str, rehearsed: str, needs_pairs: bool = False) -> Part:
 
 
 _TINY = "--suite=cpu --part=llama-tiny"
+_AXES = "--suite=axes --part"
 _DECODE = "--suite=generation --part=batch-1"
 _FSDP, _FSDP_TP = "--suite=fsdp --part=zero3", "--suite=fsdp --part=tensor"
 
@@ -85,5 +86,9 @@ PARTS = {
     "gpt2": _benchmark("--suite=gpu --part=gpt2", f"{_TINY} --model=gpt2-tiny"),
     "fsdp": _benchmark(_FSDP, f"{_FSDP} --cpu-devices=2"),
     "fsdp-tp": _benchmark(_FSDP_TP, f"{_FSDP_TP} --cpu-devices=2", needs_pairs=True),
+    **{
+        part: _benchmark(f"{_AXES}={part}", f"{_AXES}={part} --cpu-devices=1")
+        for part in ("long-context", "experts")
+    },
     "profile": Part(_profile, findings.of_profile),
 }

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import jax
@@ -13,7 +14,6 @@ from jshard.nn.self_attention import causal_attention
 from jshard.scripts import auto
 from jshard.scripts.devices import target_hardware, target_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
-
 from jshard.scripts.job import make_job
 from jshard.sharding.scope import following
 from jshard.solver import solve as solve_module
@@ -151,7 +151,7 @@ def test_hosts_of_any_size_and_no_cluster_past_the_limit():
 @pytest.mark.parametrize("name", ["t4", "l4", "a10g", "l40s", "rtx4090", "a100-40gb", "gh200"])
 def test_a_step_compiles_for_each_card_with_what_it_has(name):
     card = jshard.HARDWARE[name]
-    report = Job.inspect(compiled_job(name, fp8=True, model="llama-tiny"))
+    report = compiled_job(name, fp8=True, model="llama-tiny").inspect()
     assert report.fits
     assert ("attention" in report.compute_ms) == card.has_bfloat16 == ("bf16[" in report.hlo)
     assert ("__cublas$lt$matmul$f8" in report.hlo) == card.has_fp8
@@ -180,17 +180,15 @@ def test_a_step_past_the_usable_share_is_out_of_memory():
 
 
 @pytest.mark.cuda
-def test_the_mask_of_packed_documents_is_counted():
-    def report(is_masked):
-        return Job.inspect(
-            compiled_job("h100", 1, model="llama-tiny", seq=4096, mask_documents=is_masked)
-        )
+def test_the_workspace_of_a_mask_that_a_model_gives_cudnn_is_counted():
+    mesh = h100s(data=1)
 
-    plain, masked = report(False), report(True)
-    mask = 2 * 4096**2 * 2
-    workspace = 8 * mask if jax.__version_info__ < (0, 11) else 0
-    assert masked.memory.get("attention_workspace", 0) == workspace
-    assert masked.peak_bytes - plain.peak_bytes > workspace + mask / 2
+    def gradient(q, mask):
+        attend = functools.partial(jax.nn.dot_product_attention, mask=mask, implementation="cudnn")
+        return jax.grad(lambda q: attend(q, q, q).sum())(q)
+
+    q, mask = array(mesh, (2, 4096, 8, 64)), array(mesh, (2, 1, 4096, 4096), dtype=bool)
+    assert jshard.inspect(gradient, q, mask).memory["attention_workspace"] == 8 * 2 * 4096**2 * 2
 
 
 @pytest.mark.cuda
@@ -200,7 +198,7 @@ def test_packed_documents_of_odd_length_compile():
 
     def gradient(q, documents):
         with following(plan):
-            return jax.grad(lambda q: causal_attention(q, q, q, documents).sum())(q)
+            return jax.grad(lambda q: causal_attention(q, q, q, documents=documents).sum())(q)
 
     q, documents = array(mesh, (1, 65, 2, 64)), array(mesh, (1, 65), dtype=jnp.int32)
     assert "attention" in jshard.inspect(gradient, q, documents).compute_ms

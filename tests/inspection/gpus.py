@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 import jshard
 from jshard.scripts.flags import JobFlags
-
 from jshard.scripts.job import make_job
 
 GIB = 2**30
@@ -25,7 +24,7 @@ def job(mesh=None, **flags):
 
 
 def report(mesh=None, **flags):
-    return Job.inspect(job(mesh, **flags))
+    return job(mesh, **flags).inspect()
 
 
 def exposed_share(report):

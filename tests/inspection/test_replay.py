@@ -18,6 +18,7 @@ GPU = dataclasses.replace(
     host_bandwidth=16,
     network_bandwidth=1,
     collective_latency=0.5,
+    pcie_bandwidth=32,
 )
 MATMUL = (
     "%m{0} = bf16[8,8]{{1,0}} dot(%x, %x), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
@@ -37,7 +38,8 @@ def replay(*lines, called="", mesh=None):
 
 
 def times(result):
-    return result.now, sum(result.waits.values())
+    """Without the microseconds in which a matmul ramps up."""
+    return round(result.now, 3), round(sum(result.waits.values()), 3)
 
 
 def test_compute_between_a_start_and_its_done_hides_that_much():
@@ -73,17 +75,34 @@ def test_a_loop_counts_every_turn(turns):
 
 
 @pytest.mark.parametrize(
-    ("groups", "axes", "seconds"),
+    ("groups", "axes", "hops", "seconds"),
     [
-        ("[2,8]<=[16]", ("data",), 2 * 128 * 7 / 8 / 16),
-        ("[8,2]<=[2,8]T(1,0)", ("replica",), 128 / 1),
-        ("{}", ("replica", "data"), 2 * 128 * 15 / 16 / 8),
+        ("[2,8]<=[16]", ("data",), 14, 2 * 128 * 7 / 8 / 16),
+        ("[8,2]<=[2,8]T(1,0)", ("replica",), 7, 128 / 1),
+        ("{}", ("replica", "data"), 14 + 4, 2 * 128 * 15 / 16 / 8),
     ],
 )
-def test_bandwidth_depends_on_the_hosts_that_a_group_spans(groups, axes, seconds):
+def test_bandwidth_and_latency_depend_on_the_hosts_that_a_group_spans(groups, axes, hops, seconds):
     line = f"%r = bf16[8,8] all-reduce(%x), replica_groups={groups}"
     [transfer] = replay(line, mesh={"replica": 2, "data": 8}).transfers.values()
-    assert (transfer.axes, transfer.seconds) == (axes, pytest.approx(0.5 + seconds))
+    latency = 0.5 * (6 + hops) / (6 + 7)
+    assert (transfer.axes, transfer.seconds) == (axes, pytest.approx(latency + seconds))
+
+
+def test_the_network_and_a_hosts_links_carry_at_the_same_time():
+    inside, between = (
+        f"%s{i} = bf16[8,8] all-reduce-start(%x), replica_groups={groups}"
+        for i, groups in enumerate(["[2,8]<=[16]", "[8,2]<=[2,8]T(1,0)"])
+    )
+    ends = [f"%d{i} = bf16[8,8] all-reduce-done(%s{i})" for i in range(2)]
+    assert replay(inside, between, *ends, mesh={"replica": 2, "data": 8}).now == 128.5
+
+
+def test_a_copy_to_the_host_takes_the_slots_time_and_can_be_hidden():
+    start = "%c = (bf16[8,8]{1,0:S(5)}, bf16[8,8]{1,0}, u32[]) copy-start(%x)"
+    done = "%d = bf16[8,8]{1,0:S(5)} copy-done(%c)"
+    assert times(replay(start, done, MATMUL.format(0))) == (6, 4)
+    assert times(replay(start, MATMUL.format(0), done)) == (4, 2)
 
 
 @pytest.mark.parametrize(

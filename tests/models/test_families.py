@@ -184,3 +184,40 @@ def test_a_preset_is_exported_with_a_tokenizer_of_bytes(tmp_path):
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "a ñ\n日本 ."
     assert tokenizer.encode(text) == list(text.encode())
     assert tokenizer.decode(list(text.encode())) == text
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"factor": 4.0},
+        {"factor": 4.0, "beta_fast": 2, "beta_slow": 0.25, "truncate": False},
+        {"factor": 4.0, "attention_factor": 0.8},
+        {"factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.3},
+    ],
+)
+def test_yarn(tmp_path, rope):
+    settings = {**LLAMA, "head_dim": 32, "max_position_embeddings": 64}
+    reference = written_by_transformers(
+        tmp_path / "theirs", "llama", {**settings, "rope_parameters": YARN | rope}
+    )
+    model = jshard.models.load(tmp_path / "theirs")
+    logits = jax.jit(lambda model: model(TOKENS))(model)
+    np.testing.assert_allclose(logits, run(reference).logits.detach(), atol=1e-4, rtol=0)
+    assert_survives_a_round_trip(tmp_path, model, reference)
+
+
+@pytest.mark.parametrize("case", ["qwen3", "llama"])
+def test_an_extended_context_reaches_the_export(tmp_path, case):
+    family, settings = CASES[case]
+    written_by_transformers(tmp_path, family, {**settings, "max_position_embeddings": 40})
+    model, logits = jshard.models.load(tmp_path), jax.jit(lambda model: model(TOKENS))
+    extended = jshard.models.extend_context(model, 160)
+    exported = read_by_transformers(jshard.models.export(extended, tmp_path / "out"))
+    assert exported.config.max_position_embeddings == 160
+    np.testing.assert_allclose(logits(extended), run(exported).logits.detach(), atol=1e-4, rtol=0)
+    assert np.abs(logits(extended) - logits(model)).max() > 0.01
+    with pytest.raises(jshard.ShardingError, match="40 tokens already"):
+        jshard.models.extend_context(model, 40)

@@ -69,6 +69,22 @@ def test_an_unmodified_model_gets_the_recipe_at_every_stage(zero, scanned, remat
     assert abs(plain_run(mlp_loss, mlp(), SGD, batches)[0][0] - losses[0]) > 1e-4
 
 
+@pytest.mark.parametrize("layout", [dict, stack])
+def test_weights_travel_in_fp8_unless_something_else_reads_them(layout):
+    def gathered_types(loss_fn):
+        params, mesh = layout(mlp()), jshard.make_mesh(data=8)
+        plan = jshard.make_plan(params, mesh, fp8=True, stacked="**" if layout is stack else None)
+        step = jax.jit(jshard.make_train_step(loss_fn, SGD, plan))
+        batch = jshard.shard_batch(regression_batches(1)[0], plan)
+        text = step.lower(jshard.abstract_state(params, SGD, plan), batch).as_text()
+        return set(re.findall(r"sharding_constraint .*\[\{\}, \{\}\]> : tensor<32x32x(f8)", text))
+
+    def decayed(params, batch):
+        return mlp_loss(params, batch) + sum(jnp.sum(x**2) for x in jax.tree.leaves(params))
+
+    assert (gathered_types(mlp_loss), gathered_types(decayed)) == ({"f8"}, set())
+
+
 @pytest.mark.parametrize(("zero", "dtype"), [(1, "float16"), (3, "bfloat16")])
 def test_microbatches_in_half_precision_follow_float32(zero, dtype):
     mesh, batches = jshard.make_mesh(data=8), regression_batches(2)

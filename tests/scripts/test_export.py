@@ -28,7 +28,13 @@ def test_a_checkpoint_goes_through_the_command_unchanged(tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "flags", [["--tp", "manual"], ["--lora-rank", 2, "--lr", 0.05]], ids=["whole", "lora"]
+    "flags",
+    [
+        ["--tp", "manual"],
+        ["--lora-rank", 2, "--lr", 0.05],
+        ["--mesh", "stage=2,context=2", "--extend-context", 2**17, "--offload", "optimizer"],
+    ],
+    ids=["whole", "lora", "stages and a longer context"],
 )
 def test_a_fine_tuned_run_loses_in_transformers_what_it_did_in_training(tmp_path, flags):
     import torch

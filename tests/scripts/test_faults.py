@@ -128,6 +128,26 @@ def test_two_processes_of_four_devices_equal_one_of_eight(command, unbroken, tmp
     np.testing.assert_allclose(numbers(out), unbroken(summary["steps"]), rtol=1e-4)
 
 
+def test_a_pipeline_over_two_processes_resumes_after_a_kill_and_equals_one_device(
+    command, tmp_path
+):
+    out, deeper = tmp_path / "run", (*command, "--layers", 3, "--model", "gpt2-tiny")
+    stages = ("--mesh", "stage=2,context=2", "--microbatches", 4, "--held-out", 0.001)
+    pipelined = (*deeper, *stages, "--cpu-devices", 2, "--processes", 2, "--validate-every", 4)
+    with Run(*pipelined, "--out", out, "--save-every", 3) as launcher:
+        launcher.until(lambda: len(rows(out)) > 4 and saved_steps(out))
+        psutil.Process(launcher.process.pid).children()[-1].kill()
+        assert launcher.ended() != 0
+    with Run(*pipelined, "--out", out, "--save-every", 3) as launcher:
+        launcher.until_steps_after_resuming(out, 2)
+    alone = ("--mesh", "data=1", "--cpu-devices", 1, *stages[-2:], "--validate-every", 4)
+    with Run(*deeper, *alone, "--out", tmp_path / "alone") as run:
+        run.until(lambda: len(rows(tmp_path / "alone")) >= len(rows(out)))
+    for found, expected in zip(rows(out), rows(tmp_path / "alone"), strict=False):
+        for name in {"loss", "validation_loss"} & expected.keys():
+            assert found[name] == pytest.approx(expected[name], abs=1e-5)
+
+
 def test_a_host_that_goes_silent_ends_the_others(command):
     address = f"127.0.0.1:{free_port()}"
     command = (*command, "--cpu-devices", 1, "--peer-timeout", 20, "--processes", 2)

@@ -14,7 +14,6 @@ from flax import linen
 import jshard
 import jshard.models
 from jshard.scripts.flags import JobFlags
-
 from jshard.scripts.job import make_job
 from tests.helpers import python
 from tests.inspection.gpus import h100s
@@ -105,7 +104,7 @@ def test_a_saved_array_that_changes_layout_is_sent_a_layer_at_a_time():
     ]
     flags = JobFlags("llama3-8b", mesh="model=4", batch=1, settings=whole, auto=True, **given)
     job = make_job(flags, h100s(model=4))
-    report, prediction = Job.inspect(job), job.plan.prediction
+    report, prediction = job.inspect(), job.plan.prediction
     assert ("all-to-all", ("model",)) in traffic(prediction.collectives)
     assert traffic(report.collectives) == pytest.approx(traffic(prediction.collectives), rel=0.05)
     assert [finding.code for finding in report.findings] == ["replicated-state"]  # of o, as asked
@@ -116,7 +115,7 @@ def test_llama_replays_as_fast_as_its_table_and_holds_what_was_predicted():
     sizes, given = {"data": 8, "model": 8}, {"zero": 3, "microbatches": 1, "remat": "matmuls"}
     flags = JobFlags("llama3-8b", mesh="data=8,model=8", batch=16, seq=8192, scan=True, **given)
     solved = make_job(dataclasses.replace(flags, auto=True), h100s(**sizes))
-    table, report = Job.inspect(make_job(flags, h100s(**sizes))), Job.inspect(solved)
+    table, report = make_job(flags, h100s(**sizes)).inspect(), solved.inspect()
     prediction = solved.plan.prediction
     assert report.step_ms <= table.step_ms * 1.01
     assert not report.findings

@@ -5,6 +5,7 @@ gradients' sums, FP8 can quantize them, and remat can save them.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,47 +33,53 @@ def in_slots(
     weights: jax.Array,
     matrices: Sequence[jax.Array],
 ) -> jax.Array:
-    """While a chunk is computed, the next is on its way there and the last on its way back."""
+    """While a chunk is widened the next is on its way there, and then the last on its way back."""
+
+    def tied(*arrays: Any) -> Any:
+        # Its transpose holds the backward pass to the same pipeline.
+        return jax.lax.optimization_barrier(arrays) if sizes.chunks > 1 else arrays
+
+    gate, up, down = matrices
     leaving = dispatch(layout, sizes, len(x), own, x)
     row_weights = send_weights(layout, sizes, own, weights)
-    arrived, done, back = exchange(layout, leaving[0]), list[jax.Array](), list[jax.Array]()
+    arrived, done, back = [exchange(layout, leaving[0])], list[jax.Array](), list[jax.Array]()
     for i, each in enumerate(row_weights):
-        coming = leaving[i + 1 : i + 2]
-        if sizes.chunks > 1:  # Its transpose holds the backward pass to the same pipeline.
-            arrived, coming, done, back[-1:] = jax.lax.optimization_barrier(
-                (arrived, coming, done, back[-1:])
-            )
-        back += [exchange(layout, rows) for rows in done]
-        coming = [exchange(layout, rows) for rows in coming]
-        done = [_compute(layout, activation, arrived, each, *matrices)]
-        arrived = coming[0] if coming else arrived
+        [rows], coming, done, back[-1:] = tied(arrived, leaving[i + 1 : i + 2], done, back[-1:])
+        arrived = [exchange(layout, x) for x in coming]
+        wide, arrived, done = tied(_widen(layout, rows, gate, up), arrived, done)
+        back += [exchange(layout, x) for x in done]
+        done = [_narrow(layout, activation, wide, each, down)]
     return combine(layout, sizes, len(x), own, [*back, exchange(layout, done[0])])
 
 
-def _compute(
+def _widen(layout: Layout, rows: jax.Array, *matrices: jax.Array) -> list[jax.Array]:
+    """`[group, row, expert, width]` becomes `[expert, group, row, expert_width]`."""
+    with jax.named_scope("experts"):
+        rows = _as_whole(layout, rows)
+        products = (jax.lax.dot_general(rows, m, (((3,), (1,)), ((2,), (0,)))) for m in matrices)
+        return [checkpoint_name(_as_wide(layout, x), MATMUL_NAME) for x in products]
+
+
+def _narrow(
     layout: Layout,
     activation: Activation,
-    rows: jax.Array,
+    wide: Sequence[jax.Array],
     weights: jax.Array,
-    gate: jax.Array,
-    up: jax.Array,
     down: jax.Array,
 ) -> jax.Array:
-    """`[group, row, expert, width]` both ways. Devices that split an expert share their rows."""
-    unshared = () if layout.features else layout.tensor
-
-    def whole(x: jax.Array) -> jax.Array:
-        return layout.constrain(x, layout.groups, unshared, layout.expert)
-
-    def wide(x: jax.Array) -> jax.Array:
-        return layout.constrain(x, layout.expert, layout.groups, unshared, layout.features)
-
-    def widen(matrix: jax.Array) -> jax.Array:
-        product = jax.lax.dot_general(rows, matrix, (((3,), (1,)), ((2,), (0,))))
-        return checkpoint_name(wide(product), MATMUL_NAME)
-
     with jax.named_scope("experts"):
-        rows, weights = whole(rows), jnp.moveaxis(whole(weights), 2, 0)
-        hidden = wide(gated(activation, widen(gate), widen(up), weights))
+        weights = jnp.moveaxis(_as_whole(layout, weights), 2, 0)
+        hidden = _as_wide(layout, gated(activation, wide[0], wide[1], weights))
         result = jax.lax.dot_general(hidden, down, (((3,), (1,)), ((0,), (0,))))
-        return whole(jnp.moveaxis(result, 0, 2))
+        return _as_whole(layout, jnp.moveaxis(result, 0, 2))
+
+
+def _as_whole(layout: Layout, x: jax.Array) -> jax.Array:
+    """Devices that split an expert share their rows."""
+    unshared = () if layout.features else layout.tensor
+    return layout.constrain(x, layout.groups, unshared, layout.expert)
+
+
+def _as_wide(layout: Layout, x: jax.Array) -> jax.Array:
+    unshared = () if layout.features else layout.tensor
+    return layout.constrain(x, layout.expert, layout.groups, unshared, layout.features)

@@ -2,7 +2,6 @@
 
 import itertools
 
-from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.ir.program import Loop, Op, Program
 from jshard.passes.fallbacks import give_up
 from jshard.passes.scheduling.barriers import enforce
@@ -20,8 +19,7 @@ _REASONS = {"weight": "first", "gradient": "last"}
 
 def schedule(program: Program, signature: Signature) -> Program:
     program, plan = program.copy(), signature.plan
-    prices = Prices(plan.axes, hardware_to_schedule_for(plan.axes.device))
-    _schedule(program, prices, plan.overlap)
+    _schedule(program, Prices.of(plan.axes), plan.overlap)
     return program
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jshard.hardware.costs import collective_time, kernel_seconds
 from jshard.hardware.gpu import Hardware
+from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.ir.primitives import SUMS, factors_of, is_attention
 from jshard.ir.program import Collective, Loop, Op
 from jshard.ir.tracing import inner_programs
@@ -21,6 +22,10 @@ _WITH_THE_REST = 1.1
 class Prices:
     axes: Axes
     hardware: Hardware
+
+    @classmethod
+    def of(cls, axes: Axes) -> "Prices":
+        return cls(axes, hardware_to_schedule_for(axes.device))
 
     def seconds(self, op: Op) -> float:
         """Zero for an operation that is too short to hide anything behind."""

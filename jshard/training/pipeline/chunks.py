@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.ir.on_stages import for_each_stage
+from jshard.ir.on_stages import for_each_stage, update_in_place
 from jshard.sharding.plan import Plan
 from jshard.sharding.stages import on_one_stage
 from jshard.training.pipeline.cut import Cut
@@ -103,9 +103,9 @@ class Row:
             new_load, rest = results[: len(load)], results[len(load) :]
             state, is_real = {}, turn.is_real & (number >= 0)
             for i, new in zip(self.layer.changing, rest, strict=False):
-                state[i] = _put(held.state[i], jnp.where(is_real, new, weights[i]), at)
+                state[i] = self._put(held.state[i], jnp.where(is_real, new, weights[i]), at)
             pairs = zip(held.saved, rest[len(state) :], strict=True)
-            saved = [_put(buffers, x, turn.buffer, slot) for buffers, x in pairs]
+            saved = [self._put(buffers, x, turn.buffer, slot) for buffers, x in pairs]
             return self._unless_empty(number, new_load, load), held._replace(
                 state=state, saved=saved
             )
@@ -121,7 +121,7 @@ class Row:
             results = self.layer.backward(*weights, *self._fixed, *saved, *cotangents)
             is_real = turn.is_real & (number >= 0)
             sums = [
-                _put(total, _take(total, at) + weighted(x, weight, is_real, total.dtype), at)
+                self._put(total, weighted(x, weight, is_real, total.dtype), at, add=True)
                 for total, x in zip(held.sums, results, strict=False)
             ]
             cotangents = self._unless_empty(number, results[len(sums) :], cotangents)
@@ -146,6 +146,9 @@ class Row:
         (members, stacks), at = own, turn.chunk * self.members.shape[2] + slot
         weights = [_take(held.state.get(i, stack), at) for i, stack in enumerate(stacks)]
         return at, _take(members, at), weights
+
+    def _put(self, stack: jax.Array, x: jax.Array, *index: Any, add: bool = False) -> jax.Array:
+        return update_in_place(stack, x, index, self.plan.mesh, self.plan.axes.stages, add)
 
     def _unless_empty(self, number: jax.Array, new: Arrays, old: Arrays) -> Arrays:
         if self.members.min() >= 0:
@@ -186,8 +189,3 @@ def _take(stack: jax.Array, *index: Any) -> jax.Array:
     rest = stack.shape[len(index) :]
     starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * len(rest))]
     return jax.lax.dynamic_slice(stack, starts, (*[1] * len(index), *rest)).reshape(rest)
-
-
-def _put(stack: jax.Array, x: jax.Array, *index: Any) -> jax.Array:
-    starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * jnp.ndim(x))]
-    return jax.lax.dynamic_update_slice(stack, jnp.expand_dims(x, range(len(index))), starts)

@@ -12,18 +12,21 @@ import pytest
 
 import jshard
 import jshard.checkpoints
-from jshard.passes import fp8 as fp8_pass
+from jshard.nn.mixture import operation
+from jshard.passes import quantizing
 from jshard.scripts.check import (
     attention,
     collectives,
     devices,
     fp8,
+    long_attention,
     prediction,
     running,
     versions,
 )
 from jshard.scripts.check.checks import CHECKS
 from jshard.scripts.check.common import Check, Outcome, Setup
+from jshard.sharding.scope import current_scope
 from tests.hardware.fakes import attached
 from tests.helpers import ROOT
 
@@ -114,6 +117,20 @@ def only_a_gradient_is_wrong(patch, setup):
     replace_attention(patch, "grouped heads", change)
 
 
+@fault("long-attention", "with one document, by all-gather")
+def one_method_misses_the_first_keys(patch, setup):
+    def change(attend, *xs, **_):
+        return attend(*xs, window=300 if current_scope().context_method == "all-gather" else None)
+
+    patch.setattr(long_attention, "CASES", {"one document": (False, None)})
+    replace_attention(patch, "a window", change)
+
+
+@fault("experts", "with collapsed routing")
+def tokens_without_a_slot_are_dropped(patch, setup):
+    patch.setattr(operation, "add_overflow", lambda layout, sizes, activation, y, *_: y)
+
+
 @fault("fp8", "FP8 are 0.0% from")
 def fp8_is_not_used(patch, setup):
     compiled = fp8.compiled
@@ -122,7 +139,7 @@ def fp8_is_not_used(patch, setup):
 
 @fault("fp8", "where its rounding gives")
 def gradients_underflow(patch, setup):
-    patch.setattr(fp8_pass, "_scale", lambda largest, dtype: jnp.float32(64))
+    patch.setattr(quantizing, "_scale", lambda largest, dtype: jnp.float32(64))
 
 
 @fault("step", "of the change in")

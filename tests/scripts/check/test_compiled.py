@@ -3,7 +3,15 @@
 import pytest
 
 import jshard
-from jshard.scripts.check import attention, collectives, fp8, prediction, running
+from jshard.scripts.check import (
+    attention,
+    collectives,
+    experts,
+    fp8,
+    long_attention,
+    prediction,
+    running,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -17,6 +25,17 @@ def test_attention_is_cudnns_where_the_card_has_it(name, is_cudnn):
     text = attention.comparison(compile_only(name)).lower().compile().as_text()
     calls = text.count(f'custom_call_target="{attention.CUDNN_CALL}')
     assert calls == 2 * len(attention.CASES) * is_cudnn
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_long_attention_and_experts_take_less_memory_than_the_timed_step(count):
+    setup = compile_only("h100", count)
+    for program in long_attention.comparisons(setup).values():
+        compiled = program.lower().compile()
+        assert attention.CUDNN_CALL in compiled.as_text()
+        assert compiled.memory_analysis().temp_size_in_bytes < 2 * 2**30
+    text = experts.comparison(setup).lower(1.0).compile().as_text()
+    assert ("all-to-all" in text) == (count > 1)
 
 
 def test_fp8_is_cublas_s():

@@ -10,7 +10,7 @@ import pytest
 import jshard
 import jshard.manual
 import jshard.models
-from tests.helpers import assert_close, plain_run, sharded_run, share
+from tests.helpers import assert_close, plain_run, restored, sharded_run, share
 
 SGD = optax.sgd(0.5)
 FOUR, CUBE = {"stage": 4, "data": 2}, {"stage": 2, "data": 2, "model": 2}
@@ -77,10 +77,16 @@ def test_uneven_stages_and_a_tied_head(preset, layers, scan, mesh, microbatches,
     check(params, mesh, batches(rows), microbatches=microbatches, **options)
 
 
-def test_a_stage_stores_its_own_layers_of_a_stack():
-    state = check(model("llama-tiny", 4, True), FOUR, batches(8, packed=True), microbatches=4)
+def test_a_stage_stores_its_own_layers_and_a_checkpoint_restores_on_other_meshes(tmp_path):
+    params = model("llama-tiny", 4, True)
+    state = check(params, FOUR, batches(8, packed=True), microbatches=4)
     kernel = state.params.layers.mlp.up.kernel[...]
     assert (len(kernel.addressable_shards[0].data), share(kernel)) == (1, 8)
+    for name, mesh, options in (("flat", {"data": 8}, {}), ("interleaved", CUBE, INTERLEAVED)):
+        other = jshard.abstract_state(
+            params, SGD, plan_for(params, mesh, microbatches=2, **options)
+        )
+        assert_close(restored(tmp_path / name, state, other), state, atol=0)
 
 
 @pytest.mark.slow
