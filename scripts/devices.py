@@ -101,3 +101,10 @@ def compilable_mesh(flags: JobFlags, cluster: ClusterFlags, hardware: Hardware) 
     shape = target_mesh(flags, cluster)
     devices = jshard.absent_devices(hardware, shape.size, gpus_per_host=cluster.gpus_per_host)
     return jshard.make_mesh(**shape.shape, devices=devices)
+
+
+def reshaped(mesh: Mesh | AbstractMesh, sizes: dict[str, int]) -> Mesh | AbstractMesh:
+    """The same devices in another shape."""
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return jshard.make_mesh(**sizes, devices=list(mesh.devices.flat))

@@ -128,6 +128,9 @@ class JobFlags:
     time_limit: Annotated[
         float, Option(min=0, help="Seconds for each of --auto's searches, tracing aside.")
     ] = 60
+    shortlist: Annotated[
+        int, Option(min=0, max=64, help="How many of --auto's best layouts to compile and replay.")
+    ] = 3
     auto_hardware: Annotated[
         str | None,
         Option(metavar="NAME|FILE", help="The profile that --auto uses. Default: the devices'."),

@@ -15,12 +15,13 @@ from jshard import ShardingError
 from jshard.hardware.capabilities import check_card, default_dtype
 from jshard.hardware.gpu import Hardware
 from jshard.models.decoder import Config, Decoder
-from jshard.scripts.auto import Candidate, choose, request_for, reshaped
-from jshard.scripts.devices import parse_mesh
+from jshard.scripts.auto import choose, request_for
+from jshard.scripts.devices import parse_mesh, reshaped
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.loss import check_loss_flags, loss_for
 from jshard.scripts.optimizers import Optimizer, make_optimizer
 from jshard.scripts.recipe import Recipe, make_recipe
+from jshard.scripts.shortlist import Candidate
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes
 from jshard.sharding.rules_file import read_rules_file
@@ -28,6 +29,7 @@ from jshard.sharding.specs import parse_spec
 from jshard.sharding.stages import lightest_zero
 from jshard.training.batch import check_batch
 from jshard.utils.defaults import DefaultNumber, is_given
+from jshard.utils.log import log
 
 # With no --seq and --batch: the longest sequence, and how many tokens each data shard gets.
 _GPU_DEFAULTS, _CPU_DEFAULTS = (4096, 8192), (128, 128)
@@ -82,6 +84,11 @@ class Job:
         head = self.plan.placements[self.plan.positions["embed/embedding"]]
         attention = 12 * config.layers * config.width * self.seq
         return body + (4 + 2 * head.trainable) * config.vocabulary * config.width + attention
+
+    @property
+    def repeating_flags(self) -> str:
+        """With the model's flags, these leave `--auto` only the weights' layouts to choose."""
+        return f"--auto --batch {self.batch} --seq {self.seq} {self.candidates[0].flags}"
 
     def initial_state(self, tx: optax.GradientTransformation) -> jshard.TrainState:
         if self.is_preset:
@@ -149,27 +156,36 @@ def make_job(
     }
     if flags.auto and flags.tp == "manual":
         raise ShardingError("--tp manual has one layout, so --auto has none to choose. Drop one.")
+    table = jshard.models.rules(jax.eval_shape(create) if recipe.has_lora else config)
+
+    def job_of(plan: jshard.Plan, candidates: tuple[Candidate, ...] = ()) -> Job:
+        plan = _noted(plan, notes)
+        return Job(flags, recipe, config, plan, batch, seq, hardware, candidates, optimizer)
+
     if flags.auto:
-        request = request_for(
-            flags, create, shapes, mesh, hardware, _overrides(flags, saved), settings
-        )
-        plan, candidates = choose(flags, request, create)
-        return Job(flags, recipe, config, _noted(plan, notes), batch, seq, hardware, candidates)
+        overrides = _overrides(flags, saved)
+        request = request_for(flags, create, shapes, mesh, hardware, overrides, settings, optimizer)
+
+        def compile_step(plan: jshard.Plan) -> jshard.Report:
+            is_scanned = any(p.stacked for p in plan.placements)
+            twin = dataclasses.replace(recipe, flags=dataclasses.replace(flags, scan=is_scanned))
+            return dataclasses.replace(
+                job_of(plan), recipe=twin, hardware=request.hardware
+            ).inspect()
+
+        job = job_of(*choose(flags, request, create, table, config.layers, compile_step))
+        log(f"Chose {job.repeating_flags}")
+        return job
     if flags.memory or flags.auto_hardware:
         raise ShardingError("--memory and --auto-hardware are for the solver. Add --auto.")
-    is_whole = layout is not None
-    table = (
-        {}
-        if is_whole
-        else jshard.models.rules(jax.eval_shape(create) if recipe.has_lora else config)
-    )
+    table = {} if layout is not None else table
     plan = jshard.make_plan(create, mesh, table, _overrides(flags, saved), **settings)
     check_batch(shapes, plan.axes, plan.microbatches)
     if plan.axes.stages:
         plan.schedule.layers_by_chunk(config.layers)  # It refuses too few.
         if hardware and not is_given(flags.zero):  # An abstract mesh does not know its card.
             plan = dataclasses.replace(plan, zero=lightest_zero(plan, hardware.memory_bytes))
-    return Job(flags, recipe, config, _noted(plan, notes), batch, seq, hardware, (), optimizer)
+    return job_of(plan)
 
 
 def _filling_microbatches(batch: int | None, axes: Axes) -> int:

@@ -14,6 +14,7 @@ from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardwa
 from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
 from jshard.scripts.inspect import check_writable, save
 from jshard.scripts.job import Job, make_job, with_saved_layout
+from jshard.scripts.optimizers import Optimizer
 from jshard.sharding.rules_file import format_rules
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes, format_table
@@ -30,6 +31,7 @@ class PlanFlags:
     confirm: Annotated[
         bool, Option("--confirm", help="Compile the step, and exit with 1 if it does not fit.")
     ] = False
+    optimizer: Annotated[Optimizer, Option(help="As in jshard train.")] = "adamw"
 
 
 def plan_command(
@@ -42,7 +44,7 @@ def plan_command(
         mesh: Any = compilable_mesh(flags, cluster, hardware)
     else:
         mesh = target_mesh(flags, cluster) if hardware else attached_mesh(flags)
-    job = make_job(flags, mesh, hardware=hardware)
+    job = make_job(flags, mesh, hardware=hardware, optimizer=output.optimizer)
     if output.save:
         save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))
         others = " --scan" * flags.scan + " --fp8" * flags.fp8
@@ -56,6 +58,7 @@ def plan_command(
         extra = {"model": flags.model, "batch": job.batch, "seq": job.seq, **_speeds(job)}
         candidates = [dataclasses.asdict(candidate) for candidate in job.candidates]
         extra |= {"candidates": candidates, "confirmed": confirmed}
+        extra |= {"flags": job.repeating_flags} if candidates else {}
         print(json.dumps({**json.loads(job.plan.to_json()), **extra}))
     elif confirmed:
         timing = f" It replays in {confirmed['step_ms']:.1f} ms." if confirmed["step_ms"] else ""
@@ -84,6 +87,7 @@ def _verdicts(job: Job) -> list[str]:
         speeds = _speeds(job)
         return [
             _runners_up(job),
+            f"To repeat this choice, give {job.repeating_flags}",
             f"Expect {speeds['tokens_per_s_per_device']:,.0f} tokens/s on each device in a long "
             f"run, and at best {speeds['ideal_tokens_per_s_per_device']:,.0f}. Both are predicted.",
         ]
@@ -97,11 +101,17 @@ def _verdicts(job: Job) -> list[str]:
 
 
 def _runners_up(job: Job) -> str:
-    rows = [["", "mesh", "batch over", "ZeRO", "remat", "microbatches", "step", "memory"]]
+    rows = [["", "mesh", "batch over", "ZeRO", "remat", "microbatches", "step", "memory", "", ""]]
     for i, c in enumerate(job.candidates[:_SHOWN_LAYOUTS]):
         verdict = "too large" if not c.fits else "runner-up" if i else "chosen"
         settings = map(str, (c.mesh, c.rows, c.zero, c.remat, c.microbatches))
-        rows.append([verdict, *settings, f"{c.step_ms:.1f} ms", format_bytes(c.peak_bytes)])
+        more = [f"{c.virtual_stages} virtual stages"] * (c.virtual_stages > 1)
+        more += [f"offloads {name}" for name in c.offload]
+        compiled = ""
+        if c.compiled_bytes:
+            compiled = f"compiled: {c.replayed_ms:.1f} ms, {format_bytes(c.compiled_bytes)}"
+        costs = f"{c.step_ms:.1f} ms", format_bytes(c.peak_bytes)
+        rows.append([verdict, *settings, *costs, ", ".join(more), compiled])
     return format_table(rows, right={3, 5, 6, 7})
 
 

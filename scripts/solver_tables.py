@@ -1,4 +1,4 @@
-"""The tables in docs/solver.md: `python -m jshard.scripts.solver_tables [TABLE ...]`. No GPU."""
+"""The tables in docs/results.md: `python -m jshard.scripts.solver_tables [TABLE ...]`. No GPU."""
 
 import concurrent.futures
 import dataclasses
@@ -9,13 +9,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
 
 import jshard
 import jshard.models
+from jshard.scripts import published_runs
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.job import make_job
@@ -39,45 +40,19 @@ REPLAYS = [
 ]
 
 
-class Run(NamedTuple):
-    """A published training run, in bfloat16. A selective or minimal remat stands as `matmuls`."""
-
-    model: str
-    hardware: str
-    mesh: tuple[int, int, int]  # replica, data, model
-    batch: int
-    seq: int
-    remat: str
-    tokens_per_s: int  # on each GPU
-    source: str
-    is_held_out: bool = False  # of `Hardware.sustained_share`
-
-
-_LOW_POWER, _FMS = "h100-500w-hbm2e", "fms-fsdp, README"
-PUBLISHED = [
-    Run("llama2-7b", "h100", (1, 8, 1), 16, 4096, "matmuls", 11_362, "JAX-Toolbox, MaxText"),
-    Run("llama2-7b", "h100", (2, 8, 1), 64, 4096, "matmuls", 9_157, "MaxText, A3, April 2024"),
-    Run("llama2-7b", "h100", (12, 8, 1), 192, 4096, "none", 9_600, _FMS),
-    Run("llama3-8b", _LOW_POWER, (1, 8, 1), 16, 8192, "matmuls", 6_667, "torchtitan, 2024-12"),
-    Run("llama3-8b", _LOW_POWER, (1, 8, 8), 96, 8192, "matmuls", 4_378, "torchtitan, 2025-06"),
-    Run("llama2-7b", "a100", (16, 8, 1), 256, 4096, "none", 3_760, _FMS, True),
-    Run("llama2-13b", "a100", (16, 8, 1), 128, 4096, "none", 1_700, _FMS, True),
-    Run("llama2-70b", "a100", (1, 128, 1), 768, 4096, "full", 380, _FMS, True),
-]
-_OTHER_MODELS: dict[str, Any] = {
-    "llama2-13b": (
-        "llama2-7b",
-        {"width": 5120, "layers": 40, "heads": 40, "kv_heads": 40, "mlp_width": 13_824},
-    ),
-    "llama2-70b": ("llama3-70b", {"vocabulary": 32_000}),
-}
-
-
 def replays() -> Rows:
     yield ["model", "mesh", "batch", "remat", "table", "solved", "predicted", "memory", "predicted"]
     for model, shape, batch, seq, remat, scan in REPLAYS:
         flags = JobFlags(
-            model, mesh=shape, zero=3, batch=batch, seq=seq, microbatches=1, remat=remat, scan=scan
+            model,
+            mesh=shape,
+            zero=3,
+            batch=batch,
+            seq=seq,
+            microbatches=1,
+            remat=remat,
+            scan=scan,
+            shortlist=0,
         )
         mesh = compilable_mesh(flags, ClusterFlags("h100"), jshard.HARDWARE["h100"])
         solved = make_job(dataclasses.replace(flags, auto=True), mesh)
@@ -94,50 +69,26 @@ def replays() -> Rows:
         ]
 
 
-def ideal_speed(run: Run, *, scan: bool = False) -> float:
-    """Tokens a second on each GPU, under the model's own table."""
-    preset, changes = _OTHER_MODELS.get(run.model, (run.model, {}))
-    mesh = AbstractMesh(run.mesh, ("replica", "data", "model"))
-    plan = jshard.solve(
-        jshard.models.loss,
-        functools.partial(jshard.models.create, preset, scan=scan, **changes),
-        {"tokens": jax.ShapeDtypeStruct((run.batch, run.seq), "int32")},
-        mesh,
-        hardware=run.hardware,
-        memory=float("inf"),
-        rules=jshard.models.rules(preset),
-        compute_dtype="bfloat16",
-        remat=run.remat,
-    )
-    assert plan.prediction
-    return run.batch * run.seq / mesh.size / plan.prediction.step_ms * 1e3
-
-
 def published() -> Rows:
-    yield [
-        "run",
-        "hardware",
-        "mesh",
-        "batch",
-        "published",
-        "at best",
-        "expected",
-        "left out",
-        "source",
-    ]
-    ideals = {run: ideal_speed(run) for run in PUBLISHED}
-    for run, ideal in ideals.items():
-        others = [r.tokens_per_s / x for r, x in ideals.items() if r != run and not r.is_held_out]
-        shares = jshard.HARDWARE[run.hardware].sustained_share, statistics.geometric_mean(others)
-        expected, left_out = (ideal * share / run.tokens_per_s - 1 for share in shares)
+    yield ["run", "GPU", "mesh", "batch", "published", "at best", "expected", "left out", "source"]
+    runs = [*map(published_runs.compare, published_runs.read_runs())]
+    errors = {False: list[float](), True: list[float]()}
+    for x in runs:
+        run, speed = x.run, int(x.run["tokens_per_s"])
+        error = x.error(published_runs.fit([other for other in runs if other is not x]))
+        errors[x.is_pipelined].append(abs(error))
+        expected = (
+            speed * x.published / x.contended * jshard.HARDWARE[run["hardware"]].sustained_share
+        )
         yield [
-            *(run.model, run.hardware, "x".join(map(str, run.mesh)), f"{run.batch}x{run.seq}"),
-            f"{run.tokens_per_s:,}",
-            f"{ideal:,.0f}",
-            f"{run.tokens_per_s * (1 + expected):,.0f} ({expected:+.0%})",
-            "held out" if run.is_held_out else f"{left_out:+.0%}",
-            run.source,
+            run["model"] + ", FP8" * (run["dtype"] == "fp8"),
+            *(run["hardware"], run["mesh"], f"{run['batch']}x{run['seq']}"),
+            *(f"{n:,.0f}" for n in (speed, speed * x.published / x.ideal, expected)),
+            *(f"{error:+.0%}", run["framework"]),
         ]
+    print(f"\n{published_runs.fit(runs)}")
+    for is_pipelined, own in errors.items():
+        print(f"{is_pipelined=}: mean error {statistics.mean(own):.0%}, worst {max(own):.0%}")
 
 
 def _trace_seconds(layers: int) -> str:
@@ -190,7 +141,7 @@ def times() -> Rows:
         *((square, 16, layers) for layers in (8, 32, 80)),
         (square, 64, 32),
         ({"replica": 4, **square}, 64, 32),
-        ({"data": 8, "context": 2, "model": 4}, 16, 32),
+        ({"data": 8, "outer": 2, "model": 4}, 16, 32),
     ]:
         yield [*_afresh(_time, *case), _afresh(_trace_seconds, case[2])]
 

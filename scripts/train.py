@@ -54,13 +54,14 @@ def train_command(
 def _job(flags: JobFlags, run: TrainFlags) -> Job:
     """The default batch and length depend on the devices, but a resumed run keeps its own."""
     mesh, out = attached_mesh(flags), run.out
+    options: Any = {"seed": run.seed, "tokenizer": run.tokenizer, "optimizer": run.optimizer}
     before = processes.on_first(lambda: record.read_record(out.expanduser())) if out else None
     if before:
         flags = dataclasses.replace(flags, seq=flags.seq or before["flags"]["seq"])
         with contextlib.suppress(ShardingError):  # It may not divide over this mesh.
             same = dataclasses.replace(flags, batch=flags.batch or before["flags"]["batch"])
-            return make_job(same, mesh, seed=run.seed, tokenizer=run.tokenizer)
-    return make_job(flags, mesh, seed=run.seed, tokenizer=run.tokenizer)
+            return make_job(same, mesh, **options)
+    return make_job(flags, mesh, **options)
 
 
 def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:

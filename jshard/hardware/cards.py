@@ -9,6 +9,7 @@ import dataclasses
 
 from jshard.hardware.gpu import Chip, Hardware
 
+_SUSTAINED = 0.9  # fitted to published runs: see docs/results.md
 _H100 = Hardware(
     "h100",
     "NVIDIA H100 80GB HBM3",
@@ -20,6 +21,7 @@ _H100 = Hardware(
     host_bandwidth=360e9,
     network_bandwidth=47e9,
     chip=Chip(9, 132, 128, 1.98, 52_428_800, 233_472, 3_352_320_000_000),
+    sustained_share=_SUSTAINED,
 )
 _A100 = Hardware(
     "a100",
@@ -32,6 +34,7 @@ _A100 = Hardware(
     host_bandwidth=240e9,
     network_bandwidth=23.5e9,
     pcie_bandwidth=25e9,
+    sustained_share=_SUSTAINED,
     chip=Chip(8, 108, 64, 1.41, 41_943_040, 167_936, 2_039_040_000_000),
 )
 
@@ -52,6 +55,7 @@ def _pcie_card(
         network_bandwidth=_H100.network_bandwidth / 32,  # Eight cards share 100 Gb/s.
         chip=chip,
         pcie_bandwidth=link * 0.8,
+        sustained_share=_SUSTAINED,
     )
 
 
@@ -88,6 +92,7 @@ HARDWARE = {
             matmul_flops=626e12,
             attention_flops=447e12,
             memory_bandwidth=1.93e12,
+            sustained_share=0.73,
             chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
         ),
         Hardware(
@@ -101,6 +106,7 @@ HARDWARE = {
             host_bandwidth=720e9,
             network_bandwidth=47e9,
             chip=Chip(10, 148, 128, 1.965, 132_644_864, 233_472, 7_672_320_000_000),
+            sustained_share=_SUSTAINED,
         ),
         dataclasses.replace(
             _H100,

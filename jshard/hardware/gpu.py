@@ -52,12 +52,11 @@ class Hardware:
     collective_latency: float = 30e-6
     gpus_per_host: int = 8
     network_latency: float | None = None  # of a collective between hosts, if it differs
-    # These two take a replay's time to a long run's. They are fitted; see docs/results.md.
-    sustained_share: float = 0.85  # of the speed, what hot chips and the slowest host leave
+    # Of a replay's speed, what hot chips and the slowest host leave. See docs/results.md.
+    sustained_share: float = 0.8
     pcie_bandwidth: float = 50e9  # to and from host memory, each way
-    contention: float = (
-        0.5  # the time that kernels lose for each second of a collective beside them
-    )
+    # What kernels lose for each second of a collective beside them (measured: arXiv 2507.03114).
+    contention: float = 0.19
 
     def __post_init__(self) -> None:
         for name, value in {**vars(self), **vars(self.chip)}.items():

@@ -63,6 +63,10 @@ def planned_memory(usable: float) -> int:
     return int(usable * _PREDICTION_MARGIN)
 
 
+def usable_from_planned(planned: int) -> int:
+    return int(planned / _PREDICTION_MARGIN)
+
+
 def pool_bytes() -> int:
     """The limit of XLA's pool of pinned host memory, which a process's GPUs share."""
     limit = os.environ.get(POOL_VARIABLE, "").strip()

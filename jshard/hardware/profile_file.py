@@ -28,6 +28,8 @@ def read_hardware(path: str | os.PathLike[str]) -> Hardware:
             raise ValueError(
                 f"it is {found[0]!r} version {found[1]!r}, not {FORMAT!r} version 1 to {VERSION}"
             )
+        if "sustained_share" in saved:  # Given alone, as in version 1, it covers contention too.
+            saved.setdefault("contention", 0)
         if (name := str(saved.pop("base", "h100"))) not in HARDWARE:
             raise ValueError(f"its base {name!r} is not one of {', '.join(HARDWARE)}")
         return _changed(HARDWARE[name], {"name": Path(path).stem, **saved})

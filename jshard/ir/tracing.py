@@ -103,6 +103,17 @@ def _value(variable: Any) -> Value:
     return Value(tuple(getattr(variable.aval, "shape", ())), dtype)
 
 
+def has_leaked_tracer(program: Program) -> bool:
+    """JAX takes one for a constant, and objects only when the program runs."""
+    live = []
+    with core.take_current_trace() as trace:
+        while trace is not None:
+            live.append(trace)
+            trace = getattr(trace, "parent_trace", None)
+    tracers = (x for x in program.constants.values() if isinstance(x, jax.core.Tracer))
+    return any(x._trace not in live for x in tracers)
+
+
 def are_same_call(a: Op, b: Op) -> bool:
     """Whether two calls of `jit` compute the same function of their operands."""
     first, second = a.params["jaxpr"], b.params["jaxpr"]

@@ -86,7 +86,15 @@ def run_layers(
         if (policy := REMAT_POLICIES[name]) is None:
             return body
         policy = offloading(policy) if offloads else policy
-        return jax.checkpoint(body, policy=policy, prevent_cse=is_list and not is_pipelined)
+        prevent_cse = is_list and not is_pipelined
+
+        def step(x: Carry, layer: PyTree) -> tuple[Carry, Written]:
+            # A new function each time, or JAX would run an earlier layer's trace.
+            arrays, statics = split_arrays(layer)
+            run = functools.partial(_with_statics, body, statics)
+            return jax.checkpoint(run, policy=policy, prevent_cse=prevent_cse)(arrays, x)
+
+        return step
 
     depth = len(layers) if is_list else _depth(layers)
     runs = remat_by_layer(remat or (scope.remat if scope else None), default, depth)
@@ -96,7 +104,7 @@ def run_layers(
     if not is_list:
         return _scan(steps or [(body, 0)], layers, x)
     if scope and (trace_once or scope.for_solver):
-        steps = [(jax.jit(step), count) for step, count in steps]
+        steps = [(_traced_once(step), count) for step, count in steps]
     for step, layer in zip(_by_layer(steps), layers, strict=True):
         x, written = step(x, layer)
         _write(layer, written)
@@ -162,6 +170,19 @@ def _run_marked(
     if not is_list:
         _write(layers, jax.tree.map(lambda *own: marked(jnp.stack, RESTACK)(own), *written))
     return x
+
+
+def _traced_once(step: Step) -> Step:
+    kinds, calls = list[Statics](), []
+
+    def shared(x: Any, layer: PyTree) -> tuple[Any, Written]:
+        arrays, statics = split_arrays(layer)
+        if statics not in kinds:
+            kinds.append(statics)
+            calls.append(jax.jit(functools.partial(_with_statics, step, statics)))
+        return calls[kinds.index(statics)](arrays, x)
+
+    return shared
 
 
 def _with_statics(step: Step, statics: Statics, arrays: PyTree, x: Any) -> tuple[Any, Written]:

@@ -5,12 +5,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from scipy.cluster.hierarchy import DisjointSet
 
 from jshard.ir.program import Op, Program, Value, barrier, single
-from jshard.passes.fallbacks import fallback
+from jshard.passes.fallbacks import give_up
 
 
 def stream_state(program: Program, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
@@ -40,11 +41,12 @@ def stream_state(program: Program, inputs: Sequence[int], outputs: Sequence[int]
     is_one_group = len(order) == 1 and len({x.shape for x in fetched}) > 1
     copied: list[Value] = []
     for done, coming in itertools.pairwise([None, *order, None]):
-        program.ops += ops[done]
+        program.ops += [barrier(copied)] * bool(copied) + ops[done]
         # One array goes each way at a time, so the two groups are never both whole.
         for pair in itertools.zip_longest(stores[done], loads[coming]):
-            copies = [_reported(op) if is_one_group else op for op in pair if op]
-            program.ops += [barrier([*copied, *(op.inputs[0] for op in copies)]), *copies]
+            copies = [op for op in pair if op]
+            tie = barrier([*copied, *(op.inputs[0] for op in copies)])
+            program.ops += [give_up(tie, "unstreamed", "") if is_one_group else tie, *copies]
             copied = [op.outputs[0] for op in copies]
     return program
 
@@ -65,10 +67,5 @@ def _groups(
     return {x: sets[x] for x in sets}, ops
 
 
-def _copy(source: Value, target: Value, home: jax.memory.Space) -> Op:
+def _copy(source: Value, target: Value, home: Any) -> Op:
     return single("device_put", [source], target, functools.partial(jax.device_put, device=home))
-
-
-def _reported(op: Op) -> Op:
-    op.run = fallback("unstreamed")(op.run)
-    return op

@@ -41,6 +41,8 @@ class Source:
 
     def scheduled_fetch(self, target: Value) -> Op:
         op = self.fetch(target)
+        if not self.weight.gathering.axes:
+            return op
         op.collective = self.weight.gathering
         return give_up(op, "stack", self.weight.path) if self.weight.is_stack else op
 

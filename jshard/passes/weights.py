@@ -166,7 +166,7 @@ def weights_of(plan: Plan) -> list[Weight]:
             used=p.used,
             dtype=plan.compute_dtype_of(p),
             reduce_dtype=_reduce_dtype(plan.compute_dtype_of(p), plan.reduce_dtype),
-            is_gathered=p.is_gathered(plan.axes),
+            is_gathered=plan.is_fetched(p),
             is_small=size < small,
             is_stack=p.stacked,
             fp8=p.fp8,

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jshard.utils.errors import ShardingError
@@ -214,3 +215,12 @@ class Axes:
         if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes:
             return self.constrain(x, jax.typeof(x).sharding.spec)
         return x
+
+
+@functools.lru_cache(maxsize=64)
+def device_groups(axes: Axes, names: tuple[str, ...]) -> np.ndarray:
+    """Positions in the mesh, with a row for each group of devices that differ only on `names`."""
+    mesh = axes.mesh
+    dims = [mesh.axis_names.index(name) for name in names]
+    devices = np.arange(mesh.size).reshape(mesh.axis_sizes)
+    return np.moveaxis(devices, dims, range(-len(dims), 0)).reshape(-1, axes.size(names))

@@ -1,14 +1,14 @@
 """How attention shares its work over the context axis: by heads, by queries, or by both."""
 
+import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from jshard.hardware.costs import collective_time, kernel_seconds
+from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import HARDWARE, nearest_hardware
 from jshard.hardware.topology import devices_of
-from jshard.sharding.axes import Axes
+from jshard.sharding.axes import Axes, device_groups
 from jshard.utils.errors import ShardingError
 
 METHODS = ("all-to-all", "all-gather")
@@ -50,6 +50,7 @@ def check_method(method: str | None, axes: Axes) -> None:
         )
 
 
+@functools.lru_cache(maxsize=256)
 def choose_split(axes: Axes, method: str | None, heads: Heads, head_shards: int) -> Split:
     """`heads` are the model's, of which tensor parallelism makes `head_shards` parts first."""
     shards, own = axes.sequence_shards, heads.queries // head_shards
@@ -65,20 +66,17 @@ def choose_split(axes: Axes, method: str | None, heads: Heads, head_shards: int)
     if method == "all-to-all" or shards == 1:
         return Split(shards, 1)
     splits = [Split(n, shards // n) for n in range(shards, 0, -1) if not (own % n or shards % n)]
-    return min(splits, key=lambda split: split_seconds(axes, split, heads, head_shards))
-
-
-def split_seconds(
-    axes: Axes, split: Split, heads: Heads, head_shards: int, tokens: int = _TOKENS
-) -> float:
-    """What `split` adds to one call and its gradient, with so many 16-bit tokens on a device."""
     devices = devices_of(axes.mesh)
     is_gpu = devices and devices[0].platform == "gpu"
     hardware = nearest_hardware(devices) if is_gpu else HARDWARE["h100"]
-    places = [axes.mesh.axis_names.index(name) for name in axes.sequence]
-    groups = np.arange(axes.mesh.size).reshape(axes.mesh.axis_sizes)
-    groups = np.moveaxis(groups, places, range(-len(places), 0)).reshape(-1, axes.sequence_shards)
+    return min(splits, key=lambda x: split_seconds(axes, x, heads, head_shards, _TOKENS, hardware))
 
+
+def split_seconds(
+    axes: Axes, split: Split, heads: Heads, head_shards: int, tokens: int, hardware: Hardware
+) -> float:
+    """What `split` adds to one call and its gradient, with so many 16-bit tokens on a device."""
+    groups = device_groups(axes, axes.sequence)
     head, parts = 2 * tokens * heads.dim, head_shards * split.head_groups
     queries = head * heads.queries // head_shards
     keys = head * axes.sequence_shards * math.lcm(heads.keys, parts) // parts

@@ -127,13 +127,18 @@ class ModelLayout:
         dtype = self.compute_dtype_of(p)
         if self.axes.stages:
             return self._size_in_step(p, p.used if self.zero < 3 else p.stored) * dtype.itemsize
-        is_held = self.zero < 3 if p.is_gathered(self.axes) else dtype != p.dtype
+        is_held = self.zero < 3 if self.is_fetched(p) else dtype != p.dtype
         return is_held * self._size_in_step(p, p.used) * dtype.itemsize
 
     def _size_in_step(self, p: Placement, spec: PartitionSpec) -> int:
         """A stage runs its share of the layers, and all that is outside them."""
         stages = self.axes.size(self.axes.stages) if p.stacked or fold(p.path) != p.path else 1
         return shard_size(p.shape, without(spec, self.axes.stages), self.axes) // stages
+
+    def is_fetched(self, p: Placement) -> bool:
+        """Whether it is gathered. Offloading is for want of memory, so casts wait as gathers do."""
+        is_cast = p.stacked and self.compute_dtype_of(p) != p.dtype
+        return p.is_gathered(self.axes) or bool(self.offload and is_cast)
 
     def compute_dtype_of(self, placement: Placement) -> Any:
         is_cast = placement.trainable if placement.cast is None else placement.cast

@@ -40,7 +40,13 @@ def on_device(x: jax.Array) -> jax.Array:
     """`x` where a kernel can read it."""
     if not is_on_host(x.sharding):
         return x
-    return jax.device_put(x, x.sharding.with_memory_kind(DEVICE_MEMORY))
+    return _to_device(x)
+
+
+@jax.jit
+def _to_device(x: jax.Array) -> jax.Array:
+    """Outside a jit, the CPU client of jax 0.12 cannot copy what a step left in host memory."""
+    return jax.device_put(x, jax.memory.Space.Device)
 
 
 def kept_like(x: jax.Array, other: Sharding) -> jax.Array:

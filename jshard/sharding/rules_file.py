@@ -48,7 +48,7 @@ def read_rules_file(
         saved = parse_toml(text)
         if (version := saved.get("version", 1)) not in VERSIONS:
             raise ShardingError(f"it has version {version!r}, and jshard reads 1 to 3")
-        layout = _checked_layout(saved.pop("layout", None)) if version > 1 else None
+        layout = _checked_layout(saved.pop("layout", None), version) if version > 1 else None
         if unknown := sorted(saved.keys() - {"version", "rules"}):
             raise ShardingError(f"{unknown[0]!r} is outside the [rules] table")
         if not isinstance(saved.get("rules"), dict):
@@ -63,9 +63,9 @@ def read_rules_file(
         ) from error
 
 
-def _checked_layout(layout: Any) -> dict[str, Any]:
+def _checked_layout(layout: Any, version: int) -> dict[str, Any]:
     if not isinstance(layout, dict):
-        raise ShardingError("its version needs a [layout] table, and it has none")
+        raise ShardingError(f"version {version} needs a [layout] table, and it has none")
     for name, value in layout.items():
         if name not in _LAYOUT:
             raise ShardingError(f"{name!r} in [layout] is not one of {', '.join(_LAYOUT)}")

@@ -8,25 +8,30 @@ import math
 from collections.abc import Iterator
 
 from jshard.ir.primitives import LINEAR, SUMS
+from jshard.sharding.axes import Axes
+from jshard.sharding.specs import dims_of
 from jshard.solver.graph import Graph, Node, Tensor
 
 _ADDITIONS = ("add", "add_any", "sub")
 _SCALINGS = ("mul", "div")
 
 
-def settle(graph: Graph, shards: int) -> None:
-    if shards > 1:
-        _follow_batch(graph, shards)
+def settle(graph: Graph, axes: Axes) -> None:
+    if axes.batch_shards > 1:
+        _follow_batch(graph, axes)
     _mark_gradient_sums(graph)
     _mark_carriers(graph)
 
 
-def _follow_batch(graph: Graph, shards: int) -> None:
+def _follow_batch(graph: Graph, axes: Axes) -> None:
     """It spreads forward as far as it can, then back into what is broadcast to meet it."""
     dims: dict[Tensor, int] = {}
+    for node in (x for x in graph.nodes if x.name == "shard_map" and x.constraints):
+        for x, spec in zip(node.outputs, (node.constraints or ())[len(node.inputs) :], strict=True):
+            dims.update((x, i) for i, dim in enumerate(dims_of(spec)) if {*dim} & {*axes.batch})
 
     def choose(node: Node, factor: int | None) -> bool:
-        if factor is None or node.factors.sizes[factor] % shards:
+        if factor is None or node.factors.sizes[factor] % axes.batch_shards:
             return False
         node.batch_factor = factor
         for x, letters in zip(node.outputs, node.factors.results, strict=True):

@@ -18,12 +18,11 @@ from jshard.solver.usage import Usage
 
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
 CONTENTION = 0.02
-# Of the collectives of interleaved half-batches, the share that XLA hides behind the other. It
-# falls as ZeRO's collectives fill the matmuls. A line through 22 replays of Llamas, on jax 0.10.
-_ZERO_LOADS, _INTERLEAVED_SHARES = (0, 0.55), (0.55, 0.1)
-# Without interleaving, this share of the layers' gradient sums is crowded from behind its matmul by
-# tensor parallelism's collectives. In replays it runs from none, for an MLP, to most, for Llama.
-_CROWDED_SHARE = 0.5
+# Of tensor parallelism's collectives, the share that the scheduler hides in replays of Llamas: with
+# half-batches to interleave, and with only chunks of the sequence or the weights' gradients.
+_INTERLEAVED_SHARE, _PLAIN_SHARE = 0.85, 0.55
+# What quantizing adds for each number that an FP8 matmul reads, in replays. Matmuls share it.
+_QUANTIZING_BYTES = 2.5
 # Plans that won narrowly by an all-to-all have replayed slower, so one must win by this much more.
 _ALL_TO_ALL_PENALTY = 3
 
@@ -39,6 +38,7 @@ class Stream(enum.IntEnum):
 
 
 STREAMS = 8
+HOST_COPY = "host copy"  # listed with the collectives
 
 
 class Anchor(float, enum.Enum):
@@ -53,7 +53,10 @@ class Charge(NamedTuple):
     seconds: float
     stream: int = Stream.SERIAL
     move: Collective | None = None  # None for compute
-    calls: int = 0
+    calls: float = 0
+
+    def times(self, count: float) -> "Charge":
+        return Charge(self.seconds * count, self.stream, self.move, self.calls * count)
 
     @property
     def is_compute(self) -> bool:
@@ -90,19 +93,18 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
     return base, excess
 
 
+def step_seconds(times: np.ndarray, microbatches: int, *, with_penalty: bool = False) -> float:
+    base, excess = overlap_terms(microbatches)
+    base[Stream.PENALTY] = with_penalty
+    return float(base @ times + np.maximum(0, (excess @ times).max(axis=1)).sum())
+
+
 class Prices:
     def __init__(self, plan: Plan, cluster: Cluster, is_interleaved: bool) -> None:
         self._plan, self._cluster, self._hardware = plan, cluster, cluster.hardware
-        self._is_interleaved = is_interleaved and plan.overlap
-        self._crowded_share = _CROWDED_SHARE * (bool(plan.axes.tensor) and not is_interleaved)
+        self._hidden_share = (_INTERLEAVED_SHARE if is_interleaved else _PLAIN_SHARE) * plan.overlap
         masters = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
         self.state_ratio = plan.bytes_per_device["optimizer_state"] / max(1, masters)
-
-    def hidden_share(self, least: np.ndarray) -> float:
-        """Of the activations' collectives, given the least times of all else."""
-        cover = max(least[Stream.COVER : Stream.HIDDEN].sum(), 1e-12)
-        load = least[Stream.HIDDEN : Stream.PENALTY].sum() / cover
-        return float(np.interp(load, _ZERO_LOADS, _INTERLEAVED_SHARES)) * self._is_interleaved
 
     def _touch(self, count: float) -> Charge:
         return Charge(kernel_seconds(self._hardware, count))
@@ -118,6 +120,8 @@ class Prices:
             size_of(x) / self._cluster.size(layout.split)
             for x, layout in zip(arrays, (*option.operands, *option.results), strict=True)
         ]
+        if node.joins_gradients:
+            return
         if kind in ("fused", "reduce"):
             flops: float = max(math.prod(x.shape) for x in arrays)
             yield Charge(kernel_seconds(hardware, traffic, kind, flops) / option.shards * runs)
@@ -134,9 +138,13 @@ class Prices:
             kind = "attention" if kind == "attention" else "matmul"
             seconds = kernel_seconds(hardware, sum(sizes), kind, flops, 8 * width)
             yield Charge(seconds * runs, Stream.COVER + is_backward)
+            if is_fp8:
+                pairs = zip(node.inputs, sizes, strict=False)
+                elements = sum(size / x.itemsize for x, size in pairs if x.weight is None)
+                yield self._touch(_QUANTIZING_BYTES * elements * runs)
 
     def reshard(
-        self, x: Tensor, point: ReshardPoint, source: Layout, target: Layout, hidden_share: float
+        self, x: Tensor, point: ReshardPoint, source: Layout, target: Layout
     ) -> Iterator[Charge]:
         runs = x.span.repeat * self._plan.microbatches
         moves = list(self._cluster.moves(x.shape, x.itemsize, source, target))
@@ -144,7 +152,7 @@ class Prices:
             yield self._touch(2 * size_of(x) / self._cluster.size(source.split) * runs)
         for move in moves:
             seconds = self._cluster.time(move).seconds * runs
-            share = 0 if move.kind == "all-to-all" or point.is_weight else hidden_share
+            share = 0 if move.kind == "all-to-all" or point.is_weight else self._hidden_share
             is_sum = move.kind == "reduce-scatter" and not point.is_weight
             if (
                 move.kind != "all-reduce"
@@ -184,8 +192,7 @@ class Prices:
             seconds = (time.transfer if weight.is_small else time.seconds) * count
             stream = Stream.HIDDEN if times == many else Stream.HIDDEN_ONCE
             is_exposed |= weight.is_small or not plan.overlap
-            crowded = self._crowded_share * (usage.is_layer and move.kind != "all-gather")
-            hidden = 0 if is_exposed else min(seconds * (1 - crowded), room[is_backward] * times)
+            hidden = 0 if is_exposed else min(seconds, room[is_backward] * times)
             room[is_backward] -= hidden / times
             yield Charge(seconds - hidden, Stream.SERIAL, move, count)
             yield Charge(hidden, stream + is_backward, move)

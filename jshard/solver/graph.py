@@ -61,6 +61,12 @@ class Node:
     sums_batch: bool = False  # it carries a gradient that is still partial on the batch's axes
     may_carry: bool = False  # it may carry a partial sum on another axis
 
+    @property
+    def joins_gradients(self) -> bool:
+        """Whether it joins the gradients of runs of layers, which the passes do on their shards."""
+        is_stacked = (x.producer and x.producer.name == "stack" for x in self.inputs)
+        return self.name == "concatenate" and self.sums_batch and all(is_stacked)
+
 
 class Graph:
     """With `unroll`, a scan over layers stands for the same layers written out."""

@@ -162,7 +162,7 @@ def _summed_by(graph: Graph, made: int) -> int:
 
 def _shares_memory(x: Tensor, carried: set[Tensor | None]) -> bool:
     node = x.producer
-    if node.name == "batch":
+    if node.name == "batch" or node.joins_gradients:
         return True
     if node.name == "stack":
         return node.sums_batch  # A stack of gradients is counted with its weight.

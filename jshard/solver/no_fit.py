@@ -6,25 +6,26 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jshard.solver.request import Answer, Request
+from jshard.solver.estimate import price
+from jshard.solver.request import Priced, Request
 from jshard.utils.errors import ShardingError
 from jshard.utils.text import format_bytes
 
 
-def no_fit(least: Answer, asked: Request, deadline: Callable[[], float]) -> ShardingError:
+def no_fit(least: Priced, asked: Request, deadline: Callable[[], float]) -> ShardingError:
     """`least` is the answer that needs the least memory."""
-    kinds = least.problem.memory.by_kind(least.optimum.choice)
+    kinds = least.memory
     held = ", ".join(
         f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in kinds.items() if n
     )
-    remat = least.problem.plan.remat
-    peak = least.optimum.peak
+    remat = least.outline.remat
+    peak = least.peak
     lines = [
         f"No plan fits in {format_bytes(asked.memory)} ({asked.memory:,} bytes) on each device. "
         f"The least memory that would do is {format_bytes(peak)} (memory={peak})"
         f"{f', with remat={remat!r}' if remat else ''}: {held}."
     ]
-    if least.optimum.gap is None or time.monotonic() > deadline():
+    if least.gap is None or time.monotonic() > deadline():
         lines.append("That is the least that was found; a longer time_limit might find less.")
     if culprits := _conflicting_overrides(least.request, deadline):
         lines.append(
@@ -41,7 +42,7 @@ def _conflicting_overrides(request: Request, deadline: Callable[[], float]) -> l
 
     def fits(kept: list[str]) -> bool:
         overrides = {key: spec for key, spec in request.overrides.items() if key in kept}
-        return dataclasses.replace(request, overrides=overrides).answer(deadline).optimum.fits
+        return price(dataclasses.replace(request, overrides=overrides), deadline).fits
 
     if not request.overrides or not fits([]):
         return []
@@ -52,13 +53,13 @@ def _conflicting_overrides(request: Request, deadline: Callable[[], float]) -> l
     return [f"{key} = {spec}" for key, spec in request.overrides.items() if key not in kept]
 
 
-def _changes(least: Answer, asked: Request, kinds: dict[str, int]) -> Iterator[str]:
-    plan = least.problem.plan
+def _changes(least: Priced, asked: Request, kinds: dict[str, int]) -> Iterator[str]:
+    plan = least.outline
     batch_size = max((x.shape[0] for x in jax.tree.leaves(asked.batch) if x.shape), default=1)
     each = batch_size // plan.axes.batch_shards
     if plan.zero < 3 and plan.axes.storage:
         yield f"use zero=3 rather than {plan.zero}"
-    if kinds["activations"] * 10 > least.optimum.peak - asked.memory:
+    if kinds["activations"] * 10 > least.peak - asked.memory:
         if each > plan.microbatches:
             yield f"raise microbatches from {plan.microbatches}, as far as {each}"
         if asked.settings.get("remat") not in (None, "full"):

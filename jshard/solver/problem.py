@@ -9,7 +9,7 @@ import numpy as np
 from jshard.hardware.gpu import Hardware
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
-from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, overlap_terms
+from jshard.solver.costs import STREAMS, Charge, Prices, Stream, by_stream, step_seconds
 from jshard.solver.graph import Node
 from jshard.solver.layouts import Cluster, Layout
 from jshard.solver.links import Choice, Link, find_links, find_names, takes_gradient
@@ -54,7 +54,6 @@ class Problem:
         self.work += self._add_work(
             self._weight_costs(self._least_times()[Stream.COVER : Stream.HIDDEN])
         )
-        self._hidden_share = self._prices.hidden_share(self._least_times())
         self.memory = self._find_memory()
 
     def option(self, node: Node, choice: Choice) -> Option:
@@ -69,9 +68,7 @@ class Problem:
 
     def link_charges(self, link: Link, source: Layout, target: Layout) -> Iterator[Charge]:
         if link.point:
-            yield from self._prices.reshard(
-                link.tensor, link.point, source, target, self._hidden_share
-            )
+            yield from self._prices.reshard(link.tensor, link.point, source, target)
 
     def link_times(self, link: Link, source: Layout, target: Layout) -> np.ndarray:
         x = link.tensor
@@ -83,17 +80,15 @@ class Problem:
     def seconds(self, choice: Choice, *, with_penalty: bool = False) -> float:
         """The predicted time of a step, or infinity if it cannot be run so.
 
-        The search minimizes it `with_doubt`.
+        The search minimizes it `with_penalty`.
         """
-        times = sum(own[option] for own, option in zip(self.own_times, choice, strict=True))
+        times = np.sum([own[i] for own, i in zip(self.own_times, choice, strict=True)], axis=0)
         for link in self.links:
             for source, target in link.changes(choice):
                 if not self.is_possible(link, source, target):
                     return np.inf
                 times = times + self.link_times(link, source, target)
-        base, excess = overlap_terms(self.plan.microbatches)
-        base[Stream.PENALTY] = with_penalty
-        return float(base @ times + np.maximum(0, (excess @ times).max(axis=1)).sum())
+        return step_seconds(times, self.plan.microbatches, with_penalty=with_penalty)
 
     def compute_seconds(self, choice: Choice) -> float:
         return sum(

@@ -2,31 +2,63 @@
 
 import collections
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+from jshard.hardware.gpu import Hardware
 from jshard.sharding.prediction import CollectiveCost, OperationCost, Prediction
-from jshard.solver.costs import Charge
+from jshard.solver.costs import HOST_COPY, Charge
 from jshard.solver.graph import Node
 from jshard.solver.links import Choice
 from jshard.solver.optimum import Optimum
 from jshard.solver.problem import Problem
 
 
+class Item(NamedTuple):
+    """A charge, and the operation that it is listed under."""
+
+    name: str
+    layout: str
+    charge: Charge
+
+
 def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
-    choice, hardware = optimum.choice, problem.cluster.hardware
+    choice, items = optimum.choice, []
+    for node, count, charges in charges_of(problem, choice):
+        name, results = name_of(problem, node), problem.option(node, choice).results
+        items += [Item(name, str(results[0]) if results else "", x.times(count)) for x in charges]
+    return prediction_of(
+        items,
+        problem.cluster.hardware,
+        optimum.seconds,
+        peak_bytes=optimum.peak,
+        memory=tuple(problem.memory.by_kind(choice).items()),
+        memory_limit=limit,
+        gap=optimum.gap,
+        without_rule=without_rule(problem),
+    )
+
+
+def without_rule(problem: Problem) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x.name for x in problem.traced.graph.nodes if not x.has_rule))
+
+
+def prediction_of(
+    items: Iterable[Item], hardware: Hardware, seconds: float, **fields: Any
+) -> Prediction:
     compute: dict[str, float] = collections.defaultdict(float)
     sent: dict[str, float] = collections.defaultdict(float)
     counts: dict[tuple[str, tuple[str, ...], int, str], list[float]] = {}
     layouts: dict[str, tuple[float, str]] = {}
-    for node, count, charges in _charges(problem, choice):
-        name, option = name_of(problem, node), problem.option(node, choice)
-        for charge in (c for c in charges if c.move or c.is_compute):
-            ms = charge.seconds * count * 1e3
-            (sent if charge.move else compute)[name] += ms
-            if option.results:
-                layouts[name] = max(layouts.get(name, (-1, "")), (ms, str(option.results[0])))
-            if move := charge.move:
-                totals = counts.setdefault((move.kind, move.axes, round(move.bytes), name), [0, 0])
-                totals[:] = totals[0] + charge.calls * count, totals[1] + ms
+    for name, layout, charge in items:
+        if not (charge.move or charge.is_compute):
+            continue
+        ms = charge.seconds * 1e3
+        (sent if charge.move else compute)[name] += ms
+        if layout:
+            layouts[name] = max(layouts.get(name, (-1, "")), (ms, layout))
+        if move := charge.move:
+            totals = counts.setdefault((move.kind, move.axes, round(move.bytes), name), [0, 0])
+            totals[:] = totals[0] + charge.calls, totals[1] + ms
 
     operations = [
         OperationCost(name, layouts.get(name, (0, ""))[1], compute[name], sent[name])
@@ -36,23 +68,19 @@ def predict(problem: Problem, optimum: Optimum, limit: int) -> Prediction:
         CollectiveCost(kind, axes, size, round(count), ms, name)
         for (kind, axes, size, name), (count, ms) in counts.items()
     ]
-    unknown = (node.name for node in problem.traced.graph.nodes if not node.has_rule)
+    busy = (sum(compute.values()) + sum(x.ms for x in collectives if x.kind != HOST_COPY)) / 1e3
     return Prediction(
         hardware=hardware.name,
-        step_ms=optimum.seconds * 1e3,
-        sustained_step_ms=optimum.seconds * 1e3 / hardware.sustained_share,
+        step_ms=seconds * 1e3,
+        sustained_step_ms=hardware.sustained_seconds(seconds, max(0, busy - seconds)) * 1e3,
         compute_ms=sum(compute.values()),
-        peak_bytes=optimum.peak,
-        memory=tuple(problem.memory.by_kind(choice).items()),
-        memory_limit=limit,
-        gap=optimum.gap,
         operations=tuple(sorted((x for x in operations if x.ms), key=lambda x: -x.ms)),
         collectives=tuple(sorted(collectives, key=lambda x: -x.ms)),
-        without_rule=tuple(dict.fromkeys(unknown)),
+        **fields,
     )
 
 
-def _charges(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iterable[Charge]]]:
+def charges_of(problem: Problem, choice: Choice) -> Iterator[tuple[Node, int, Iterable[Charge]]]:
     for work in problem.work:
         yield work.node, work.count, work.price(problem.option(work.node, choice))
     for link in problem.links:

@@ -42,12 +42,15 @@ class Request:
     def changed(self, **settings: Any) -> "Request":
         return dataclasses.replace(self, settings={**self.settings, **settings})
 
-    def plan(self, solved: Table | None = None) -> Plan:
+    def with_memory(self, memory: int) -> "Request":
+        return dataclasses.replace(self, memory=memory)
+
+    def plan(self, solved: Table | None = None, *, quietly: bool = False) -> Plan:
         """Without `solved`, the plan of the user's constraints alone."""
         added = {LEFT_OPEN: PartitionSpec()} if solved is None else solved
         rules = {**self.rules, **{k: v for k, v in added.items() if k not in self.rules}}
         with warnings.catch_warnings():
-            if solved is None:
+            if solved is None or quietly:
                 warnings.simplefilter("ignore", ShardingWarning)
             return make_plan(self.abstract, self.mesh, rules, self.overrides, **self.settings)
 
@@ -60,14 +63,69 @@ class Request:
         """`deadline` is asked once the tracing is done."""
         plan = self.plan()
         problem = Problem(self.trace(plan), plan, self.hardware)
-        return Answer(self, problem, find_optimum(problem, self.memory, deadline()))
+        return Answer.of(self, problem, find_optimum(problem, self.memory, deadline()))
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer:
+class Priced:
+    """A layout with its predicted time and memory."""
+
     request: Request
+    outline: Plan  # with its mesh and settings, though perhaps not yet its weights' layouts
+    seconds: float
+    memory: dict[str, int]  # by kind, at the peak
+
+    @property
+    def peak(self) -> int:
+        return sum(self.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.request.memory
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not self.fits, self.seconds if self.fits else self.peak
+
+    @property
+    def gap(self) -> float | None:
+        return 0
+
+    @property
+    def is_squeezed(self) -> bool:
+        """Whether a quicker choice did not fit."""
+        return False
+
+    def limited_to(self, memory: int) -> "Priced":
+        return dataclasses.replace(self, request=self.request.with_memory(memory))
+
+    def plan(self, notes: tuple[str, ...] = ()) -> Plan:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer(Priced):
+    """The integer program's."""
+
     problem: Problem
     optimum: Optimum
+
+    @classmethod
+    def of(cls, request: Request, problem: Problem, optimum: Optimum) -> "Answer":
+        memory = problem.memory.by_kind(optimum.choice)
+        return cls(request, problem.plan, optimum.seconds, memory, problem, optimum)
+
+    @property
+    def peak(self) -> int:
+        return self.optimum.peak
+
+    @property
+    def gap(self) -> float | None:
+        return self.optimum.gap
+
+    @property
+    def is_squeezed(self) -> bool:
+        return self.optimum.is_squeezed
 
     def plan(self, notes: tuple[str, ...] = ()) -> Plan:
         request, problem, choice = self.request, self.problem, self.optimum.choice

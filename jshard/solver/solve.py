@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import numbers
+import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,15 +26,16 @@ from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
 from jshard.sharding.rules import Table, read_table
 from jshard.sharding.specs import axes_in, spec_of
+from jshard.solver.estimate import needs_estimate, price
 from jshard.solver.no_fit import no_fit
-from jshard.solver.request import Answer, Request
+from jshard.solver.request import Priced, Request
 from jshard.training.gradients import NoLayersError
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
 
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
-_WORTH_NEW_ROLES = 0.05
+WORTH_NEW_ROLES = 0.05
 
 
 def solve(
@@ -110,8 +112,6 @@ def make_request(
     if not isinstance(rules, Mapping | None):
         raise ShardingError("rules must be a dict from a path pattern to a PartitionSpec.")
     own_names = {name: settings.get(f"{name}_axis") for name in ALL_AXES}
-    if Axes.of(mesh, **own_names).sequence:
-        raise ShardingError("The solver cannot price a context axis. Use the model's own rules.")
     return Request(
         loss_fn=loss_fn,
         abstract=abstract_params(params, Axes.of(mesh, **own_names)),
@@ -131,25 +131,21 @@ def solve_request(request: Request, time_limit: float) -> Plan:
     if not _is_number(time_limit) or time_limit < 0:
         raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
     deadline = functools.cache(lambda: time.monotonic() + time_limit)
+    rank = operator.attrgetter("rank")
     ways = [min(_with_remats(way, deadline), key=rank) for way in batch_axis_choices(request)]
     best, notes = ways[0], []
     for other in ways[1:]:
-        gain = 1 - other.optimum.seconds / best.optimum.seconds
-        if rank(other) < rank(best) and (gain > _WORTH_NEW_ROLES or not best.optimum.fits):
+        gain = 1 - other.seconds / best.seconds
+        if other.rank < best.rank and (gain > WORTH_NEW_ROLES or not best.fits):
             best, other = other, best
-        names = "+".join(other.problem.cluster.batch) or "no axis"
-        cost = f"take {other.optimum.seconds * 1e3:.2f} ms" if other.optimum.fits else "not fit"
+        names = "+".join(other.outline.axes.wide(other.outline.axes.batch)) or "no axis"
+        cost = f"take {other.seconds * 1e3:.2f} ms" if other.fits else "not fit"
         notes.append(f"With the batch split over {names}, a step would {cost}.")
-    if not best.optimum.fits:
+    if not best.fits:
         raise no_fit(best, request, deadline)
-    if best.problem.plan.remat != request.settings.get("remat"):
-        notes.append(f"The solver chose remat={best.problem.plan.remat!r} to fit in memory.")
+    if best.outline.remat != request.settings.get("remat"):
+        notes.append(f"The solver chose remat={best.outline.remat!r} to fit in memory.")
     return best.plan(tuple(notes))
-
-
-def rank(answer: Answer) -> tuple[bool, float]:
-    optimum = answer.optimum
-    return not optimum.fits, optimum.seconds if optimum.fits else optimum.peak
 
 
 def batch_axis_choices(request: Request) -> Iterator[Request]:
@@ -159,7 +155,9 @@ def batch_axis_choices(request: Request) -> Iterator[Request]:
     axes, free = plan.axes, plan.axes.tensor
     given = read_table(request.overrides, "override", axes)
     given += read_table(request.rules, "rule", axes)
-    if not free or any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):
+    if not free or needs_estimate(plan):
+        return
+    if any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):
         return
     sizes = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
     # ZeRO would spread a weight over these axes too, where an override has said that it is not.
@@ -169,17 +167,17 @@ def batch_axis_choices(request: Request) -> Iterator[Request]:
         yield dataclasses.replace(request, rules=rules)
 
 
-def _with_remats(request: Request, deadline: Callable[[], float]) -> Iterator[Answer]:
+def _with_remats(request: Request, deadline: Callable[[], float]) -> Iterator[Priced]:
     """The request as it is, and then with more recomputed for as long as memory is short."""
-    answer = request.answer(deadline)
+    answer = price(request, deadline)
     yield answer
     if request.settings.get("remat") is not None:
         return
     for remat in list(REMAT_POLICIES)[1:]:
-        if answer.optimum.fits and not answer.optimum.is_squeezed:
+        if answer.fits and not answer.is_squeezed:
             return
         try:
-            answer = request.changed(remat=remat).answer(deadline)
+            answer = price(request.changed(remat=remat), deadline)
         except NoLayersError:
             return
         yield answer

@@ -17,13 +17,16 @@ from jshard.solver.problem import Problem
 _ROLES = ("in", "out", "out_grad", "in_grad")
 
 
-def table_of(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
-    placements = problem.plan.placements
-    used = {
+def weight_layouts(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
+    return {
         p.path: spec_of(problem.option(node, choice).results[0].dims[p.stacked :])
-        for p, node in zip(placements, problem.traced.graph.weights, strict=True)
+        for p, node in zip(problem.plan.placements, problem.traced.graph.weights, strict=True)
         if not p.tied_to
     }
+
+
+def table_of(problem: Problem, choice: Choice) -> dict[str, PartitionSpec]:
+    placements, used = problem.plan.placements, weight_layouts(problem, choice)
     table = summarize(used, placements)
 
     found: dict[tuple[str, str], set[Layout | None]] = collections.defaultdict(set)

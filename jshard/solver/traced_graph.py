@@ -66,7 +66,7 @@ def trace_graph(
     )
 
     graph = Graph(program, len(plan.placements), len(jax.tree.leaves(inputs)), plan.trained, unroll)
-    settle(graph, plan.axes.batch_shards)
+    settle(graph, plan.axes)
     weight_classes = classify_weights(plan.placements)
     return TracedGraph(
         graph,

@@ -111,6 +111,8 @@ def _made_at(gradient: Node) -> int:
     node = gradient.inputs[0].producer
     if node is None:
         return gradient.position
+    if node.joins_gradients:
+        node = min((x.producer for x in node.inputs), key=lambda x: x.position)
     if node.name == "stack" and not node.span.is_unrolled:
         return node.span.start
     return _extent(node)[1]

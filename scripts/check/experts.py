@@ -27,7 +27,7 @@ _RESULTS = ("output", "input gradient", "gate gradient", "up gradient", "down gr
 
 
 def check(setup: Setup) -> Outcome:
-    program, errors = comparison(setup), {}
+    program, errors = comparison(setup), dict[str, float]()
     for routing, spread in {"even": 1.0, "collapsed": 0.01}.items():
         found = program(spread).items()
         errors |= {f"{x} with {routing} routing": float(y.addressable_data(0)) for x, y in found}

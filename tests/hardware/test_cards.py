@@ -55,6 +55,7 @@ def compiled_job(name, count=2, **flags):
 def test_rates_by_width_keep_the_data_sheets_ratios(name, sheet):
     card = jshard.HARDWARE[name]
     peaks = [card.matmul_rate(bits) / card.matmul_flops * card.peak_flops for bits in (8, 32, 64)]
+    peaks[0] *= 2 / 1.75 if card.has_fp8 else 1  # FP8 reaches less of its peak.
     assert peaks == pytest.approx([x * 1e12 for x in sheet], rel=0.02)
     assert card.matmul_rate(16) == card.matmul_flops
 
@@ -119,8 +120,8 @@ def test_one_share_serves_the_run_and_the_plan(monkeypatch):
 
 
 def solved(hardware, **settings):
-    batch, mesh = cases.shape(4096, 1024), cases.mesh(data=1)
-    arguments = cases.mlp_loss, cases.mlp_shapes(), batch, mesh
+    batch, mesh = cases.shape(16384, 4096), cases.mesh(data=1)
+    arguments = cases.mlp_loss, cases.mlp_shapes(4096, 16384), batch, mesh
     return jshard.solve(*arguments, hardware=hardware, compute_dtype="bfloat16", **settings)
 
 

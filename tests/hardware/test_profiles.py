@@ -13,7 +13,13 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 def test_a_profile_of_version_1_opens_and_one_may_name_only_what_differs(tmp_path):
     saved = json.loads((FIXTURES / "hardware_v1.json").read_text())
     opened = json.loads(find_hardware(FIXTURES / "hardware_v1.json").to_json())
-    assert opened == {**saved, "version": 2, "chip": {**saved["chip"], "capability_minor": 0}}
+    assert opened == {
+        **saved,
+        "version": 2,
+        "contention": 0,
+        "pcie_bandwidth": 50e9,
+        "chip": {**saved["chip"], "capability_minor": 0},
+    }
     (tmp_path / "ours.json").write_text('\ufeff{"base": "a100", "memory_bytes": 4e10}', "utf-8")
     ours = dataclasses.replace(jshard.HARDWARE["a100"], name="ours", memory_bytes=4 * 10**10)
     assert find_hardware(str(tmp_path / "ours.json")) == ours

@@ -18,7 +18,7 @@ GIB = 2**30
 
 
 def auto(devices, **flags):
-    flags = {"model": "llama3-8b", "layers": 4, "seq": 8192, "auto": True, **flags}
+    flags = {"model": "llama3-8b", "layers": 4, "seq": 8192, "auto": True, "shortlist": 0, **flags}
     return make_job(JobFlags(**flags), mesh(replica=1, data=devices, model=1))
 
 
@@ -43,7 +43,7 @@ def test_it_chooses_what_is_not_given_and_ranks_the_rest():
 def test_flags_that_are_given_are_kept_even_at_their_defaults():
     job = auto(8, batch=16, mesh="data=-1", zero=3, microbatches=1, memory="12GiB", scan=True)
     assert {(c.mesh, c.zero, c.microbatches) for c in job.candidates} == {("data=8", 3, 1)}
-    assert job.plan.remat in ("attention", "full")
+    assert job.plan.remat.startswith(("attention", "full"))
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_a_scan_costs_what_its_unrolled_matmuls_do():
     stack = {"up": shape(5, 1024, 8192), "down": shape(5, 8192, 1024)}
     scanned = matmul_ms(lambda p, x: jnp.mean(lax.scan(block, x, p)[0] ** 2), stack, stacked="*")
     assert scanned == pytest.approx(matmul_ms(unrolled, layers))
-    assert scanned == pytest.approx(5 * 2 * 2046 * 1024 * 8192 / 8 / 350e12 * 1e3)
+    assert scanned == pytest.approx(5 * (2 * 2046 * 1024 * 8192 / 8 / 350e12 + 4e-6) * 1e3)
 
 
 def odd_loss(p, batch):

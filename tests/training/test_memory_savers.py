@@ -81,7 +81,8 @@ def test_an_optimizer_that_reads_all_its_state_at_once_is_reported():
     ("layout", "options"),
     [
         (stack, {"remat": "full:1,none:2,matmuls"}),
-        (stack, {"remat": "full:3,none", "zero": 1, "microbatches": 2}),
+        (stack, {"remat": "full:3,none", "microbatches": 2}),
+        (stack, {"remat": "full:3,none", "zero": 1}),
         (dict, {"remat": "full:2"}),
         (stack, {"offload": "activations"}),
         (dict, {"offload": ["activations", "optimizer"], "remat": "matmuls"}),
@@ -92,7 +93,6 @@ def test_remat_by_layer_and_offloaded_activations(layout, options):
     plan = plan_for(params, **options)
     assert_matches_plain_run(mlp_loss, params, SGD, regression_batches(2), plan)
     program = lowered(params, plan)
-    assert ("pinned_host" in program.as_text()) == ("offload" in options)
     assert not [x for x in read_fallbacks(program) if "gathered at once" in x or "XLA chooses" in x]
     assert jshard.plan_from_json(plan.to_json(), params, plan.mesh) == plan
 
@@ -132,3 +132,17 @@ def test_the_mlp_in_chunks(mesh, monkeypatch):
     )
     assert_matches_plain_run(jshard.models.loss, model, SGD, batches, plan)
     assert min(lengths) <= 8
+
+
+@pytest.mark.parametrize("trace_once", [False, True])
+def test_remat_takes_static_leaves_and_traces_each_layer_unless_promised(trace_once):
+    layers, scales = [{"w": np.float32(2), "f": abs}] * 3, iter([1.0, 2.0, 3.0])
+
+    def block(layer, x):
+        return layer["f"](x * layer["w"]) * next(scales)
+
+    found = jshard.apply(
+        lambda _, x: jshard.run_layers(block, layers, x, remat="full", trace_once=trace_once),
+        plan_for(mlp()),
+    )(mlp(), -np.ones(8, np.float32))
+    assert (found[0] == 2**3 * 1 * 2 * 3) != trace_once

@@ -117,7 +117,7 @@ class Sizes:
         slots = 0 if mean < 1 else min(tokens, _aligned(mean * headroom))
         senders = layout.size((*layout.expert, *layout.features))
         block = max(_LEAST_CHUNK, mean / 4, min(mean, _ROUND_ROWS / senders))
-        is_narrow = width // layout.size(layout.features) < _WIDE_EXPERT
+        is_narrow = travels_in_chunks(width // layout.size(layout.features))
         chunks = _CHUNKS if layout.expert and layout.overlap and is_narrow else 1
         chunks = max(1, min(chunks, slots // _LEAST_CHUNK))
         return cls(experts, mean, tokens, slots, min(tokens, _aligned(block)), chunks)
@@ -127,6 +127,10 @@ class Sizes:
         """The slots of each chunk."""
         ends = [_aligned(self.slots * i / self.chunks) for i in range(self.chunks)]
         return [slice(*pair) for pair in itertools.pairwise([*ends, self.slots])]
+
+
+def travels_in_chunks(expert_width: int) -> bool:
+    return expert_width < _WIDE_EXPERT
 
 
 def _aligned(rows: float) -> int:

@@ -12,6 +12,7 @@ from jshard.nn.mixture.overflow import add_overflow
 from jshard.nn.mixture.pipeline import Activation, in_slots
 from jshard.nn.mixture.routing import Routing, route, within_capacity
 from jshard.nn.mixture.slots import sort_choices
+from jshard.sharding.scope import current_scope
 from jshard.utils.current_mesh import on_auto_axes
 from jshard.utils.errors import ShardingError, require_count
 
@@ -88,7 +89,8 @@ def experts(
     y = jnp.zeros_like(x)
     if sizes.slots:
         y = in_slots(layout, sizes, activation, own, x, weights, matrices)
-    if sizes.slots < sizes.most:
+    is_priced = sizes.slots and (scope := current_scope()) and scope.for_solver  # at even routing
+    if sizes.slots < sizes.most and not is_priced:
         y = add_overflow(layout, sizes, activation, y, own, x, weights, matrices)
     if not is_even:
         y = y.reshape(-1, shape[-1])[: math.prod(shape[:-1])]

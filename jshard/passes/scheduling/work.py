@@ -1,10 +1,6 @@
 """How long the kernels and collectives of a traced program take, near enough to order them."""
 
 import dataclasses
-import functools
-import math
-
-import numpy as np
 
 from jshard.hardware.costs import collective_time, kernel_seconds
 from jshard.hardware.gpu import Hardware
@@ -12,7 +8,7 @@ from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.ir.primitives import SUMS, factors_of, is_attention
 from jshard.ir.program import Collective, Loop, Op
 from jshard.ir.tracing import inner_programs
-from jshard.sharding.axes import Axes
+from jshard.sharding.axes import Axes, device_groups
 
 # The elementwise kernels round a matmul take about a tenth as long as it does.
 _WITH_THE_REST = 1.1
@@ -48,13 +44,5 @@ class Prices:
         )
 
     def _collective_seconds(self, collective: Collective) -> float:
-        groups = _groups(self.axes, collective.axes)
+        groups = device_groups(self.axes, collective.axes)
         return collective_time(self.hardware, collective.kind, groups, collective.bytes).seconds
-
-
-@functools.lru_cache(maxsize=64)
-def _groups(axes: Axes, names: tuple[str, ...]) -> np.ndarray:
-    sizes = axes.mesh.shape
-    devices = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
-    dims = [list(sizes).index(name) for name in names]
-    return np.moveaxis(devices, dims, range(-len(dims), 0)).reshape(-1, axes.size(names))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard.ir.program import Program, Value
-from jshard.ir.tracing import Traced
+from jshard.ir.tracing import Traced, has_leaked_tracer
 from jshard.sharding.plan import Plan
 from jshard.training.objective import Inputs
 from jshard.training.pipeline.layer_loop import LayerLoop, refusal
@@ -24,6 +24,8 @@ class Cut:
                 "it has a side effect, such as jax.debug.print, and idle stages run too",
                 "Return the value as a metric",
             )
+        if has_leaked_tracer(program):
+            raise leak_refusal()
         self._leaves = program.inputs[: len(plan.placements)]
         self.inputs = program.inputs[len(plan.placements) :]
         self.means, changed = traced.unflatten(program.outputs)
@@ -60,6 +62,11 @@ class Cut:
         leaves = [i for i, x in enumerate(self._leaves) if x in read]
         program.inputs[: len(self._leaves)] = [self._leaves[i] for i in leaves]
         return program, leaves
+
+
+def leak_refusal() -> ShardingError:
+    cause = "a layer hands an array out through a Python side effect"
+    return refusal(cause, "Pass it along in run_layers' x")
 
 
 def _check(traced: Traced, plan: Plan) -> None:

@@ -24,9 +24,8 @@ from jshard.training.gradients import Gradients
 from jshard.training.losses import divisor
 from jshard.training.objective import Inputs, Objective, microbatch_inputs
 from jshard.training.pipeline.chunks import Held, Row, Turn, rows_of
-from jshard.training.pipeline.cut import Cut
+from jshard.training.pipeline.cut import Cut, leak_refusal
 from jshard.training.pipeline.ends import Ends
-from jshard.training.pipeline.layer_loop import refusal
 from jshard.training.pipeline.segment import Arrays
 from jshard.training.pipeline.storage import Collector
 from jshard.utils.trees import PyTree
@@ -77,10 +76,7 @@ def _cut(objective: Objective, inputs: Inputs) -> Cut:
     try:
         traced = trace_model(lambda x, *rest: objective.evaluate(x, Inputs(*rest)), plan, *inputs)
     except jax.errors.UnexpectedTracerError as error:
-        raise refusal(
-            "a layer hands an array out through a Python side effect",
-            "Pass it along in run_layers' x",
-        ) from error
+        raise leak_refusal() from error
     check_overrides_matched(plan, traced.names)
     return Cut(traced, plan, inputs)
 

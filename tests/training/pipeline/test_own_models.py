@@ -40,7 +40,7 @@ def check_against_no_stages(loss_fn, params, **step_options):
         sharded_run(loss_fn, params, SGD, BATCHES, plan, **step_options)
         for plan in (plan_for(params), flat)
     )
-    assert_close((losses, state.params), (expected, other.params))
+    assert_close((losses, state.arrays), (expected, other.arrays))
 
 
 def lowered(loss_fn, params, plan):
@@ -202,6 +202,18 @@ def leaking(params, batch):
 def test_what_cannot_be_pipelined_is_refused(loss_fn, message):
     with pytest.raises(jshard.ShardingError, match=message):
         lowered(loss_fn, mlp(4), plan_for(mlp(4)))
+
+
+def test_a_loss_may_close_over_an_argument_of_the_jit_around_the_step():
+    params, plan = mlp(4), plan_for(mlp(4))
+
+    @jax.jit
+    def scaled_loss(state, batch, scale):
+        step = jshard.make_train_step(lambda p, b: scale * mlp_loss(p, b), SGD, plan)
+        return jax.jit(step)(state, batch)[1]["loss"]
+
+    loss = scaled_loss(jshard.init_state(params, SGD, plan), BATCHES[0], 3.0)
+    np.testing.assert_allclose(loss, 3 * mlp_loss(params, BATCHES[0]), rtol=1e-5)
 
 
 def test_statistics_of_the_layers_results_are_refused():

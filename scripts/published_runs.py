@@ -1,0 +1,108 @@
+"""Runs that others have published, and the fit of `sustained_step_ms` to them.
+
+In published_runs.csv, a selective or minimal remat stands as `matmuls`, and an unstated one as
+`none`. A pipeline whose microbatches are not given has one example in each, and
+PyTorch's pipelines, which keep their weights gathered, stand as ZeRO 1.
+"""
+
+import csv
+import dataclasses
+import functools
+import importlib.resources
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import scipy.optimize
+from jax.sharding import AbstractMesh
+
+import jshard
+import jshard.models
+from jshard.scripts.devices import parse_mesh
+from jshard.sharding.mesh import mesh_sizes
+from jshard.solver.solve import make_request, solve_request
+
+_OTHER_MODELS: dict[str, Any] = {
+    "llama2-13b": (
+        "llama2-7b",
+        {"width": 5120, "layers": 40, "heads": 40, "kv_heads": 40, "mlp_width": 13_824},
+    ),
+    "llama2-70b": ("llama3-70b", {"vocabulary": 32_000}),
+}
+
+
+class Constants(NamedTuple):
+    share: float
+    low_power_share: float  # of the 500 W card, whose rates are only guessed
+
+
+class Comparison(NamedTuple):
+    """In seconds a step."""
+
+    run: dict[str, str]
+    published: float
+    ideal: float
+    contended: float  # with what collectives take from the kernels beside them
+
+    @property
+    def is_pipelined(self) -> bool:
+        return "stage" in self.run["mesh"]
+
+    def error(self, constants: Constants) -> float:
+        """Of the predicted speed."""
+        share = constants.low_power_share if "500w" in self.run["hardware"] else constants.share
+        return self.published * share / self.contended - 1
+
+
+def read_runs() -> list[dict[str, str]]:
+    table = importlib.resources.files("jshard.scripts") / "published_runs.csv"
+    return [*csv.DictReader(table.read_text().splitlines())]
+
+
+def compare(run: dict[str, str]) -> Comparison:
+    """Under the model's own table, with its layers unrolled."""
+    preset, changes = _OTHER_MODELS.get(run["model"], (run["model"], {}))
+    sizes = {name: abs(size) for name, size in parse_mesh(run["mesh"]).items()}
+    sizes = mesh_sizes(sizes, math.prod(sizes.values()))
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    batch, seq = int(run["batch"]), int(run["seq"])
+    profile = dataclasses.replace(jshard.HARDWARE[run["hardware"]], sustained_share=1)
+    request = make_request(
+        jshard.models.loss,
+        functools.partial(jshard.models.create, preset, scan=True, **changes),
+        {"tokens": jax.ShapeDtypeStruct((batch, seq), "int32")},
+        mesh,
+        profile,
+        math.inf,
+        remat=run["remat"],
+        rules=jshard.models.rules(preset),
+        compute_dtype="bfloat16",
+        fp8=run["dtype"] == "fp8",
+        **{name: int(run[name]) for name in ("zero", "microbatches", "virtual_stages")},
+    )
+    with warnings.catch_warnings(action="ignore", category=jshard.ShardingWarning):
+        prediction = solve_request(dataclasses.replace(request, unroll=True), 60).prediction
+    assert prediction
+    ideal, sustained = prediction.step_ms / 1e3, prediction.sustained_step_ms / 1e3
+    published = batch * seq / mesh.size / int(run["tokens_per_s"])
+    return Comparison(run, published, ideal, sustained)
+
+
+def fit(comparisons: Sequence[Comparison]) -> Constants:
+    """The loss is robust, so that one slow run moves it little.
+
+    Pipelines are left out: their schedules are not jshard's, so they say little of the hardware.
+    """
+
+    def residuals(constants: Sequence[float]) -> list[float]:
+        return [
+            math.log1p(x.error(Constants(*constants))) for x in comparisons if not x.is_pipelined
+        ]
+
+    start, bounds = [0.8, 0.8], (0.1, 1)
+    found = scipy.optimize.least_squares(
+        residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1
+    )
+    return Constants(*map(float, found.x))
