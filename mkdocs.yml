@@ -17,6 +17,11 @@ nav:
       - solver.md
       - inspect.md
       - tensor-parallelism.md
+  - Scale up:
+      - axes.md
+      - long-context.md
+      - experts.md
+      - pipelines.md
   - Train from the command line:
       - command.md
       - data.md

@@ -1,4 +1,4 @@
-"""The tables in docs/overlap.md: `python -m jshard.scripts.overlap_table`. It needs no GPU."""
+"""The tables in docs/results.md: `python -m jshard.scripts.overlap_table`. It needs no GPU."""
 
 import dataclasses
 import itertools
