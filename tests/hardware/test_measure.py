@@ -42,7 +42,8 @@ def test_on_a_gpu_each_call_is_run_and_little_else():
 
     gpu = jshard.HARDWARE["h100"]
     short, long = (report(measure.matmul, (2 * 8192, 8192), count).step_ms for count in (1, 3))
-    assert long - short == pytest.approx(2 * 2 * 8192**3 / gpu.matmul_flops * 1e3, rel=1e-3)
+    matmul = 2 * 8192**3 / gpu.matmul_flops + 4e-6  # and its tiles' fill and drain
+    assert long - short == pytest.approx(2 * matmul * 1e3, rel=1e-3)
     copies = report(measure.copy, (2 * 2**28,))
     assert copies.step_ms == pytest.approx(3 * 4 * 2**28 / gpu.memory_bandwidth * 1e3, rel=1e-3)
     gathers = report(functools.partial(measure.all_gather, "data"), (2 * 2**20,))

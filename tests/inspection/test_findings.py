@@ -137,7 +137,8 @@ def test_a_matmul_and_its_collective_on_each_kind_of_cluster(name):
     w, x = half((8192, 8192), "data", "model"), half((16384, 8192), "data")
     found = jshard.inspect(lambda w, x: x @ pin(w, mesh, None, "model"), w, x)
     gpu, [gather] = jshard.HARDWARE[name], found.collectives
-    assert found.compute_ms["matmul"] == pytest.approx(2 * 8192**2 * 1024 / gpu.matmul_flops * 1e3)
+    matmul = 2 * 8192**2 * 1024 / gpu.matmul_flops + 4e-6  # and its tiles' fill and drain
+    assert found.compute_ms["matmul"] == pytest.approx(matmul * 1e3)
     assert (gather.axes, gather.bytes, gather.count) == (("data",), 8192 * 1024 * 2, 1)
     assert found.exposed_ms == pytest.approx(0.03 + 8192 * 1024 / gpu.network_bandwidth * 1e3)
 
