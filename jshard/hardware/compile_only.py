@@ -53,11 +53,17 @@ def absent_devices(
             "Compiling for GPUs needs JAX's CUDA plugin, though no GPU. Install jshard's cuda "
             f"extra, or: pip install 'jax[cuda13]=={jax.__version__}'"
         )
-    topology = topologies.get_topology_desc(
-        platform="cuda",
-        target_config=_target_config(profile),
-        topology=f"1x{hosts or 1}x{spare or profile.gpus_per_host}",
-    )
+    try:
+        topology = topologies.get_topology_desc(
+            platform="cuda",
+            target_config=_target_config(profile),
+            topology=f"1x{hosts or 1}x{spare or profile.gpus_per_host}",
+        )
+    except NotImplementedError as error:  # The plugin's check of the driver failed.
+        raise ShardingError(
+            "JAX could not start its CUDA plugin, as happens on a machine with no NVIDIA driver. "
+            "Start Python with JAX_PLATFORMS=cpu, and the plugin compiles without one."
+        ) from error
     return list(topology.devices)
 
 

@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import jshard
+from jshard.hardware import compile_only
 from jshard.hardware.capabilities import check_card, default_dtype, has_flash_attention
 from jshard.hardware.memory import claim_memory_share, planned_memory, usable_memory
 from jshard.hardware.profiles import hardware_for, hardware_of
@@ -203,3 +205,11 @@ def test_packed_documents_of_odd_length_compile():
 
     q, documents = array(mesh, (1, 65, 2, 64)), array(mesh, (1, 65), dtype=jnp.int32)
     assert "attention" in jshard.inspect(gradient, q, documents).compute_ms
+
+
+def test_a_plugin_that_did_not_start_is_refused_with_the_fix(monkeypatch):
+    monkeypatch.setattr(compile_only, "cuda_plugins", lambda: [13])
+    failing = mock.Mock(side_effect=NotImplementedError("topology not implemented for cuda"))
+    monkeypatch.setattr(compile_only.topologies, "get_topology_desc", failing)
+    with pytest.raises(jshard.ShardingError, match="JAX_PLATFORMS=cpu"):
+        jshard.absent_devices("h100", 8)

@@ -25,7 +25,7 @@ def checked_report(mesh, **flags):
     """The solver must have foreseen it."""
     subject = job(mesh, **LLAMA | flags)
     found, plan = subject.inspect(), subject.plan
-    given = {x: getattr(plan, x) for x in ("zero", "microbatches", "virtual_stages")}
+    given = {x: int(getattr(plan, x)) for x in ("zero", "microbatches", "virtual_stages")}
     sizes = ",".join(f"{name}={size}" for name, size in plan.mesh.shape.items())
     flags = dataclasses.replace(subject.flags, **given, mesh=sizes, auto=True, shortlist=0)
     prediction = make_job(dataclasses.replace(flags, memory="1TiB"), plan.mesh).plan.prediction
@@ -67,7 +67,10 @@ def test_remat_by_layer_lies_between_its_two_policies():
 def test_fp8_weights_are_gathered_in_fp8():
     found = report({"data": 8}, batch=8, layers=2, seq=512, fp8=True)
     gathers = [c for c in found.collectives if c.kind == "all-gather" and "kernel" in c.origin]
-    assert {c.dtype for c in gathers if c.origin.startswith("layers")} == {"f8e4m3fn"}
+    gathers = [c for c in gathers if c.origin.startswith("layers")]
+    assert all("f8e4m3fn" in c.dtype for c in gathers)
+    # A byte for each weight. XLA may send the norms' vectors along with one matrix.
+    assert {c.bytes // 2**20 for c in gathers} == {n * 4096 // 2**20 for n in (1024, 4096, 14336)}
 
 
 @pytest.mark.core
