@@ -66,9 +66,9 @@ def test_the_cpu_serves_those_who_chose_it_or_have_no_gpu(host, monkeypatch, how
 
 @pytest.mark.slow
 def test_train_ends_with_status_2_and_no_traceback(monkeypatch):
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     program = (
+        "import os; del os.environ['JAX_PLATFORMS']\n"
         "from jshard.hardware import startup; startup.has_nvidia_gpu = lambda: True\n"
         "from jshard.scripts.main import main; main()"
     )

@@ -6,6 +6,7 @@ XLA never has two collectives over one axis in flight together, and two of one k
 start together. So neither does this.
 """
 
+import bisect
 import itertools
 from typing import Any, NamedTuple
 
@@ -110,9 +111,13 @@ class Timing:
         """Whether something would be late, if no further weight left beside the next kernel."""
         time, weights = max(self._link_free, self._time_of(self._position + 1)), 0
         for op in queue:
-            time = max(time, self._time_of(self._earliest[op])) + self._graph.seconds[op]
-            weights += role_of(op) == "weight"
-            if weights and time > self._time_of(self._deadlines[op]):
+            ready = self._time_of(self._earliest[op])
+            is_held_up = role_of(op) != "gradient" or time > ready  # The last is late in any case.
+            time = max(time, ready)
+            if role_of(op) == "weight":
+                time, weights = self._next_departure(time), weights + 1
+            time += self._graph.seconds[op]
+            if weights and is_held_up and time > self._time_of(self._deadlines[op]):
                 return True
             if weights == WEIGHTS_AHEAD:
                 break
@@ -132,6 +137,12 @@ class Timing:
     def _time_of(self, position: int) -> float:
         """When that kernel starts, if nothing more is waited for."""
         return self.seconds + self._elapsed[position] - self._elapsed[self._position]
+
+    def _next_departure(self, time: float) -> float:
+        """A collective leaves only as a kernel starts, or once they have all ended."""
+        positions = range(self._position, len(self.kernels))
+        position = self._position + bisect.bisect_left(positions, time, key=self._time_of)
+        return max(time, self._time_of(position))
 
     def _is_late(self, op: Op) -> bool:
         return self._deadlines[op] <= self._position
