@@ -24,7 +24,7 @@ class End(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Link:
-    """Readers that want one layout share one copy. With no `place`, the ends must agree."""
+    """Readers that want one layout share one copy. With no `point`, the ends must agree."""
 
     tensor: Tensor
     source: End
@@ -79,6 +79,7 @@ def find_links(traced: TracedGraph, options: Options, names: dict[str, list[Node
             kinds[owner, x.slot, x.span.repeat, readers, point].append(x)
 
     links = list(_ties(names, classes, options))
+    kind_of = {owner: node.factors.kind for node, owner in classes.items()}
     for (owner, _, _, readers, point), [x, *alike] in kinds.items():
         source = End(owner, tuple(option.results[x.slot] for option in options[owner]))
         tied: list[End] = []
@@ -87,6 +88,9 @@ def find_links(traced: TracedGraph, options: Options, names: dict[str, list[Node
             end = End(reader, tuple(option.operands[slot] for option in options[reader]))
             # Between ends that can always agree, the partitioner would never change the layout.
             is_tie = held is Anchor.NOTHING and set(end.layouts) == set(source.layouts)
+            # The name of attention's queries also says how attention is split.
+            is_query = slot == 0 and kind_of[reader] == "attention"
+            is_tie |= is_query and x.producer is not None and x.producer.label in names
             (tied if is_tie else loose).append(end)
         point = point._replace(anchor=min(held for _, _, held in readers))
         for ends, at in ((tied, None), (loose, point)):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from jshard.hardware import costs
 from jshard.models.generation.programs import TOKENS_A_CALL
 from jshard.scripts.tp_paths import inspect_inference
 from tests.helpers import python
@@ -34,12 +35,14 @@ def test_a_plain_forward_pass_has_two_all_reduces_a_layer(model, tp):
 def test_sequence_parallelism_splits_each_all_reduce_in_two():
     subject = job({"model": 8}, model="llama3-70b", layers=2, batch=1, seq=512)
     found = counts(inspect_inference(subject, "forward", "manual"))
-    assert found == {"all-gather": 2 * 2 + 1, "reduce-scatter": 2 * 2 + 1}
+    # Each layer has two pairs for each half of the sequence.
+    assert found == {"all-gather": 2 * 2 * 2 + 1, "reduce-scatter": 2 * 2 * 2 + 1}
 
 
 @pytest.mark.parametrize("batch", [1, 32])
 @pytest.mark.core
-def test_decoding_moves_no_weight_and_copies_no_cache(batch):
+def test_decoding_moves_no_weight_and_copies_no_cache(batch, monkeypatch):
+    monkeypatch.setattr(costs, "_RAMP_SECONDS", 0)  # so that time stands for bytes
     subject = job({"model": 8}, model="llama3-70b", layers=2, batch=batch, seq=2048, zero=0)
     manual, compiler = (inspect_inference(subject, "decode", tp) for tp in ("manual", "compiler"))
     for each in (manual, compiler):

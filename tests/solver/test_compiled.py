@@ -101,8 +101,11 @@ def test_a_saved_array_that_changes_layout_is_sent_a_layer_at_a_time():
     whole = [
         "layers/*/attn/o/kernel=None,None,None",
         "layers/*/attn/o/kernel:in=data,model,None,None",
+        "layers/*/attn/o/kernel:in_grad=data,model,None,None",
     ]
-    flags = JobFlags("llama3-8b", mesh="model=4", batch=1, settings=whole, auto=True, **given)
+    # A shard of this length cannot be halved. Each half would sum o's gradient by itself.
+    given |= {"batch": 1, "seq": 4 * 1025, "shortlist": 0}
+    flags = JobFlags("llama3-8b", mesh="model=4", settings=whole, auto=True, **given)
     job = make_job(flags, h100s(model=4))
     report, prediction = job.inspect(), job.plan.prediction
     assert ("all-to-all", ("model",)) in traffic(prediction.collectives)
