@@ -129,7 +129,7 @@ def choose(
             break
     else:
         least = min(solved, key=lambda x: x.peak)
-        raise no_fit(least, least.request, functools.cache(deadline))
+        raise no_fit(least, least.request.changed(remat=flags.remat), functools.cache(deadline))
     if jax.process_count() > 1 and solved[-1].gap != 0:
         raise ShardingError(
             "The solver ran out of time, so hosts might disagree on the plan. Save one with "

@@ -70,7 +70,10 @@ def test_a_solved_mixture_trains(sizes):
 
 @pytest.mark.slow
 def test_one_gpu_offloads_adams_state_but_not_adafactors():
-    assert auto(1, batch=1, seq=4096).plan.offload == ("optimizer",)
+    assert auto(1, batch=1, seq=4096, memory="70GiB").plan.offload == ("optimizer",)
+    with pytest.raises(jshard.ShardingError, match="No plan fits") as refusal:
+        auto(1, batch=1, seq=4096, memory="40GiB")
+    assert "leave remat" not in str(refusal.value)
     flags, cluster = JobFlags("llama3-8b", batch=1, auto=True, shortlist=0), ClusterFlags("h100", 1)
     assert not make_job(flags, target_mesh(flags, cluster), optimizer="adafactor").plan.offload
 
