@@ -44,6 +44,7 @@ def test_an_adapter_holds_only_its_factors_and_names_its_base(base, tmp_path):
     assert not (tmp_path / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_in_a_stack_the_layers_that_had_no_lora_get_none(base, tmp_path):
     first = written(base, tmp_path / "first", "layers/1/attn/q/kernel")
     model = load_adapter(load(base.origin.source, scan=True), first)

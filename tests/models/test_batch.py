@@ -65,6 +65,7 @@ def test_padding_on_either_side_changes_nothing(model):
         assert (float(found), found.count) == (pytest.approx(float(expected), abs=1e-5), 19)
 
 
+@pytest.mark.slow
 def test_positions_of_each_row_train_sharded_as_on_one_device(model):
     plan = jshard.make_plan(model, jshard.make_mesh(data=2, model=4), rules(model))
     batch = {"input_ids": TOKENS, "position_ids": PACKED, "labels": labels(PACKED > 0)}

@@ -26,6 +26,7 @@ def train(params, **sizes):
     return sharded_run(loss, params, optax.sgd(0.1, momentum=0.9), BATCHES[:1] * 3, plan)
 
 
+@pytest.mark.slow
 def test_only_the_adapters_train_and_export_merges_them(tmp_path):
     losses, state = train(adapted("gpt2-tiny", True), data=4, model=2)
     np.testing.assert_allclose(losses, train(adapted("gpt2-tiny", False))[0], atol=1e-5, rtol=0)

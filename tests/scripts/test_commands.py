@@ -36,6 +36,7 @@ def test_the_default_run_learns_on_eight_simulated_devices():
     assert last < first - 1.5
 
 
+@pytest.mark.slow
 def test_the_run_does_not_depend_on_the_mesh_and_never_overwrites_another(tmp_path):
     run = ("train", *SMALL, "--steps", 4, "--save-every", 0, "--no-plot", "--out")
     summary = output(*run, tmp_path / "one", "--cpu-devices", 1)
@@ -46,6 +47,7 @@ def test_the_run_does_not_depend_on_the_mesh_and_never_overwrites_another(tmp_pa
     assert len(losses(tmp_path / "one")) == 4
 
 
+@pytest.mark.slow
 def test_a_folder_is_fine_tuned_with_its_own_tokenizer(tmp_path):
     (tmp_path / "text.txt").write_text("ab c a b " * 100)
     run = ("--data", tmp_path / "text.txt", "--seq", 16, "--steps", 10, "--lr", 0.01)
@@ -92,7 +94,7 @@ def test_a_mistake_exits_with_2_and_a_message(args, message):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.core
+@pytest.mark.slow
 def test_the_readmes_example_runs():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     result = python("-c", example, optimized=True)

@@ -65,6 +65,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_use_each_row_exactly_once():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

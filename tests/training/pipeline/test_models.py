@@ -77,6 +77,7 @@ def test_uneven_stages_and_a_tied_head(preset, layers, scan, mesh, microbatches,
     check(params, mesh, batches(rows), microbatches=microbatches, **options)
 
 
+@pytest.mark.slow
 def test_a_stage_stores_its_own_layers_and_a_checkpoint_restores_on_other_meshes(tmp_path):
     params = model("llama-tiny", 4, True)
     state = check(params, FOUR, batches(8, packed=True), microbatches=4)
