@@ -14,8 +14,7 @@ import jshard.models
 from tests.helpers import assert_close, plain_run, sharded_run, share, token_batches
 
 SGD = optax.sgd(0.1)
-FAMILIES = ["llama-tiny", "gpt2-tiny"]
-QUICK_AND_SLOW = ["llama-tiny", pytest.param("gpt2-tiny", marks=pytest.mark.slow)]
+FAMILIES = ["llama-tiny", pytest.param("gpt2-tiny", marks=pytest.mark.slow)]
 MESHES = {
     "8x1": {"data": 8},
     "4x2": {"data": 4, "model": 2},
@@ -54,7 +53,7 @@ def check(preset, mesh, scan=False, loss=jshard.models.loss, **options):
 @pytest.mark.parametrize(
     "mesh", ["8x1", "2x2x2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("4x2", "1x8"))]
 )
-@pytest.mark.parametrize("preset", QUICK_AND_SLOW)
+@pytest.mark.parametrize("preset", FAMILIES)
 def test_each_stage_on_each_mesh(preset, mesh, zero, capfd):
     sizes = MESHES[mesh]
     state = check(preset, sizes, zero=zero)
@@ -75,7 +74,7 @@ def test_each_stage_on_each_mesh(preset, mesh, zero, capfd):
         ("2x2x2", {"zero": 0, "microbatches": 2}),
     ],
 )
-@pytest.mark.parametrize("preset", QUICK_AND_SLOW)
+@pytest.mark.parametrize("preset", FAMILIES)
 def test_scanned_layers(preset, mesh, options):
     check(preset, MESHES[mesh], scan=True, **options)
 
