@@ -78,8 +78,9 @@ class _Writer:
             self.written.add(op)
 
     def _held_results(self, op: Op) -> list[Value]:
-        """The first that is used: XLA drops a tie that nothing reads."""
-        used = (x for x in op.outputs if x.shape and (self._readers[x] or x in self._returned))
+        """The first that is used: XLA drops a tie that nothing reads, and an empty array's."""
+        arrays = (x for x in op.outputs if x.shape and 0 not in x.shape)
+        used = (x for x in arrays if self._readers[x] or x in self._returned)
         return list(itertools.islice(used, 1))
 
     def _held_operand(self, op: Op) -> Value | None:

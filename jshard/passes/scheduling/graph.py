@@ -1,9 +1,13 @@
 """A program's kernels and collectives, and which of them waits for which."""
 
 import collections
+from collections.abc import Iterable
 
 from jshard.ir.program import Op, Program, Value
 from jshard.passes.scheduling.work import Prices
+
+_OF_ZERO = ("weight", "gradient")
+_NEGLIGIBLE_BYTES = 2**21
 
 
 class Graph:
@@ -11,6 +15,8 @@ class Graph:
 
     def __init__(self, program: Program, prices: Prices) -> None:
         self.seconds = {op: time for op in program.ops if (time := prices.seconds(op))}
+        for op in _negligible(self.seconds):
+            del self.seconds[op]
         self.kernels = [op for op in self.seconds if not op.collective]
         self.collectives = [op for op in self.seconds if op.collective]
         self.moves_activations = any(role_of(op) == "activation" for op in self.collectives)
@@ -28,6 +34,16 @@ class Graph:
                     self.users[needed].append(op)
                 needs = frozenset([op])
             sources.update(dict.fromkeys(op.outputs, needs))
+
+
+def _negligible(ops: Iterable[Op]) -> list[Op]:
+    """ZeRO's collectives that are tiny among the others, as LoRA's are.
+
+    Each would keep a large one from the kernel that it ran beside. Left alone, XLA merges them.
+    """
+    sizes = {op: op.collective.bytes for op in ops if op.collective and role_of(op) in _OF_ZERO}
+    most = min(_NEGLIGIBLE_BYTES, max(sizes.values(), default=0) / 64)
+    return [op for op, size in sizes.items() if size < most]
 
 
 def role_of(op: Op) -> str | None:
