@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jshard.hardware.costs import host_copy_seconds, kernel_seconds
+from jshard.hardware.costs import host_copy_seconds, kernel_seconds, links_of
 from jshard.hardware.gpu import Hardware
 from jshard.nn.mixture.layout import travels_in_chunks
 from jshard.passes.weights import weights_of
+from jshard.sharding.axes import device_groups
 from jshard.sharding.context_method import choose_split, split_seconds
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import shard_size
@@ -195,6 +196,7 @@ class _Step:
         yield "the layers", [x.times(real) for x in work]
         yield "the pipeline's bubble", [x.times(runs[0] - real) for x in work if plan.axes.stages]
         yield "outside the layers", [self._scaled(x).times(runs[1]) for x in cost.outside]
+        yield "the pipeline's sends", [*self._sends()]
         yield "ZeRO", [*self._zero(1, runs[0]), *self._zero(0, runs[1])]
         summed = weights.used if plan.zero < 2 else weights.stored
         touched = (summed[1] * runs[0] + summed[0] * runs[1]) * (8 + self._itemsize)
@@ -255,6 +257,21 @@ class _Step:
         yield Charge(seconds * (1 - share), Stream.SERIAL, move, calls)
         yield Charge(seconds * share / 3, Stream.HIDDEN, move)
         yield Charge(seconds * share * 2 / 3, Stream.HIDDEN + 1, move)
+
+    def _sends(self) -> Iterator[Charge]:
+        """In each tick, four arrays travel: between chunks and to or from the ends, each way."""
+        axes, ticks = self._plan.axes, self._plan.schedule.ticks
+        if axes.stages:
+            size = self._cost.stream_bytes * self._examples / axes.size(axes.tensor)
+            move = Collective("collective-permute", axes.stages, size)
+            seconds = self._weights.cluster.time(move).seconds * 4 * ticks
+            # On a link that they share, tensor parallelism's collectives wait behind them.
+            links = [
+                set(links_of(self._hardware, device_groups(axes, x)))
+                for x in (axes.stages, axes.tensor)
+            ]
+            is_in_the_way = axes.wide(axes.tensor) and set.intersection(*links)
+            yield from self._partly_hidden(move, seconds, 4 * ticks, 0 if is_in_the_way else 1)
 
     def _attention(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost

@@ -58,6 +58,13 @@ class ExampleCost:
             (x.shape[1] for x in jax.tree.leaves(request.batch) if x.ndim > 1), default=1
         )
 
+        # What a layer hands to the next is about as large as what its first matmul reads.
+        matmuls = (x for x in traced.graph.nodes if x.name == "dot_general")
+        read = (
+            x for n in matmuls if _is_in_layer(problem, n) for x in n.inputs if x.weight is None
+        )
+        self.stream_bytes = next((size_of(x) / x.shape[0] for x in read), 0)
+
         experts = _expert_matmuls(problem)
         first = next(iter(experts), None)
         self.expert_shape = () if first is None else plan.placements[first].shape[-3:]

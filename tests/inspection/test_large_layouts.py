@@ -119,6 +119,16 @@ def test_a_pipelines_memory_does_not_grow_with_its_microbatches():
     assert re.search(r"stage 3 +\|\.\.\.ABC", str(few))
 
 
+def test_the_solver_foresees_sends_that_hold_up_tensor_parallelism():
+    work = {"batch": 64, "seq": 2048, "microbatches": 64, "remat": "full", "shortlist": 0}
+    flags = JobFlags(**LLAMA | work, mesh="stage=16,model=2", auto=True)
+    mesh = jshard.make_mesh(stage=16, model=2, devices=jshard.absent_devices("l40s", 32))
+    subject = make_job(flags, mesh)
+    found = subject.inspect()
+    assert exposed_share(found) > 0.5
+    assert subject.plan.prediction.step_ms == pytest.approx(found.step_ms, rel=0.1)
+
+
 @pytest.mark.parametrize(("virtual_stages", "most"), [(1, 0.12), (4, 0.06)])
 def test_llama3_405b_on_512_gpus(virtual_stages, most):
     work = {"model": "llama3.1-405b", "batch": 512, "microbatches": 64, "remat": "full"}

@@ -85,14 +85,14 @@ def test_a_sequence_that_the_heads_cannot_share_out_gets_a_context_axis():
 
 @pytest.mark.slow
 def test_a_slow_network_gets_stages_and_the_flags_repeat_the_choice():
-    work = {"hardware": "l40s", "batch": 64, "seq": 2048, "remat": "full"}
-    job = auto(32, **work)
+    work = {"model": "llama3-70b", "hardware": "l40s", "batch": 128, "seq": 2048, "remat": "full"}
+    job = auto(64, **work)
     chosen = job.candidates[0]
     assert job.plan.axes.stages
     assert chosen.step_ms < 0.8 * min(c.step_ms for c in job.candidates if "stage" not in c.mesh)
     assert f"--mesh {chosen.mesh} --zero {chosen.zero}" in job.repeating_flags
     names = "mesh", "zero", "microbatches", "virtual_stages"
-    assert auto(32, **work, **{x: getattr(chosen, x) for x in names}).plan == job.plan
+    assert auto(64, **work, **{x: getattr(chosen, x) for x in names}).plan == job.plan
 
 
 @pytest.mark.slow
