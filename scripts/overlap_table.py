@@ -30,7 +30,7 @@ def job_on_h100s(flags: JobFlags) -> Job:
 
 
 def inspect_by_hand(job: Job) -> jshard.Report:
-    """ZeRO as people write it with constraints. Model, activations and options are jshard's own.
+    """ZeRO as people write it with constraints. The model and activations are jshard's own.
 
     Stage 1 keeps whole float32 weights, and so gathers after the optimizer. Stage 2 casts the
     shards and gathers them all as the step begins. Stage 3 leaves the gathers to the partitioner.
@@ -56,7 +56,11 @@ def inspect_by_hand(job: Job) -> jshard.Report:
     state = state.replace(
         params=jax.tree.map(lambda x, s: x.update(sharding=s), state.params, kept)
     )
-    jitted = jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(plan))
+    options = jshard.compiler_options(plan)
+    # These two suit only a step that has its schedule written into it.
+    del options["xla_gpu_enable_analytical_sol_latency_estimator"]
+    del options["xla_gpu_experimental_parallel_collective_overlap_limit"]
+    jitted = jax.jit(step, donate_argnums=0, compiler_options=options)
     return jshard.inspect(jitted, state, job.batch_shapes, plan=plan)
 
 
