@@ -80,7 +80,9 @@ def compare(run: dict[str, str]) -> Comparison:
         rules=jshard.models.rules(preset),
         compute_dtype="bfloat16",
         fp8=run["dtype"] == "fp8",
-        **{name: int(run[name]) for name in ("zero", "microbatches", "virtual_stages")},
+        zero=int(run["zero"]),
+        microbatches=int(run["microbatches"]),
+        virtual_stages=int(run["virtual_stages"]),
     )
     with warnings.catch_warnings(action="ignore", category=jshard.ShardingWarning):
         prediction = solve_request(dataclasses.replace(request, unroll=True), 60).prediction
