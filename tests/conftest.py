@@ -28,7 +28,11 @@ def pytest_configure(config):
     is_gpu_only = config.option.markexpr.split(" and ")[0].strip() == "gpu"
     if is_gpu_only and not config.getoption("rehearse"):
         claim_memory_share()
-        return
+    else:
+        simulate_devices()
+
+
+def simulate_devices():
     # Tiny models spend their time compiling.
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"

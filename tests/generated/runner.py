@@ -9,7 +9,7 @@ import traceback
 
 import jax
 
-import tests.conftest  # noqa: F401  (It sets up the devices.)
+from tests.conftest import simulate_devices
 from tests.generated.cases import Case
 from tests.generated.control_flow import NESTING
 from tests.generated.layers import SIMPLE
@@ -29,6 +29,7 @@ def blocks_named(names):
 
 def check_seeds(seeds, names, pipe):
     """Send what is wrong with each seed, or None."""
+    simulate_devices()
     jax.config.update("jax_enable_compilation_cache", False)
     os.environ["XLA_FLAGS"] += QUICK_COMPILATION
     gc.freeze()
@@ -71,6 +72,7 @@ def main():
     args = parser.parse_args()
     if not blocks_named(args.blocks)[0]:
         parser.error("--blocks needs one that holds no others, such as dense")
+    simulate_devices()
     failed = []
     seeds = range(args.first, args.first + args.count)
     for done, (seed, fault) in enumerate(outcomes(seeds, args.blocks), 1):

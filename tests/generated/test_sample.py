@@ -3,6 +3,7 @@
 import pytest
 
 from tests.generated.cases import Case
+from tests.helpers import python
 
 
 @pytest.mark.parametrize(
@@ -12,3 +13,9 @@ def test_an_odd_program_equals_one_device(seed):
     case = Case(seed)
     print(case)
     case.check()
+
+
+@pytest.mark.slow
+def test_the_command_runs_the_seeds_that_it_is_given():
+    result = python("-m", "tests.generated", 5001, 2)
+    assert result.stdout.endswith("2 run, 0 failed []\n"), result.stdout + result.stderr
