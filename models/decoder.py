@@ -208,9 +208,13 @@ class Decoder(nnx.Module):
         # What is derived from given positions has all of the rows.
         is_apart = all(y.ndim > 1 for y in jax.tree.leaves(x)) and reading.positions is None
         rows = x, reading.documents
+        halves = is_apart and self.gains_from_half_batches()
         return jshard.run_layers(
-            whole, self.layers, rows, independent_rows=is_apart, trace_once=True
+            whole, self.layers, rows, independent_rows=halves, trace_once=True
         )[0]
+
+    def gains_from_half_batches(self) -> bool:
+        return True
 
     def padded_logits(self, x: jax.Array) -> jax.Array:
         if self.config.tied:

@@ -50,8 +50,8 @@ def run_layers(
     writes to a layer's NNX variables is kept.
 
     `independent_rows` promises that the first dimension of `x` is the batch, and that `block`
-    treats each example alone. Under tensor parallelism two half-batches are then interleaved, so
-    that one's collectives hide behind the other's matmuls.
+    treats each example alone. Under tensor or expert parallelism two half-batches are then
+    interleaved, so that one's collectives hide behind the other's matmuls.
 
     `trace_once` promises that `block` has no Python side effects. Like layers of a list then share
     one trace, as a stack's do, which shortens every start.
@@ -192,7 +192,8 @@ def _with_statics(step: Step, statics: Statics, arrays: PyTree, x: Any) -> tuple
 def _gains_from_interleaving(scope: Scope, x: PyTree) -> bool:
     axes = scope.axes
     divides = all(len(y) % (2 * axes.batch_shards) == 0 for y in jax.tree.leaves(x))
-    return scope.overlap and bool(axes.tensor) and divides
+    sends = axes.tensor or (axes.experts and not scope.for_solver)
+    return scope.overlap and bool(sends) and divides
 
 
 def _variables(tree: PyTree) -> list[nnx.Variable]:

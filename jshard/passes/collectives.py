@@ -20,9 +20,7 @@ def gather_weights(program: Program, signature: Signature) -> Program:
         program.outputs = [x for x in program.outputs if x not in frozen]
     program.outputs += [program.inputs[i] for i in signature.returned]
     stored = {i: weight for i, weight in enumerate(weights) if i not in signature.fetched}
-    place_gathers(
-        program, stored, free=plan.zero == 3, overlap=Prices.of(plan.axes) if plan.overlap else None
-    )
+    place_gathers(program, stored, Prices.of(plan.axes) if plan.overlap else None)
     for position, i in handed_back.items():
         program.outputs.insert(position, program.inputs[i])
     return program

@@ -15,12 +15,10 @@ from jshard.passes.views import Views, lift_views, origin
 from jshard.passes.weights import Weight
 
 
-def place_gathers(
-    program: Program, weights: Mapping[int, Weight], *, free: bool, overlap: Prices | None
-) -> None:
+def place_gathers(program: Program, weights: Mapping[int, Weight], overlap: Prices | None) -> None:
     """Rewrite `program` to take the inputs in `weights` as they are stored.
 
-    With `free`, a weight that lies unused for long is dropped and gathered a second time.
+    A weight that `is_freed` and lies unused for long is dropped, and gathered a second time.
     `overlap` times the work that gathers hide behind, or is None if they are not to hide.
     """
     sources, preamble = {}, []
@@ -37,21 +35,16 @@ def place_gathers(
         sources[op.outputs[0]] = sources[op.inputs[0]].part(op.params["layers"])
         program.ops.remove(op)
     views = lift_views(program, sources)
-    preamble += _enter_loops(program, sources, views, free=free, overlap=overlap)
+    preamble += _enter_loops(program, sources, views, overlap)
     prefetcher = Prefetcher(program, sources, views)
-    for position, value in prefetcher.residencies(free=free):
+    for position, value in prefetcher.residencies(may_free=True):
         prefetcher.gather(position, sources[value], value)
     prefetcher.finish()
     program.ops[:0] = preamble
 
 
 def _enter_loops(
-    program: Program,
-    sources: dict[Value, Source],
-    views: Views,
-    *,
-    free: bool,
-    overlap: Prices | None,
+    program: Program, sources: dict[Value, Source], views: Views, overlap: Prices | None
 ) -> list[Op]:
     """Have each scan over stored stacks gather their layers itself. Returns what must run first."""
     preamble = []
@@ -67,19 +60,14 @@ def _enter_loops(
                 and all(step.name in IDENTITIES for step in steps)
             }
             if stacks:
-                preamble += _gather_in_loop(op, stacks, sources, keep=not free, overlap=overlap)
-        if not free:  # Once gathered, by whatever use, a stack stays so.
-            stored.difference_update(value for value, _ in origins)
+                preamble += _gather_in_loop(op, stacks, sources, overlap)
+        # Once gathered, by whatever use, a stack that is not freed stays so.
+        stored -= {x for x, _ in origins if x in stored and not sources[x].weight.is_freed}
     return preamble
 
 
 def _gather_in_loop(
-    op: Op,
-    stacks: Mapping[int, Value],
-    sources: dict[Value, Source],
-    *,
-    keep: bool,
-    overlap: Prices | None,
+    op: Op, stacks: Mapping[int, Value], sources: dict[Value, Source], overlap: Prices | None
 ) -> list[Op]:
     """Rewrite the loop `op`, whose inputs at `stacks` are weights. Returns what must precede it.
 
@@ -96,13 +84,13 @@ def _gather_in_loop(
         assert weight is not None
         layers[body.inputs[slot]] = Source(weight, Value(), index, sources[stack].start)
         masters[body.inputs[slot]] = sources[stack].master
-    if keep:
-        body.outputs += list(layers)
-        op.outputs += list(stacks.values())
+        if not weight.is_freed:
+            body.outputs.append(body.inputs[slot])
+            op.outputs.append(stack)
 
     prefetcher = Prefetcher(body, layers, lift_views(body, layers))
     firsts, currents, nexts = [], [], []
-    residencies = prefetcher.residencies(free=False)
+    residencies = prefetcher.residencies(may_free=False)
     early = prefetcher.needed_early(residencies, overlap) if overlap else ()
     for position, value in residencies:
         if value not in early:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jshard.ir.program import Op, Program, Value, single
 from jshard.passes.fallbacks import give_up
 from jshard.passes.lookups import fence_lookup
-from jshard.passes.scheduling.work import Prices
+from jshard.passes.scheduling.work import TOUCHED, Prices
 from jshard.passes.views import Views, origin
 from jshard.passes.weights import Weight
 
@@ -42,6 +42,7 @@ class Source:
     def scheduled_fetch(self, target: Value) -> Op:
         op = self.fetch(target)
         if not self.weight.gathering.axes:
+            op.params = {TOUCHED: 3 * self.weight.gathering.bytes}  # from twice the width
             return op
         op.collective = self.weight.gathering
         return give_up(op, "stack", self.weight.path) if self.weight.is_stack else op
@@ -68,8 +69,8 @@ class Prefetcher:
         self._matmuls_before = [0, *itertools.accumulate(map(_matmul_count, program.ops))]
         self._gathers: dict[int, list[Op]] = collections.defaultdict(list)
 
-    def residencies(self, *, free: bool) -> list[tuple[int, Value]]:
-        """Where each weight is first needed and, with `free`, again after its longest rest."""
+    def residencies(self, *, may_free: bool) -> list[tuple[int, Value]]:
+        """Where each weight is first needed and, if it is freed, again after its longest rest."""
         program, before = self._program, self._matmuls_before
         uses: dict[Value, list[int]] = collections.defaultdict(list)
         assigned: set[Value] = set()
@@ -83,7 +84,8 @@ class Prefetcher:
         for value, positions in uses.items():
             residencies.append((positions[0], value))
             rests = [(before[b] - before[a + 1], b) for a, b in itertools.pairwise(positions)]
-            if free and rests and max(rests)[0] > IDLE_MATMULS:
+            is_freed = may_free and self._sources[value].weight.is_freed
+            if is_freed and rests and max(rests)[0] > IDLE_MATMULS:
                 residencies.append((max(rests)[1], value))
         return sorted(residencies, key=lambda residency: residency[0])
 
@@ -94,6 +96,7 @@ class Prefetcher:
         """
         kernels = (0 if op.collective else prices.seconds(op) for op in self._program.ops)
         elapsed = [0, *itertools.accumulate(kernels)]
+        residencies = [(i, x) for i, x in residencies if self._sources[x].weight.gathering.axes]
         times = {x: prices.seconds(self._sources[x].scheduled_fetch(x)) for _, x in residencies}
         has_room = sum(times.values()) < elapsed[-1]
         return {

@@ -2,7 +2,8 @@
 
 A model only implies them. A constraint that drops a tensor axis is an all-gather. A matmul that
 contracts a split dimension, followed by a constraint, is a reduce-scatter or an all-reduce.
-Whatever fits neither pattern is left to XLA's partitioner.
+Whatever fits neither pattern is left to XLA's partitioner. A collective that is written out, as
+the experts' all-to-alls are, only needs to be marked.
 """
 
 import collections
@@ -35,6 +36,7 @@ _ON_THE_WAY = FREE - {"barrier", "optimization_barrier"} | {
 _PARTS = "parts"
 _BY_HAND = {
     "all_gather": "all-gather",
+    "all_to_all": "all-to-all",
     "reduce_scatter": "reduce-scatter",
     "psum": "all-reduce",
     "psum_invariant": "all-reduce",
@@ -43,7 +45,8 @@ _BY_HAND = {
 
 def expose_tensor_collectives(program: Program, signature: Signature) -> Program:
     plan = signature.plan
-    if not (plan.axes.tensor and plan.overlap and signature.gradients):
+    sends = plan.axes.tensor or plan.axes.experts
+    if not (sends and plan.overlap and signature.gradients):
         return program
     program = program.copy()
     _Exposer(program, plan.axes).run()
@@ -212,7 +215,7 @@ class _Exposer:
         [inner] = sent
         names = inner.params.get("axis_name", inner.params.get("axes"))
         names = names if isinstance(names, tuple) else (names,)
-        if not set(names) <= set(self._axes.tensor):
+        if not set(names) <= {*self._axes.tensor, *self._axes.experts}:
             return None
         size = max(math.prod(x.shape) * x.itemsize for x in (*inner.inputs, *inner.outputs))
         return Collective(_BY_HAND[inner.name], names, size)

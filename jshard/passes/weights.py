@@ -29,6 +29,7 @@ class Weight:
     dtype: Any  # in the computation
     reduce_dtype: Any
     is_gathered: bool
+    is_freed: bool
     is_small: bool
     is_stack: bool
     fp8: bool
@@ -167,6 +168,7 @@ def weights_of(plan: Plan) -> list[Weight]:
             dtype=plan.compute_dtype_of(p),
             reduce_dtype=_reduce_dtype(plan.compute_dtype_of(p), plan.reduce_dtype),
             is_gathered=plan.is_fetched(p),
+            is_freed=plan.is_freed(p),
             is_small=size < small,
             is_stack=p.stacked,
             fp8=p.fp8,

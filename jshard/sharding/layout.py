@@ -127,7 +127,7 @@ class ModelLayout:
         dtype = self.compute_dtype_of(p)
         if self.axes.stages:
             return self._size_in_step(p, p.used if self.zero < 3 else p.stored) * dtype.itemsize
-        is_held = self.zero < 3 if self.is_fetched(p) else dtype != p.dtype
+        is_held = not self.is_freed(p) if self.is_fetched(p) else dtype != p.dtype
         return is_held * self._size_in_step(p, p.used) * dtype.itemsize
 
     def _size_in_step(self, p: Placement, spec: PartitionSpec) -> int:
@@ -136,9 +136,18 @@ class ModelLayout:
         return shard_size(p.shape, without(spec, self.axes.stages), self.axes) // stages
 
     def is_fetched(self, p: Placement) -> bool:
-        """Whether it is gathered. Offloading is for want of memory, so casts wait as gathers do."""
+        """Whether it is gathered, or is a stack that is cast one layer at a time.
+
+        Microbatches share one cast of the whole stack, unless offloading shows a want of memory.
+        """
         is_cast = p.stacked and self.compute_dtype_of(p) != p.dtype
-        return p.is_gathered(self.axes) or bool(self.offload and is_cast)
+        is_by_layer = bool(self.offload) or (self.microbatches == 1 and not self.axes.stages)
+        return p.is_gathered(self.axes) or (is_cast and is_by_layer)
+
+    def is_freed(self, p: Placement) -> bool:
+        """Whether it is fetched again for the backward pass."""
+        is_only_cast = self.microbatches == 1 and not p.is_gathered(self.axes)
+        return self.is_fetched(p) and (self.zero == 3 or is_only_cast)
 
     def compute_dtype_of(self, placement: Placement) -> Any:
         is_cast = placement.trainable if placement.cast is None else placement.cast

@@ -197,7 +197,7 @@ class Prices:
             yield Charge(seconds - hidden, Stream.SERIAL, move, count)
             yield Charge(hidden, stream + is_backward, move)
 
-        is_freed = plan.zero == 3 and bool(spread) and not weight.is_small
+        is_freed = (plan.zero == 3 if spread else weight.is_freed) and not weight.is_small
         for n, residency in enumerate(usage.residencies if is_freed else usage.residencies[:1]):
             times = many if is_freed else 1
             if weight.dtype != p.dtype or usage.iterations > 1:

@@ -30,9 +30,11 @@ from jshard.solver.request import Priced, Request
 from jshard.training.batch import check_batch
 from jshard.utils.patterns import fold
 
-# The shares that replays hide: of attention's exchanges, of experts' that travel in chunks, and of
-# the optimizer's copies to the host behind those from it.
-_CONTEXT_SHARE, _EXPERT_SHARE, _HOST_SHARE = 0.65, 0.6, 0.65
+# The shares that replays hide: of attention's exchanges, and of the optimizer's copies to the host
+# behind those from it.
+_CONTEXT_SHARE, _HOST_SHARE = 0.65, 0.65
+# And of the experts' all-to-alls: whole, in chunks, and in chunks of two half-batches.
+_EXPERT_SHARES = 0.4, 0.65, 0.95
 
 
 def needs_estimate(plan: Plan) -> bool:
@@ -297,7 +299,9 @@ class _Step:
                 "all-to-all", axes.experts, cost.expert_bytes * self._examples / tensor
             )
             calls = cost.layers * (4 + (remat_of(self._plan) != "none"))
-            share = _EXPERT_SHARE * travels_in_chunks(cost.expert_shape[2] // tensor)
+            is_halved = self._examples * axes.sequence_shards % 2 == 0
+            is_chunked = travels_in_chunks(cost.expert_shape[2] // tensor)
+            share = _EXPERT_SHARES[is_chunked * (1 + is_halved)]
             seconds = self._weights.cluster.time(move).seconds * calls
             yield from self._partly_hidden(move, seconds, calls, share)
 

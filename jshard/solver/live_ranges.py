@@ -56,7 +56,7 @@ def weight_live_ranges(
     if p.tied_to:
         return
     itemsize, many = weight.dtype.itemsize, plan.microbatches > 1
-    if plan.zero == 3 and weight.is_gathered and not weight.is_small:
+    if weight.is_freed and not weight.is_small:
         share = usage.iterations if weight.layer else 1
         for residency in usage.residencies:
             yield hold("compute_weights", False, itemsize / share, residency.start, residency.end)

@@ -14,7 +14,9 @@ from jshard.models.decoder import Attend, Reading
 from jshard.models.llama.model import Block, Llama, LlamaConfig, SwiGLU
 from jshard.models.projections import add, normal
 from jshard.nn import Routing, experts
+from jshard.nn.mixture.layout import travels_in_chunks
 from jshard.nn.mixture.operation import HEADROOM
+from jshard.sharding.scope import current_scope
 from jshard.training.losses import MeanWithMetrics
 from jshard.utils.errors import require_count
 
@@ -84,6 +86,11 @@ class MixtureOfExperts(Llama):
             )
         for i in dense:
             self.layers[i].mlp = SwiGLU(config, rngs)
+
+    def gains_from_half_batches(self) -> bool:
+        """Wide experts' all-to-alls are too short to pay for adding up two halves' gradients."""
+        scope = current_scope()
+        return bool(scope and scope.axes.tensor) or travels_in_chunks(self.config.expert_width)
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
         return self.routed_features(tokens, reading)[0]

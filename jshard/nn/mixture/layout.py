@@ -17,7 +17,9 @@ from jshard.utils.errors import ShardingError
 # A round of overflow aims at so many rows in its matmuls, to be worth its fixed costs.
 _ROUND_ROWS = 4096
 # Narrower experts than this spend long on their all-to-alls, which are then hidden in chunks.
-_WIDE_EXPERT, _CHUNKS, _LEAST_CHUNK = 8192, 4, 8
+_WIDE_EXPERT, _MOST_CHUNKS, _LEAST_CHUNK = 8192, 4, 8
+# Each chunk reads every expert's weights, which a matmul of so many rows hides.
+_CHUNK_ROWS = 2048
 
 Names = tuple[str, ...]
 
@@ -73,8 +75,8 @@ class Layout:
 
     @property
     def rows(self) -> PartitionSpec:
-        """`[group, row, expert, ...]`: tokens on their way to or from their experts."""
-        return spec_of([self.groups, self.tensor, self.expert])
+        """`[row, expert, ...]`: tokens on their way to or from their experts."""
+        return spec_of([(*self.groups, *self.tensor), self.expert])
 
     @property
     def weights(self) -> tuple[PartitionSpec, ...]:
@@ -118,7 +120,8 @@ class Sizes:
         senders = layout.size((*layout.expert, *layout.features))
         block = max(_LEAST_CHUNK, mean / 4, min(mean, _ROUND_ROWS / senders))
         is_narrow = travels_in_chunks(width // layout.size(layout.features))
-        chunks = _CHUNKS if layout.expert and layout.overlap and is_narrow else 1
+        wanted = min(_MOST_CHUNKS, max(2, slots * senders // _CHUNK_ROWS))
+        chunks = wanted if layout.expert and layout.overlap and is_narrow else 1
         chunks = max(1, min(chunks, slots // _LEAST_CHUNK))
         return cls(experts, mean, tokens, slots, min(tokens, _aligned(block)), chunks)
 

@@ -63,14 +63,14 @@ def _in_slots(layout: Layout, sizes: Sizes, own: Sorted, span: slice) -> jax.Arr
 
 
 def _as_rows(x: jax.Array) -> jax.Array:
-    return x.reshape(1, -1, *x.shape[2:])
+    return x.reshape(-1, *x.shape[2:])
 
 
 def exchange(layout: Layout, rows: jax.Array) -> jax.Array:
     """Rows go to their experts' devices, or come back from them."""
 
     def swap(rows: jax.Array) -> jax.Array:
-        by_device = rows.reshape(layout.size(layout.expert), -1, *rows.shape[2:])
+        by_device = rows.reshape(layout.size(layout.expert), -1, *rows.shape[1:])
         return _as_rows(layout.swap(by_device))
 
     return layout.on_shards(swap, layout.rows, layout.rows)(rows) if layout.expert else rows
@@ -92,7 +92,7 @@ def send_weights(layout: Layout, sizes: Sizes, own: Sorted, weights: jax.Array) 
 def dispatch(
     layout: Layout, sizes: Sizes, batch: int, own: Sorted, x: jax.Array
 ) -> list[jax.Array]:
-    """`[batch, seq, width]` -> chunks of `[group, row, expert, width]`, ready to exchange."""
+    """`[batch, seq, width]` -> chunks of `[row, expert, width]`, ready to exchange."""
 
     def gather(own: Sorted, x: jax.Array) -> list[jax.Array]:
         own, x = own.local(), x.reshape(-1, x.shape[-1])

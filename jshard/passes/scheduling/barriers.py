@@ -33,9 +33,16 @@ def enforce(program: Program, graph: Graph, events: Iterable[Event], *, is_stric
         in_flight.update(op for op in ops if op.collective)
         writer.advance(ended, ops, is_tied=is_strict or bool(in_flight))
         in_flight.difference_update(ended)
-    writer.advance(ended, [], is_tied=False)
+    # Untied, a loop's last collective may be moved into the next iteration, in front of others.
+    is_hidden = any(not op.collective for op in ended)
+    writer.advance(ended, [], is_tied=is_strict and is_hidden)
     assert len(writer.written) == len(program.ops)
     program.ops = writer.ops
+
+
+def _is_array(x: Value) -> bool:
+    """XLA drops a tie to an empty one."""
+    return bool(x.shape) and 0 not in x.shape
 
 
 class _Writer:
@@ -78,21 +85,20 @@ class _Writer:
             self.written.add(op)
 
     def _held_results(self, op: Op) -> list[Value]:
-        """The first that is used: XLA drops a tie that nothing reads, and an empty array's."""
-        arrays = (x for x in op.outputs if x.shape and 0 not in x.shape)
-        used = (x for x in arrays if self._readers[x] or x in self._returned)
+        """The first that is used: XLA drops a tie that nothing reads."""
+        used = (x for x in filter(_is_array, op.outputs) if self._readers[x] or x in self._returned)
         return list(itertools.islice(used, 1))
 
     def _held_operand(self, op: Op) -> Value | None:
         """None if `op` waits for what has just ended anyway."""
         if not self._existing.issuperset(op.inputs):
             return None
-        if op.collective:
+        if op.collective or op.name == "fetch":
             return op.inputs[-1]
         inputs = op.inputs
         if isinstance(op.run, Loop):
             inputs = inputs[op.run.constant_count : op.run.first_stack]
-        arrays = [x for x in inputs if x.shape and x not in self._constants]
+        arrays = [x for x in inputs if _is_array(x) and x not in self._constants]
         return max(arrays, key=lambda x: math.prod(x.shape), default=None)
 
     def _write_epilogue(self, kernel: Op) -> Op:

@@ -12,9 +12,10 @@ from jshard.passes.scheduling.timing import Timing
 
 # The search times this many kernels in all, and moves none further than so many places.
 _SEARCH_KERNELS, _REACH = 40_000, 6
-_GOOD_ENOUGH, _PAUSE_CHANCE = 1.005, 0.25
-# As shares of the whole time: the loss that an early move may bring, and a pause's risk.
-_FIRST_SLACK, _PAUSE_COST = 0.003, 0.002
+_GOOD_ENOUGH, _PAUSE_CHANCE, _HURRY_CHANCE = 1.005, 0.25, 0.2
+# As shares of the whole time: the loss that an early move may bring, and what a pause or a hurried
+# weight must gain.
+_FIRST_SLACK, _CHANGE_COST = 0.003, 0.002
 
 
 def interleave(graph: Graph, kept_back: int, *, with_weights: bool = False) -> list[Op]:
@@ -64,30 +65,43 @@ def interleave(graph: Graph, kept_back: int, *, with_weights: bool = False) -> l
     return order
 
 
-def improve(graph: Graph, timing: Timing) -> Timing:
-    """A local search that moves or pauses one kernel at a time. Every host finds the same."""
+def improve(graph: Graph, timings: list[Timing]) -> Timing:
+    """What a search finds from the quickest of `timings`, or from several if it is short."""
+    starts = sorted({x.seconds: x for x in reversed(timings)}.values(), key=lambda x: x.seconds)
+    count = max(1, len(graph.kernels))
+    tries = min(_SEARCH_KERNELS // count, 2 * _REACH * count**2)
+    starts = starts[: _SEARCH_KERNELS // max(1, tries * count)]
+    return min((_search(graph, start, tries) for start in starts), key=lambda x: x.seconds)
+
+
+def _search(graph: Graph, timing: Timing, tries: int) -> Timing:
+    """Each try moves or pauses a kernel, or hurries a weight. Every host finds the same."""
+    weights = [op for op in graph.collectives if role_of(op) == "weight"]
     draw, count = random.Random(0), len(timing.kernels)
     ideal, best = sum(graph.seconds[op] for op in timing.kernels), timing
 
     def cost(timing: Timing) -> float:
-        return timing.seconds * (1 + _PAUSE_COST * len(timing.pauses))
+        changes = len(timing.pauses) + sum(map(bool, timing.hurried.values()))
+        return timing.seconds * (1 + _CHANGE_COST * changes)
 
     before: dict[Op, set[Op]] = {}  # the kernels that each one waits for, through collectives too
     for op, needs in graph.needs.items():
         before[op] = {y for x in needs for y in (before[x] if x.collective else [x])}
-    tries = min(_SEARCH_KERNELS // max(count, 1), 2 * _REACH * count**2)
     for left in range(tries, 0, -1):
         if best.seconds <= ideal * _GOOD_ENOUGH:
             break
         order, pauses, old = [*timing.kernels], timing.pauses, draw.randrange(count)
-        if draw.random() < _PAUSE_CHANCE:
+        hurried = timing.hurried
+        if weights and draw.random() < _HURRY_CHANCE:
+            hurried = {**hurried, draw.choice(weights): max(0, draw.randint(-_REACH, _REACH))}
+        elif draw.random() < _PAUSE_CHANCE:
             pauses ^= {order[old]}
         else:
             new, moved = max(0, old + draw.randint(-_REACH, _REACH)), order.pop(old)
             if before[moved] & {*order[new:old]} or any(moved in before[x] for x in order[old:new]):
                 continue
             order.insert(new, moved)
-        tried = Timing(graph, order, may_idle=timing.may_idle, pauses=pauses)
+        tried = Timing(graph, order, may_idle=timing.may_idle, pauses=pauses, hurried=hurried)
         if cost(tried) <= cost(timing) + ideal * _FIRST_SLACK * left / tries:
             timing, best = tried, min(best, tried, key=cost)
     return best

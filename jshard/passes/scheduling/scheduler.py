@@ -1,4 +1,4 @@
-"""The pass that hides every collective: ZeRO's and tensor parallelism's, together."""
+"""The pass that hides every collective: ZeRO's, tensor parallelism's and the experts', together."""
 
 import itertools
 
@@ -43,12 +43,13 @@ def _schedule(program: Program, prices: Prices, overlap: bool) -> None:
 def _best_timing(graph: Graph, overlap: bool) -> Timing:
     if not (overlap and graph.moves_activations):
         return Timing(graph, graph.kernels, overlap=overlap)
-    orders = (
+    orders = [
         interleave(graph, kept_back, with_weights=with_weights)
         for kept_back, with_weights in itertools.product(_KEPT_BACK, (False, True))
-    )
-    timings = (Timing(graph, order, may_idle=flag) for order in orders for flag in (True, False))
-    return improve(graph, min(timings, key=lambda timing: timing.seconds))
+    ]
+    orders.append(graph.kernels)
+    timings = [Timing(graph, order, may_idle=flag) for order in orders for flag in (True, False)]
+    return improve(graph, timings)
 
 
 def _pipelined(op: Op, program: Program, prices: Prices) -> list[Op]:

@@ -1,14 +1,17 @@
 """When each collective starts and ends, among kernels whose order is fixed.
 
-The links serve one collective at a time, the one that is needed soonest. An activation leaves as
+Each link serves one collective at a time, the one that is needed soonest. An activation leaves as
 soon as it exists, and so does a gradient. A weight leaves as late as it can, to save memory.
-XLA never has two collectives over one axis in flight together, and two of one kind only if they
-start together. So neither does this.
+XLA never has two collectives over one axis in flight together, and it may delay the first of two
+others until the second starts. So collectives that overlap each other start together here.
 """
 
 import bisect
+import collections
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 from jshard.ir.program import Op
 from jshard.passes.scheduling.graph import Graph, role_of
@@ -30,6 +33,7 @@ class Timing:
 
     With `may_idle`, the links are left idle for a collective that is about to be urgent. A kernel
     in `pauses` waits for the collectives in flight to end, so that another can start beside it.
+    A collective in `hurried` is taken to be needed so many kernels sooner than it is.
     """
 
     def __init__(
@@ -40,19 +44,20 @@ class Timing:
         overlap: bool = True,
         may_idle: bool = True,
         pauses: frozenset[Op] = frozenset(),
+        hurried: Mapping[Op, int] = MappingProxyType({}),
     ) -> None:
-        self._graph, self.kernels = graph, kernels
+        self._graph, self.kernels, self.hurried = graph, kernels, hurried
         self._overlap, self.may_idle, self.pauses = overlap, may_idle, pauses
         self._elapsed = [0.0, *itertools.accumulate(graph.seconds[op] for op in kernels)]
         # For each collective, the first kernel that it may run beside, and the first that needs it.
         self._earliest, self._deadlines = self._windows()
         self._queue = sorted(graph.collectives, key=self._deadlines.__getitem__)
         self._in_flight: dict[Op, float] = {}
-        self._departures: dict[Op, tuple[Any, int]] = {}
         self._ended: set[Op] = set()
         self._gathered: list[Op] = []
         self._position = 0
-        self.seconds = self._link_free = 0.0
+        self.seconds = 0.0
+        self._link_free: dict[str, float] = collections.defaultdict(float)
         self.events: list[Event] = []
         for kernel in kernels:
             self._wait()
@@ -68,51 +73,61 @@ class Timing:
         for op in reversed(graph.collectives):
             patience = _GRADIENT_PATIENCE * self._overlap if role_of(op) == "gradient" else count
             users = (deadlines[user] for user in graph.users[op])
-            deadlines[op] = min(count, earliest[op] + patience, *users)
+            deadline = min(count, earliest[op] + patience, *users)
+            deadlines[op] = max(earliest[op], deadline - self.hurried.get(op, 0))
         return earliest, deadlines
 
     def _wait(self) -> None:
         """Send, and wait for, all that the next kernel needs."""
         while any(map(self._is_late, [*self._queue[:1], *self._in_flight])):
             late = itertools.takewhile(self._is_late, self._queue)
-            if not self._in_flight and (op := next(filter(self._is_ready, late), None)):
-                self._send(op)
+            for op in list(late):
+                if self._is_ready(op) and self._free(op) <= self.seconds:
+                    self._send(op)
             self._advance(min(self._in_flight.values()))
 
     def _run(self, kernel: Op) -> None:
         seconds = self._graph.seconds[kernel]
         if kernel in self.pauses and self._in_flight:
-            self._advance(self._link_free)
+            self._advance(max(self._in_flight.values()))
         end = self.seconds + seconds
         self._gathered = [op for op in self._gathered if not self._is_late(op)]
-        while self._overlap and self._link_free <= end and (op := self._next()):
+        while self._overlap and (op := self._next(end)):
             self._send(op)
         self.events += Event(True, kernel), Event(False, kernel)
         self._ended.add(kernel)
         self._position += 1
         self._advance(end)
 
-    def _next(self) -> Op | None:
-        """What to send beside the next kernel."""
+    def _next(self, end: float) -> Op | None:
+        """What to send beside the next kernel, which runs until `end`."""
         queue, may_gather = self._queue[:_QUEUE_READ], len(self._gathered) < WEIGHTS_AHEAD
         is_due = may_gather and self._is_a_weight_due(queue)
         for i, op in enumerate(queue):
-            if not self._is_ready(op) or (role_of(op) == "weight" and not is_due):
+            if not self._can_leave(op, end) or (role_of(op) == "weight" and not is_due):
                 continue
             if not self._delays(op, queue[:i]):
                 return op
-            if may_gather and (sooner := next(filter(self._is_ready, queue[:i]), None)):
-                return sooner
+            first = next((j for j in range(i) if self._can_leave(queue[j], end)), None)
+            if may_gather and first is not None and not self._must_wait(queue, first):
+                return queue[first]
             if not self.may_idle:
                 return op
         return None
 
+    def _can_leave(self, op: Op, end: float) -> bool:
+        return self._free(op) <= end and self._is_ready(op)
+
+    def _must_wait(self, queue: list[Op], i: int) -> bool:
+        return self.may_idle and self._delays(queue[i], queue[:i])
+
     def _is_a_weight_due(self, queue: list[Op]) -> bool:
         """Whether something would be late, if no further weight left beside the next kernel."""
-        time, weights = max(self._link_free, self._time_of(self._position + 1)), 0
+        time, weights = max([self._time_of(self._position + 1), *self._link_free.values()]), 0
         for op in queue:
             ready = self._time_of(self._earliest[op])
-            is_held_up = role_of(op) != "gradient" or time > ready  # The last is late in any case.
+            # What finds the links free is late in any case.
+            is_held_up = role_of(op) == "weight" or time > ready
             time = max(time, ready)
             if role_of(op) == "weight":
                 time, weights = self._next_departure(time), weights + 1
@@ -125,7 +140,7 @@ class Timing:
 
     def _delays(self, op: Op, sooner: list[Op]) -> bool:
         """Whether sending `op` now would make compute wait for one that is needed sooner."""
-        without = max(self._link_free, self.seconds)
+        without = self._free(op)
         after = without + self._graph.seconds[op]
         for other in sooner:
             ready, seconds = self._time_of(self._earliest[other]), self._graph.seconds[other]
@@ -144,21 +159,24 @@ class Timing:
         position = self._position + bisect.bisect_left(positions, time, key=self._time_of)
         return max(time, self._time_of(position))
 
+    def _free(self, op: Op) -> float:
+        """When the links that `op` needs are free."""
+        return max(self.seconds, *(self._link_free[link] for link in self._graph.links[op]))
+
     def _is_late(self, op: Op) -> bool:
         return self._deadlines[op] <= self._position
 
     def _is_ready(self, op: Op) -> bool:
-        new: Any = op.collective
-        return self._graph.needs[op] <= self._ended and not any(
-            set(old.axes) & set(new.axes) or (old.kind == new.kind and left < self._position)
-            for old, left in map(self._departures.__getitem__, self._in_flight)
-        )
+        if self._in_flight and not self.events[-1].is_start:
+            return False
+        axes = self._graph.axes
+        is_apart = all(axes[op].isdisjoint(axes[other]) for other in self._in_flight)
+        return is_apart and self._graph.needs[op] <= self._ended
 
     def _send(self, op: Op) -> None:
         self._queue.remove(op)
-        self._link_free = max(self._link_free, self.seconds) + self._graph.seconds[op]
-        self._in_flight[op] = self._link_free
-        self._departures[op] = op.collective, self._position
+        self._in_flight[op] = end = self._free(op) + self._graph.seconds[op]
+        self._link_free.update(dict.fromkeys(self._graph.links[op], end))
         self._gathered += [op] * (role_of(op) == "weight")
         self.events.append(Event(True, op))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jshard.hardware.costs import collective_time, kernel_seconds
+from jshard.hardware.costs import collective_time, kernel_seconds, links_of
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.ir.primitives import SUMS, factors_of, is_attention
@@ -12,6 +12,8 @@ from jshard.sharding.axes import Axes, device_groups
 
 # The elementwise kernels round a matmul take about a tenth as long as it does.
 _WITH_THE_REST = 1.1
+# A parameter of a weight's cast: the bytes that it reads and writes.
+TOUCHED = "touched"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +29,21 @@ class Prices:
         """Zero for an operation that is too short to hide anything behind."""
         if op.collective:
             return self._collective_seconds(op.collective)
+        if TOUCHED in op.params:
+            return kernel_seconds(self.hardware, op.params[TOUCHED])
         return (
             0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, self.axes.mesh.size)
         )
+
+    def links(self, collective: Collective) -> tuple[str, ...]:
+        return links_of(self.hardware, device_groups(self.axes, collective.axes))
 
     def _kernel_seconds(self, op: Op, devices: int) -> float:
         """Of the matmuls and attention in `op`, whose work `devices` are taken to share."""
         if isinstance(op.run, Loop):
             return op.run.length * sum(self._kernel_seconds(x, devices) for x in op.run.body.ops)
+        if op.name == "while":  # It may not run at all, as the experts' overflow seldom does.
+            return 0
         if (op.name in SUMS or is_attention(op)) and (factors := factors_of(op)):
             bits = 8 if op.name == "dot_general" and len(op.inputs) > 2 else 16
             return kernel_seconds(self.hardware, 0, factors.kind, factors.flops / devices, bits)
