@@ -3,10 +3,10 @@
 from jshard.ir.batch_dims import find_batch_dims
 from jshard.ir.program import Program
 from jshard.passes.gathers import place_gathers
-from jshard.passes.lookups import delay_zeros
 from jshard.passes.reductions import place_reductions
 from jshard.passes.scheduling.work import Prices
 from jshard.passes.signature import Signature
+from jshard.passes.zeros import delay_zeros
 
 
 def gather_weights(program: Program, signature: Signature) -> Program:

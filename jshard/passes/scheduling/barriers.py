@@ -33,9 +33,9 @@ def enforce(program: Program, graph: Graph, events: Iterable[Event], *, is_stric
         in_flight.update(op for op in ops if op.collective)
         writer.advance(ended, ops, is_tied=is_strict or bool(in_flight))
         in_flight.difference_update(ended)
-    # Untied, a loop's last collective may be moved into the next iteration, in front of others.
-    is_hidden = any(not op.collective for op in ended)
-    writer.advance(ended, [], is_tied=is_strict and is_hidden)
+    # Untied, XLA moves a loop's last collective into the next iteration, and writes the first
+    # iteration out again, which costs memory.
+    writer.advance(ended, [], is_tied=any(op.collective for op in ended))
     assert len(writer.written) == len(program.ops)
     program.ops = writer.ops
 
@@ -71,7 +71,7 @@ class _Writer:
         results = [x for op, last in pairs if not op.is_unreduced for x in self._held_results(last)]
         operands = {op: x for op in started if (x := self._held_operand(op))}
         copies = {op: dataclasses.replace(x) for op, x in operands.items()}
-        if is_tied and len(results) + len(operands) > 1:
+        if is_tied and len(results) + len(operands) > bool(started):
             # XLA starts collectives in the order in which they end, so it must know that order.
             sent = [x for op in ended if op.collective for x in self._held_results(op)]
             self.ops += [barrier(sent[:count]) for count in range(1, len(sent))]
@@ -85,9 +85,9 @@ class _Writer:
             self.written.add(op)
 
     def _held_results(self, op: Op) -> list[Value]:
-        """The first that is used: XLA drops a tie that nothing reads."""
-        used = (x for x in filter(_is_array, op.outputs) if self._readers[x] or x in self._returned)
-        return list(itertools.islice(used, 1))
+        """Those that are used, since XLA drops a tie that nothing reads. Of a loop's, one."""
+        used = [x for x in op.outputs if _is_array(x) and (self._readers[x] or x in self._returned)]
+        return used[:1] if isinstance(op.run, Loop) else used
 
     def _held_operand(self, op: Op) -> Value | None:
         """None if `op` waits for what has just ended anyway."""

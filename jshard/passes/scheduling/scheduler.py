@@ -14,6 +14,9 @@ from jshard.passes.signature import Signature
 
 # How many matmuls of weights' gradients may be put off. The quickest is kept.
 _KEPT_BACK = (0, 2, 4, 8)
+# With ZeRO alone, the program's own order is kept unless another is this much quicker. It holds
+# less memory.
+_WORTH_REORDERING = 1.01
 _REASONS = {"weight": "first", "gradient": "last"}
 
 
@@ -23,7 +26,7 @@ def schedule(program: Program, signature: Signature) -> Program:
     return program
 
 
-def _schedule(program: Program, prices: Prices, overlap: bool) -> None:
+def _schedule(program: Program, prices: Prices, overlap: bool, *, is_body: bool = False) -> None:
     if not any(op.collective for op in program.walk()):
         return
     program.assign_once()
@@ -31,18 +34,21 @@ def _schedule(program: Program, prices: Prices, overlap: bool) -> None:
         program.ops = [new for op in program.ops for new in _pipelined(op, program, prices)]
     for op in program.ops:
         if isinstance(op.run, Loop):
-            _schedule(op.run.body, prices, overlap)
+            _schedule(op.run.body, prices, overlap, is_body=True)
     graph = Graph(program, prices)
     if graph.collectives:
-        events = _best_timing(graph, overlap).events
+        timing = _best_timing(graph, overlap, is_body=is_body)
         if overlap:
-            _report_unhidden(events)
-        enforce(program, graph, events, is_strict=overlap and graph.moves_activations)
+            _report_unhidden(timing.events)
+        is_strict = overlap and (graph.moves_activations or timing.kernels != graph.kernels)
+        enforce(program, graph, timing.events, is_strict=is_strict)
 
 
-def _best_timing(graph: Graph, overlap: bool) -> Timing:
+def _best_timing(graph: Graph, overlap: bool, *, is_body: bool = True) -> Timing:
     if not (overlap and graph.moves_activations):
-        return Timing(graph, graph.kernels, overlap=overlap)
+        plain = Timing(graph, graph.kernels, overlap=overlap)
+        found = improve(graph, [plain]) if overlap and is_body else plain
+        return found if found.seconds * _WORTH_REORDERING < plain.seconds else plain
     orders = [
         interleave(graph, kept_back, with_weights=with_weights)
         for kept_back, with_weights in itertools.product(_KEPT_BACK, (False, True))
