@@ -1,8 +1,10 @@
 """Runs that others have published, and the fit of `sustained_step_ms` to them.
 
 In published_runs.csv, a selective or minimal remat stands as `matmuls`, and an unstated one as
-`none`. A pipeline whose microbatches are not given has one example in each, and
-PyTorch's pipelines, which keep their weights gathered, stand as ZeRO 1.
+`none`. fms-fsdp recomputes whole layers, as many as its HFU and MFU on A100s imply. A pipeline
+whose microbatches are not given has one example in each, and PyTorch's pipelines, which keep their
+weights gathered, stand as ZeRO 1. `attention` names a kernel other than cuDNN's, and `host_gbps`
+a host's network where that is not the profile's.
 """
 
 import csv
@@ -24,6 +26,10 @@ from jshard.scripts.devices import parse_mesh
 from jshard.sharding.mesh import mesh_sizes
 from jshard.solver.solve import make_request, solve_request
 
+# On Hopper, FlashAttention-2 reaches 335 TFLOP/s where cuDNN reaches 539 (arXiv 2407.08608). On an
+# A100 they tie, and the 500 W card's profile has its rate already.
+_FLASH_2_SHARE = 335 / 539
+_NETWORK_SHARE = 47 / 50  # of an adapter's rate, as in the profiles
 _OTHER_MODELS: dict[str, Any] = {
     "llama2-13b": (
         "llama2-7b",
@@ -61,6 +67,17 @@ def read_runs() -> list[dict[str, str]]:
     return [*csv.DictReader(table.read_text().splitlines())]
 
 
+def _hardware(run: dict[str, str]) -> jshard.Hardware:
+    """With the run's own network and attention kernel, where those are not the profile's."""
+    card = dataclasses.replace(jshard.HARDWARE[run["hardware"]], sustained_share=1)
+    if run["host_gbps"]:
+        each = int(run["host_gbps"]) * 1e9 / 8 / card.gpus_per_host
+        card = dataclasses.replace(card, network_bandwidth=each * _NETWORK_SHARE)
+    if run["attention"] == "flash-2" and card.name in ("h100", "h200"):
+        card = dataclasses.replace(card, attention_flops=card.attention_flops * _FLASH_2_SHARE)
+    return card
+
+
 def compare(run: dict[str, str]) -> Comparison:
     """Under the model's own table, with its layers unrolled."""
     preset, changes = _OTHER_MODELS.get(run["model"], (run["model"], {}))
@@ -68,13 +85,12 @@ def compare(run: dict[str, str]) -> Comparison:
     sizes = mesh_sizes(sizes, math.prod(sizes.values()))
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     batch, seq = int(run["batch"]), int(run["seq"])
-    profile = dataclasses.replace(jshard.HARDWARE[run["hardware"]], sustained_share=1)
     request = make_request(
         jshard.models.loss,
         functools.partial(jshard.models.create, preset, scan=True, **changes),
         {"tokens": jax.ShapeDtypeStruct((batch, seq), "int32")},
         mesh,
-        profile,
+        _hardware(run),
         math.inf,
         remat=run["remat"],
         rules=jshard.models.rules(preset),

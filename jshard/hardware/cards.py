@@ -9,7 +9,7 @@ import dataclasses
 
 from jshard.hardware.gpu import Chip, Hardware
 
-_SUSTAINED = 0.9  # fitted to published runs: see docs/results.md
+_SUSTAINED = 0.95  # fitted to published runs: see docs/results.md
 _H100 = Hardware(
     "h100",
     "NVIDIA H100 80GB HBM3",
@@ -84,15 +84,16 @@ HARDWARE = {
             chip=dataclasses.replace(_H100.chip, bandwidth=4_800_000_000_000),
         ),
         # Speed is taken to go as the cube root of the power limit, which is 700 W for the others.
+        # Attention's is FlashAttention-2's, since all that is known of this card was run with it.
         dataclasses.replace(
             _H100,
             name="h100-500w-hbm2e",
             device_kind="NVIDIA H100",
             memory_bytes=95 * 2**30,
             matmul_flops=626e12,
-            attention_flops=447e12,
+            attention_flops=278e12,
             memory_bandwidth=1.93e12,
-            sustained_share=0.73,
+            sustained_share=0.85,
             chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
         ),
         Hardware(
