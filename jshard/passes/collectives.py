@@ -6,6 +6,7 @@ from jshard.passes.gathers import place_gathers
 from jshard.passes.reductions import place_reductions
 from jshard.passes.scheduling.work import Prices
 from jshard.passes.signature import Signature
+from jshard.passes.stacks import allocate_stacks
 from jshard.passes.zeros import delay_zeros
 
 
@@ -39,4 +40,5 @@ def sum_gradients(program: Program, signature: Signature) -> Program:
     partial = place_reductions(program, gradients, dims, late)
     program.partial_outputs = frozenset(partial)
     delay_zeros(program)
+    allocate_stacks(program, dims, plan.axes)
     return program

@@ -5,10 +5,6 @@ They depend on nothing, so XLA would fill them early, and they would take memory
 
 import collections
 import itertools
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from jshard.ir.program import Loop, Op, Program, Value, barrier
 
@@ -44,32 +40,4 @@ def delay_zeros(program: Program) -> None:
             for slot in range(loop.constant_count, loop.first_stack):
                 if read and op.inputs[slot] in fills:
                     refill(op, slot, position, read[0], position)
-            op.run = _FilledLate(**vars(loop)) if op.is_backward else loop
     program.insert(added)
-
-
-class _FilledLate(Loop):
-    """A scan makes its own stacks, which nothing can hold back. Here they are carries instead."""
-
-    def __call__(self, *args: Any) -> list[Any]:
-        if jax.sharding.get_abstract_mesh().manual_axes or not self.length:
-            return super().__call__(*args)
-        constants, stacks = args[: self.constant_count], args[self.first_stack :]
-        carries, count = args[self.constant_count : self.first_stack], self.carry_count
-        body = jax.jit(self.body, inline=True)  # It is traced once for both uses.
-        slices = jax.eval_shape(lambda: body(*constants, *carries, *(x[0] for x in stacks)))[count:]
-        zero, carries = jax.lax.optimization_barrier((jnp.zeros(()), carries))
-        filled = [jnp.full((self.length, *x.shape), zero, x.dtype) for x in slices]
-
-        def step(state: Any, slices: Any) -> Any:
-            (carries, filled), (index, *slices) = state, slices
-            results = body(*constants, *carries, *slices)
-            pairs = zip(filled, results[count:], strict=True)
-            filled = [jax.lax.dynamic_update_index_in_dim(x, y, index, 0) for x, y in pairs]
-            return (tuple(results[:count]), filled), None
-
-        indices = jnp.arange(self.length, dtype=jnp.uint32)
-        (carries, filled), _ = jax.lax.scan(
-            step, (carries, filled), (indices, *stacks), reverse=self.reverse, unroll=self.unroll
-        )
-        return [*carries, *filled]

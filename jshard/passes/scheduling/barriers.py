@@ -12,12 +12,13 @@ import itertools
 import math
 from collections.abc import Iterable
 
+from jshard.ir.primitives import IDENTITIES
 from jshard.ir.program import Loop, Op, Program, Value, barrier
 from jshard.passes.scheduling.graph import Graph
 from jshard.passes.scheduling.timing import Event
 
 # cuBLAS does these in a matmul's own kernel, unless a barrier comes between.
-_EPILOGUES = ("add", "add_any", "reduce_precision", "reshape", "transpose")
+_EPILOGUES = {"add", "add_any", "reduce_precision", "reshape", "transpose", "sharding_constraint"}
 
 
 def enforce(program: Program, graph: Graph, events: Iterable[Event], *, is_strict: bool) -> None:
@@ -105,7 +106,7 @@ class _Writer:
         last = kernel
         while kernel.name == "dot_general" and last.outputs[0] not in self._returned:
             readers = self._readers[last.outputs[0]]
-            if len(readers) != 1 or readers[0].name not in _EPILOGUES:
+            if len(readers) != 1 or readers[0].name not in _EPILOGUES | IDENTITIES:
                 break
             if self._missing[readers[0]] != {last.outputs[0]}:
                 break

@@ -36,6 +36,15 @@ class Graph:
                     self.users[needed].append(op)
                 needs = frozenset([op])
             sources.update(dict.fromkeys(op.outputs, needs))
+        for op in [x for x in self.kernels if not x.is_backward]:
+            self._put_off(op)
+
+    def _put_off(self, op: Op) -> None:
+        """What is recomputed for the backward pass alone takes no memory until that needs it."""
+        users = self.users[op]
+        if users and all(x.is_backward and not x.collective for x in users):
+            self.kernels.remove(op)
+            self.kernels.insert(min(map(self.kernels.index, users)), op)
 
 
 def _negligible(ops: Iterable[Op]) -> list[Op]:
