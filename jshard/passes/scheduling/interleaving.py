@@ -68,8 +68,8 @@ def interleave(graph: Graph, kept_back: int, *, with_weights: bool = False) -> l
 def improve(graph: Graph, timings: list[Timing]) -> Timing:
     """What a search finds from the quickest of `timings`, or from several if it is short."""
     starts = sorted({x.seconds: x for x in reversed(timings)}.values(), key=lambda x: x.seconds)
-    count = max(1, len(graph.kernels))
-    tries = min(_SEARCH_KERNELS // count, 2 * _REACH * count**2)
+    count = len(graph.kernels)
+    tries = min(_SEARCH_KERNELS // max(1, count), 2 * _REACH * count**2)
     starts = starts[: _SEARCH_KERNELS // max(1, tries * count)]
     return min((_search(graph, start, tries) for start in starts), key=lambda x: x.seconds)
 
