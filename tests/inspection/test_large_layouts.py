@@ -35,7 +35,7 @@ def checked_report(mesh, **flags):
     return found
 
 
-@pytest.mark.parametrize(("batch", "most"), [(4, 0.04), (1, 0.11)])
+@pytest.mark.parametrize(("batch", "most"), [(4, 0.04), (1, 0.1)])
 def test_tensor_parallelism_hides_behind_half_batches_or_chunks_of_one_sequence(batch, most):
     assert exposed_share(report({"model": 8}, zero=0, batch=batch)) <= most
 
@@ -98,6 +98,16 @@ def test_mixtral_on_64_gpus():
     assert (found.step_ms <= 2000, exposed_share(found) <= 0.08) == (True, True)
     # Full remat runs 11 matmuls for each choice of an expert, and attention's four times.
     ideal = 32 * 8192 * 2 * (2 * 11 * 4096 * 14336 + 4 * 4096 * 10240) / 700e12 * 1e3
+    assert ideal < found.compute_ms["matmul"] <= 1.35 * ideal
+
+
+def test_qwen3_30b_a3b_on_eight_gpus():
+    work = {"model": "qwen3-30b-a3b", "batch": 32, "seq": 4096, "remat": "full"}
+    found = checked_report({"expert": 8}, **work)
+    assert exposed_share(found) <= 0.08
+    assert found.peak_bytes <= 72 * GIB
+    layers = 48 * (8 * 11 * 2048 * 768 + 4 * 2048 * 9216)
+    ideal = 16384 * 2 * (layers + 3 * 2048 * 151_936) / 700e12 * 1e3
     assert ideal < found.compute_ms["matmul"] <= 1.35 * ideal
 
 

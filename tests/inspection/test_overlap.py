@@ -69,6 +69,23 @@ def test_with_one_microbatch_stage_2_is_stage_1s_program(scan):
     assert lowered(1) == lowered(2) != lowered(3)
 
 
+def test_a_scan_adds_only_the_copies_of_what_it_saves():
+    scanned, unrolled = (report(layers=8, scan=scan, remat="matmuls") for scan in (True, False))
+    saved = 8 * 2 * 4096 * (5 * 4096 + 2 * 11008) * 2
+    copies = 2 * saved / jshard.HARDWARE["h100"].memory_bandwidth * 1e3
+    assert scanned.step_ms - unrolled.step_ms < 1.25 * copies
+    assert not re.search(r"bf16\[8,2,4096,[\d,]+\]\S* broadcast\(", scanned.hlo)
+    assert re.search(r'bf16\[8,2,4096,11008\]\S* custom-call\(.*"AllocateBuffer"', scanned.hlo)
+
+
+@pytest.mark.parametrize("mesh", [{"data": 1}, {"model": 8}], ids=str)
+def test_a_stack_that_is_not_gathered_is_cast_one_layer_at_a_time(mesh):
+    sizes = [report(mesh, layers=n, zero=0, scan=True, batch=2, seq=128) for n in (3, 9)]
+    growth = (sizes[1].memory["temporaries"] - sizes[0].memory["temporaries"]) / 6
+    layer = (4 * 4096 + 3 * 11008) * 4096 * 2 / mesh.get("model", 1)
+    assert growth < 1.25 * layer  # its gradient, and no cast copy
+
+
 def test_overlap_off_exposes_the_collectives_and_moves_the_same_bytes():
     found = report(scan=True, overlap=False)
     assert found.exposed_ms == pytest.approx(sum(c.ms for c in found.collectives), rel=0.01)

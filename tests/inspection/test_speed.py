@@ -60,5 +60,6 @@ def test_lora_on_llama3_70b_fits_eight_h100s():
     found = report(model="llama3-70b", lora_rank=16, scan=True, remat="full")
     assert found.fits
     assert found.findings == ()
+    assert found.exposed_ms < 0.01 * found.step_ms
     assert found.memory["weights"] < 17 * GIB  # an eighth of the base, in bfloat16
     assert found.memory["optimizer_state"] + found.received_bytes("reduce-scatter") < 0.6 * GIB
