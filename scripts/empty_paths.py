@@ -8,11 +8,9 @@ from typer.core import TyperCommand
 
 from jshard import ShardingError
 
-# Flags that take a name or a path, and so are typed as text.
-_NAMES_OR_PATHS = (
-    *("model", "base", "adapter", "tokenizer", "chat_template", "data", "validation_data"),
-    *("compile_cache", "hardware", "auto_hardware"),
-)
+# Flags that take a name or a path, and so are typed as text. For --tokenizer, --base, --hardware
+# and the like, an empty text has always meant the default.
+_NAMES_OR_PATHS = ("model", "adapter", "chat_template", "data", "validation_data")
 
 
 class NoEmptyPaths(TyperCommand):

@@ -2,12 +2,14 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
 from jshard import ShardingError
 from jshard.scripts.bench.command import bench_command
 from jshard.scripts.check.command import check_command
+from jshard.scripts.empty_paths import NoEmptyPaths
 from jshard.scripts.export import export_command
 from jshard.scripts.flags import with_flags
 from jshard.scripts.generate import generate_command
@@ -24,14 +26,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("check")(with_flags(check_command))
-app.command("train")(with_flags(train_command))
-app.command("plan")(with_flags(plan_command))
-app.command("inspect")(with_flags(inspect_command))
-app.command("generate")(with_flags(generate_command))
-app.command("export")(with_flags(export_command))
-app.command("bench")(with_flags(bench_command))
-app.command("measure")(with_flags(measure_command))
+COMMANDS: dict[str, Callable[..., None]] = {
+    "check": check_command,
+    "train": train_command,
+    "plan": plan_command,
+    "inspect": inspect_command,
+    "generate": generate_command,
+    "export": export_command,
+    "bench": bench_command,
+    "measure": measure_command,
+}
+for _name, _command in COMMANDS.items():
+    app.command(_name, cls=NoEmptyPaths)(with_flags(_command))
 
 
 def _tell(kind: str, message: object) -> None:

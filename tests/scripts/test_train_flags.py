@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shlex
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 import typer
 
 import jshard
+from jshard.scripts import main
 from jshard.scripts.empty_paths import NoEmptyPaths
 from jshard.scripts.flags import JobFlags, with_flags
 from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
@@ -96,14 +98,37 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         ("--held-out 0.1 --validation-data a", "not both"),
         ("--clip inf", "finite"),
         ("--lr 0", "positive"),
-        ("--out=", "--out is empty"),
-        ("--data-cache ''", "--data-cache is empty"),
-        ("--model ''", "--model is empty"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(args, message):
     with pytest.raises(jshard.ShardingError, match=message):
         parse(*shlex.split(args))
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "train --out=",
+        "train --data-cache ''",
+        "train --data a --data ' '",
+        "train --model ''",
+        "generate --adapter ''",
+        "export --out ''",
+        "bench --out ''",
+        "check --folder ''",
+    ],
+)
+def test_the_command_does_not_take_an_empty_path_for_the_working_folder(
+    args, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    flag = re.findall(r"--[\w-]+", args)[-1]
+    with pytest.raises(jshard.ShardingError, match=f"{flag} is empty"):
+        main.app(shlex.split(args), standalone_mode=False)
+
+
+def test_an_empty_name_still_means_the_default():
+    assert not parse("--tokenizer", "", "--compile-cache=")[1].tokenizer
 
 
 @pytest.mark.parametrize(
