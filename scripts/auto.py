@@ -187,7 +187,7 @@ def _ranked(
 
 
 def _space(flags: JobFlags, request: Request) -> Space:
-    mesh, rows, is_fixed = request.mesh, len(request.batch["tokens"]), is_given(flags.mesh)
+    mesh, rows, is_fixed = request.mesh, request.batch_size, is_given(flags.mesh)
     per_host, chunks = request.hardware.gpus_per_host, flags.virtual_stages
     return Space(
         meshes=[[mesh.abstract_mesh]] if is_fixed else mesh_shapes(mesh.size, per_host, rows),

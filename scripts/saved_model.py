@@ -18,7 +18,7 @@ from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
 from jshard.models.decoder import Decoder
 from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import JobFlags
+from jshard.scripts.flags import CpuDevices, JobFlags
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.recipe import is_adapter_folder, make_recipe, tokenizer_of_adapter
 from jshard.scripts.training import record
@@ -63,9 +63,7 @@ class ModelFlags:
     settings: Annotated[
         list[str] | None, Option("--set", metavar="PATTERN=SPEC", help="An override.")
     ] = None
-    cpu_devices: Annotated[
-        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
-    ] = None
+    cpu_devices: CpuDevices = None
 
 
 @dataclasses.dataclass(frozen=True)

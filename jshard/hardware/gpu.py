@@ -9,6 +9,16 @@ from jshard.utils.errors import ShardingError
 
 # Version 2 adds the chip's capability_minor, pcie_bandwidth and contention.
 FORMAT, VERSION = "jshard-hardware", 2
+# The stored names, which no change to the classes may alter.
+_KEYS = (
+    *("name", "device_kind", "memory_bytes", "peak_flops", "matmul_flops", "attention_flops"),
+    *("memory_bandwidth", "host_bandwidth", "network_bandwidth", "chip", "collective_latency"),
+    *("gpus_per_host", "network_latency", "sustained_share", "pcie_bandwidth", "contention"),
+)
+_CHIP_KEYS = (
+    *("capability", "capability_minor", "cores", "fpus_per_core", "clock_ghz", "l2_bytes"),
+    *("shared_bytes_per_core", "bandwidth"),
+)
 # The compute capabilities from which tensor cores take each type.
 BFLOAT16_CAPABILITY, FP8_CAPABILITY = (8, 0), (8, 9)
 # An H100's best FP8 matmul over its best in bfloat16 (stas00/ml-engineering). Its sheet says 2.
@@ -92,36 +102,8 @@ class Hardware:
 
     def to_json(self) -> str:
         """The text of a profile, whose path can stand wherever a hardware's name does."""
-        chip = {
-            "capability": self.chip.capability,
-            "capability_minor": self.chip.capability_minor,
-            "cores": self.chip.cores,
-            "fpus_per_core": self.chip.fpus_per_core,
-            "clock_ghz": self.chip.clock_ghz,
-            "l2_bytes": self.chip.l2_bytes,
-            "shared_bytes_per_core": self.chip.shared_bytes_per_core,
-            "bandwidth": self.chip.bandwidth,
-        }
-        fields = {
-            "format": FORMAT,
-            "version": VERSION,
-            "name": self.name,
-            "device_kind": self.device_kind,
-            "memory_bytes": self.memory_bytes,
-            "peak_flops": self.peak_flops,
-            "matmul_flops": self.matmul_flops,
-            "attention_flops": self.attention_flops,
-            "memory_bandwidth": self.memory_bandwidth,
-            "host_bandwidth": self.host_bandwidth,
-            "network_bandwidth": self.network_bandwidth,
-            "chip": chip,
-            "collective_latency": self.collective_latency,
-            "gpus_per_host": self.gpus_per_host,
-            "network_latency": self.network_latency,
-            "sustained_share": self.sustained_share,
-            "pcie_bandwidth": self.pcie_bandwidth,
-            "contention": self.contention,
-        }
+        fields = {"format": FORMAT, "version": VERSION} | {x: getattr(self, x) for x in _KEYS}
+        fields["chip"] = {x: getattr(self.chip, x) for x in _CHIP_KEYS}
         return json.dumps(fields, indent=2) + "\n"
 
     def link(self, kind: str, groups: np.ndarray) -> tuple[float, float]:

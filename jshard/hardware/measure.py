@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import psutil
 from jax.sharding import Mesh
 
 from jshard.hardware.capabilities import has_flash_attention, lacks_bfloat16
+from jshard.hardware.costs import attention_flops
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_of, nearest_hardware
 from jshard.hardware.timing import after, seconds_per_call
@@ -20,8 +20,6 @@ from jshard.hardware.topology import by_host, is_compile_only
 from jshard.utils import processes
 from jshard.utils.errors import ShardingError
 
-# A backward pass through attention has five matmuls to the forward pass's two.
-_BOTH_PASSES = 3.5
 _LATENCY_CALLS = 32
 
 
@@ -58,18 +56,16 @@ def _rates(mesh: Mesh) -> dict[str, float]:
     heads = (1, 128, 2, 32) if is_cpu else (2, 4096, 16, 128) if is_flash else (1, 2048, 8, 128)
     seconds = functools.partial(seconds_per_call, mesh=mesh, dtype=dtype)
 
-    causal_flops = 2 * math.prod(heads) * heads[1] * _BOTH_PASSES
+    flops = sum(attention_flops(heads, heads[1], causal=True, backward=x) for x in (False, True))
     attend = functools.partial(attention, implementation="cudnn" if is_flash else "xla")
     rates = {
         "matmul_flops": 2 * side**3 / seconds(matmul, shape=(side, side)),
         "memory_bandwidth": 8 * elements / seconds(copy, shape=(2 * elements,)),
-        "attention_flops": causal_flops / seconds(attend, shape=heads, calls=4),
+        "attention_flops": flops / seconds(attend, shape=heads, calls=4),
     }
     links = {"local": ("collective_latency", "host_bandwidth")}
-    links["hosts"] = (
-        "network_latency",
-        "network_bandwidth",
-    )  # All send at once, each by one adapter.
+    # Between hosts all send at once, each by one adapter.
+    links["hosts"] = "network_latency", "network_bandwidth"
     for axis, (latency, bandwidth) in links.items():
         if (count := mesh.shape[axis]) > 1:
             gather, shard = functools.partial(all_gather, axis), elements // count

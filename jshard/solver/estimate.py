@@ -10,8 +10,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-import jax
-
 from jshard.hardware.costs import host_copy_seconds, kernel_seconds, links_of
 from jshard.hardware.gpu import Hardware
 from jshard.nn.mixture.layout import travels_in_chunks
@@ -143,14 +141,9 @@ class _Step:
     def __init__(
         self, request: Request, plan: Plan, cost: ExampleCost, weights: WeightCost
     ) -> None:
-        self._plan, self._cost, self._weights, self._hardware = (
-            plan,
-            cost,
-            weights,
-            request.hardware,
-        )
-        axes, schedule = plan.axes, plan.schedule
-        rows = max(x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape)
+        self._plan, self._cost, self._weights = plan, cost, weights
+        self._hardware = request.hardware
+        axes, schedule, rows = plan.axes, plan.schedule, request.batch_size
         # A device's part of a microbatch, in examples, and a chunk's share of the layers.
         self._examples = rows / plan.microbatches / axes.batch_shards / axes.sequence_shards
         self._chunk = len(schedule.layers_by_chunk(cost.layers)[0]) / cost.layers

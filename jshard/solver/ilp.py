@@ -37,7 +37,7 @@ def count_variables(problem: Problem, allowed: Allowed) -> int:
 
 class Model:
     def __init__(self, problem: Problem, allowed: Allowed) -> None:
-        self._problem, self._allowed = problem, allowed
+        self._problem = problem
         self._times: list[np.ndarray] = []
         self._rows: list[tuple[Mapping[int, float], float, float]] = []
         self._picks = [

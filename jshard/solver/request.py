@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jshard.hardware.gpu import Hardware
@@ -38,6 +39,10 @@ class Request:
     settings: Mapping[str, Any]  # make_plan's other arguments
     unroll: bool = False
     extras: PyTree = None
+
+    @property
+    def batch_size(self) -> int:
+        return max(x.shape[0] for x in jax.tree.leaves(self.batch) if x.shape)
 
     def changed(self, **settings: Any) -> "Request":
         return dataclasses.replace(self, settings={**self.settings, **settings})

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-import jax
 from jax.sharding import AbstractMesh
 
 from jshard.sharding.axes import AXIS_NAMES
@@ -91,7 +90,7 @@ class _Family:
     def __init__(self, request: Request, space: Space, seen: _Seen, time_limit: float) -> None:
         self._request, self._space, self._seen, self._time_limit = request, space, seen, time_limit
         self._solved: dict[int, Answer] = {}
-        self._batch_size = max(x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape)
+        self._batch_size = request.batch_size
 
     def answers(self, meshes: Sequence[AbstractMesh], *, must: bool) -> list[Answer]:
         """For each way of storing, the fewest microbatches that fit. More only add traffic."""

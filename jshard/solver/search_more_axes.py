@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
 from jax.sharding import AbstractMesh
 
 from jshard.sharding.mesh import mesh_sizes
@@ -40,8 +39,7 @@ def search_more_axes(
     for answer in plain:
         seconds = answer.problem.compute_seconds(answer.optimum.choice)
         least[answer.outline.remat] = min(seconds, least.get(answer.outline.remat, math.inf))
-    rows = max(x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape)
-    found, devices = list[Estimate](), request.mesh.size
+    found, devices, rows = list[Estimate](), request.mesh.size, request.batch_size
     for base in [request.mesh.abstract_mesh] if is_fixed else _tensor_meshes(request):
         priced = _Meshes(request, space, rows)
         for remat in space.remats:

@@ -25,7 +25,7 @@ from jshard.scripts.bench.suites import SUITES
 from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
 from jshard.scripts.devices import DEFAULT_DEVICES, target_hardware
-from jshard.scripts.flags import AsJson, ClusterFlags
+from jshard.scripts.flags import AsJson, ClusterFlags, CpuDevices
 from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import HostFlags
@@ -51,9 +51,7 @@ class BenchFlags:
     data: Annotated[Path | None, Option(help="UTF-8 text. Default: Python's library.")] = None
     timeout: Annotated[int, Option(min=1, help="Seconds that one contender may take.")] = 1200
     out: Annotated[Path, Option(help="A folder for the JSON and the plot.")] = Path("bench-results")
-    cpu_devices: Annotated[
-        int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
-    ] = None
+    cpu_devices: CpuDevices = None
     show: Annotated[Path | None, Option(help="Print stored results, and run nothing.")] = None
 
 
