@@ -11,6 +11,7 @@ import jax
 
 from jshard.ir.program import Op
 from jshard.utils.patterns import fold
+from jshard.utils.text import some_of
 
 _REASONS = {
     "first": "No matmul comes before the first use of {}, so compute waits for the gather.",
@@ -34,7 +35,6 @@ _REASONS = {
     ),
     "complex": "An FP8 weight meets complex numbers, so those matmuls do not run in FP8.",
 }
-_SHOWN_PATHS = 4
 
 
 def fallback(reason: str, path: str = "") -> Any:
@@ -54,9 +54,4 @@ def read_fallbacks(lowered: jax.stages.Lowered) -> list[str]:
     paths = collections.defaultdict(set)
     for reason, path in re.findall(r"unhidden\[(\w+):([^\]]*)", lowered.as_text(debug_info=True)):
         paths[reason].add(path or "the weight")
-
-    def listed(names: list[str]) -> str:
-        rest = len(names) - _SHOWN_PATHS
-        return ", ".join(names[:_SHOWN_PATHS]) + f" and {rest} more" * (rest > 0)
-
-    return [text.format(listed(sorted(paths[x]))) for x, text in _REASONS.items() if x in paths]
+    return [text.format(some_of(sorted(paths[x]))) for x, text in _REASONS.items() if x in paths]

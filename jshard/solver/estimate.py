@@ -201,11 +201,10 @@ class _Step:
             [self._touch(2 * self._state_bytes + 16 * sum(weights.stored) / schedule.stages)],
         )
         # Each pass copies a layer's weights out of their stack, and a pipeline what it saves too.
-        copied = (
-            4 * self._itemsize * weights.read[1] * (bool(plan.axes.stages) or not cost.is_unrolled)
-        )
-        copied += 4 * self._saved * (bool(plan.axes.stages) and cost.is_unrolled)
-        yield "copies", [self._touch(copied * runs[0])]
+        has_stages = bool(plan.axes.stages)
+        copied = 4 * self._itemsize * weights.read[1] * (has_stages or not cost.is_unrolled)
+        saved = 4 * self._saved * (has_stages and cost.is_unrolled)
+        yield "copies", [self._touch((copied + saved) * runs[0])]
         yield "offloading", [*self._offloading()]
 
     def _scaled(self, charge: Charge) -> Charge:
