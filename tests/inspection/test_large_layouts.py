@@ -101,6 +101,11 @@ def test_mixtral_on_64_gpus():
     assert ideal < found.compute_ms["matmul"] <= 1.35 * ideal
 
 
+def test_each_gather_of_mixtrals_experts_finds_a_matmul_to_hide_behind():
+    found = report({"data": 64}, model="mixtral-8x7b", batch=128, seq=4096, remat="full")
+    assert exposed_share(found) <= 0.02
+
+
 def test_qwen3_30b_a3b_on_eight_gpus():
     work = {"model": "qwen3-30b-a3b", "batch": 32, "seq": 4096, "remat": "full"}
     found = checked_report({"expert": 8}, **work)

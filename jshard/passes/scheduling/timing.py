@@ -51,7 +51,7 @@ class Timing:
         self._elapsed = [0.0, *itertools.accumulate(graph.seconds[op] for op in kernels)]
         # For each collective, the first kernel that it may run beside, and the first that needs it.
         self._earliest, self._deadlines = self._windows()
-        self._queue = sorted(graph.collectives, key=self._deadlines.__getitem__)
+        self._queue = sorted(graph.collectives, key=self._priority)
         self._in_flight: dict[Op, float] = {}
         self._ended: set[Op] = set()
         self._gathered: list[Op] = []
@@ -76,6 +76,12 @@ class Timing:
             deadline = min(count, earliest[op] + patience, *users)
             deadlines[op] = max(earliest[op], deadline - self.hurried.get(op, 0))
         return earliest, deadlines
+
+    def _priority(self, op: Op) -> tuple[int, float]:
+        """The next layer's longest weight leaves first, since the last may find no kernel."""
+        deadline = self._deadlines[op]
+        is_next = deadline == len(self.kernels) and role_of(op) == "weight"
+        return deadline, -self._graph.seconds[op] * is_next
 
     def _wait(self) -> None:
         """Send, and wait for, all that the next kernel needs."""
