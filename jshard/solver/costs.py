@@ -34,10 +34,11 @@ class Stream(enum.IntEnum):
     COVER = 1  # a matmul or attention, which collectives can hide behind
     HIDDEN = 3  # a collective that can hide in any microbatch
     HIDDEN_ONCE = 5  # one that has only the first forward pass, or the last backward one
-    PENALTY = 7  # no time at all, but it counts against a choice
+    HIDDEN_APART = 7  # one of tensor parallelism, on links that ZeRO's do not use
+    PENALTY = 9  # no time at all, but it counts against a choice
 
 
-STREAMS = 8
+STREAMS = 10
 HOST_COPY = "host copy"  # listed with the collectives
 
 
@@ -83,11 +84,14 @@ def overlap_terms(microbatches: int) -> tuple[np.ndarray, np.ndarray]:
     """A step takes `base @ t + sum(max(0, *(rows @ t)) for rows in excess)`, for times `t`.
 
     A pass hides as much as it has compute, and what is sent once a step gets one microbatch's rest.
+    Links that are apart work at once, so only the busier one makes it wait.
     """
-    base, excess = np.ones(STREAMS), np.zeros((2, 2, STREAMS))
+    base, excess = np.ones(STREAMS), np.zeros((2, 3, STREAMS))
     base[Stream.HIDDEN : Stream.PENALTY] = CONTENTION
     for phase in range(2):
-        for row, share in zip(excess[phase], (1, 1 / microbatches), strict=True):
+        *rows, apart = excess[phase]
+        apart[Stream.COVER + phase], apart[Stream.HIDDEN_APART + phase] = -1, 1
+        for row, share in zip(rows, (1, 1 / microbatches), strict=True):
             row[Stream.COVER + phase], row[Stream.HIDDEN + phase] = -share, share
             row[Stream.HIDDEN_ONCE + phase] = 1
     return base, excess
@@ -164,7 +168,8 @@ class Prices:
             if move.kind == "all-to-all":
                 yield Charge(seconds * _ALL_TO_ALL_PENALTY, Stream.PENALTY)
             yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
-            yield Charge(seconds * share, Stream.HIDDEN + point.is_backward, move)
+            stream = Stream.HIDDEN_APART if self._cluster.is_apart(move) else Stream.HIDDEN
+            yield Charge(seconds * share, stream + point.is_backward, move)
             yield self._touch(2 * move.bytes * runs * move.is_strided)
 
     def weight_costs(
