@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jshard.hardware.memory import claim_memory_share
-from jshard.hardware.startup import attached_devices
+from jshard.hardware.startup import attached_devices, widen_thread_pool
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -41,6 +41,7 @@ def simulate_devices():
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
+    widen_thread_pool()
     jax.config.update(
         "jax_compilation_cache_dir", str((Path(__file__).parents[1] / ".cache").resolve())
     )

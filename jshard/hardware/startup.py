@@ -22,10 +22,12 @@ _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 # WSL shows every maker's GPU as /dev/dxg, so there it is NVIDIA's library that tells.
 _GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so*")
 _NO_GPUS = ("", "-1", "none", "nodevfiles")
+_THREADS_PER_DEVICE = 4
 
 
 def attached_devices() -> list[Any]:
     """All devices, host by host. The CPU will not do if a GPU was there and was not turned down."""
+    widen_thread_pool()
     with plugin_errors() as errors:
         try:
             devices = jax.devices()
@@ -34,6 +36,19 @@ def attached_devices() -> list[Any]:
     if devices[0].platform == "cpu" and has_nvidia_gpu() and not _is_cpu_chosen():
         raise _refusal("This host has an NVIDIA GPU, but JAX could not start it", errors)
     return by_host(devices)
+
+
+def widen_thread_pool() -> None:
+    """Give each simulated device threads for several collectives. Call it before JAX starts.
+
+    XLA's own pool has max(cores, devices) threads, and a collective blocks one on every device. So
+    a device that enters two at once, as a pipeline's does, can leave another with none for ever.
+    """
+    flagged = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    devices = max([jax.config.values["jax_num_cpu_devices"], *map(int, flagged)])
+    if devices > 1 and (_is_cpu_chosen() or not has_nvidia_gpu()):
+        threads = max(_THREADS_PER_DEVICE * devices, os.cpu_count() or 1)
+        os.environ.setdefault("PJRT_NPROC", str(threads))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jshard.hardware.startup import widen_thread_pool
 from jshard.hardware.topology import by_host
 from jshard.sharding.axes import ALL_AXES, AXIS_NAMES
 from jshard.utils.errors import ShardingError, ShardingWarning, require_count
@@ -34,6 +35,7 @@ def make_mesh(
     pipeline. The mesh has these three axes only where they exceed 1.
     """
     if devices is None:
+        widen_thread_pool()
         devices = by_host(jax.devices())
     asked = {"replica": replica, "data": data, "expert": expert, "context": context, "model": model}
     sizes = mesh_sizes({"stage": stage, **asked}, len(devices))

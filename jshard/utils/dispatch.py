@@ -1,7 +1,7 @@
 """Run many small programs one after another without deadlocking simulated devices.
 
 XLA's CPU client allows 32 unfinished programs on a device. The launch of one more waits on a thread
-of the pool that also runs them, and that pool has only max(cores, devices) threads. A collective
+of the pool that also runs them, and that pool may have only one for each device. A collective
 needs a thread for every device at once, so one that is still unfinished then never ends.
 """
 

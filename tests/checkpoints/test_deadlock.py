@@ -7,11 +7,12 @@ import pytest
 
 from tests.helpers import ROOT
 
-# More devices than cores, so that XLA's pool has exactly one thread for each.
+# XLA's pool has exactly one thread for each device, as when a program starts JAX itself.
 SAVES = """
 import faulthandler, os, sys
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+os.environ["PJRT_NPROC"] = "4"
 import jax, numpy as np
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
