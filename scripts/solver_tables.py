@@ -88,7 +88,7 @@ def published() -> Rows:
         ]
     print(f"\n{published_runs.fit(runs)}")
     for is_pipelined, own in errors.items():
-        print(f"{is_pipelined=}: mean error {statistics.mean(own):.0%}, worst {max(own):.0%}")
+        print(f"{is_pipelined=}: mean error {statistics.mean(own):.1%}, worst {max(own):.0%}")
 
 
 def _trace_seconds(layers: int) -> str:

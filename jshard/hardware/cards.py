@@ -93,7 +93,7 @@ HARDWARE = {
             matmul_flops=626e12,
             attention_flops=278e12,
             memory_bandwidth=1.93e12,
-            sustained_share=0.85,
+            sustained_share=0.8,
             chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
         ),
         Hardware(

@@ -170,7 +170,10 @@ class Prices:
             yield Charge(seconds * (1 - share), Stream.SERIAL, move, runs)
             stream = Stream.HIDDEN_APART if self._cluster.is_apart(move) else Stream.HIDDEN
             yield Charge(seconds * share, stream + point.is_backward, move)
-            yield self._touch(2 * move.bytes * runs * move.is_strided)
+            # The matmuls beside a hidden collective take the sequence in the order that it travels.
+            sequence = {name for end in (source, target) for dim in end.dims[1:2] for name in dim}
+            is_reordered = share and len(x.shape) > 2 and sequence.issuperset(move.axes)
+            yield self._touch(2 * move.bytes * runs * (move.is_strided and not is_reordered))
 
     def weight_costs(
         self, i: int, weight: Weight, usage: Usage, cover: np.ndarray, option: Option
