@@ -52,10 +52,18 @@ def search_more_axes(
             compute = cost.compute * rows * outline.axes.size(outline.axes.tensor) / devices
             least[remat] = min(compute, least.get(remat, math.inf))
             for mesh in [base] if is_fixed else _meshes(base, request, cost, rows):
-                if compute < best and (x := priced.best(mesh, remat, cost, best / compute)):
+                x = priced.best(mesh, remat, cost, best / compute) if compute < best else None
+                if x and not any(_makes_needless(answer, x.outline) for answer in plain):
                     found.append(x)
                     best = min(best, x.seconds * (1 + WORTH_NEW_ROLES)) if x.fits else best
     return sorted(found, key=lambda x: x.rank)
+
+
+def _makes_needless(answer: Answer, plan: Plan) -> bool:
+    """Whether `answer` is `plan` without offloading, and fits. A formula might rank it lower."""
+    names, own = ("remat", "zero", "microbatches"), answer.outline
+    is_same = all(getattr(own, name) == getattr(plan, name) for name in names)
+    return answer.fits and is_same and own.mesh.shape == plan.mesh.shape and bool(plan.offload)
 
 
 def _abstract(devices: int, **sizes: int) -> AbstractMesh:

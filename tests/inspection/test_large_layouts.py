@@ -86,6 +86,14 @@ def test_a_million_tokens_fit_eight_gpus():
     assert exposed_share(found) <= 0.01
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("mesh", [{"data": 4}, {"model": 4}], ids=str)
+def test_what_attention_saves_can_be_offloaded(mesh):
+    work = {"layers": 4, "batch": 4, "seq": 2048, "offload": ["activations"]}
+    found = report(mesh, **work, remat="attention")
+    assert found.host_bytes >= 2 * 4 * 2048 * 4096 * 2  # each layer's input, and attention's result
+
+
 def test_packed_documents_take_no_mask():
     work = {"batch": 8, "seq": 2**17, "remat": "full"}
     plain, packed = (report({"data": 8}, **work, mask_documents=flag) for flag in (False, True))

@@ -107,6 +107,7 @@ def test_a_saved_array_that_changes_layout_is_sent_a_layer_at_a_time():
     given |= {"batch": 1, "seq": 4 * 1025, "shortlist": 0}
     flags = JobFlags("llama3-8b", mesh="model=4", settings=whole, auto=True, **given)
     job = make_job(flags, h100s(model=4))
+    assert not job.plan.offload
     report, prediction = job.inspect(), job.plan.prediction
     assert ("all-to-all", ("model",)) in traffic(prediction.collectives)
     assert traffic(report.collectives) == pytest.approx(traffic(prediction.collectives), rel=0.05)

@@ -54,6 +54,7 @@ class _Writer:
         self.written: set[Op] = set()
         self._graph, self._constants = graph, program.constants
         self._returned = set(program.outputs)
+        self._offloads = any(op.name == "device_put" for op in program.ops)
         self._positions = {op: i for i, op in enumerate(program.ops)}
         self._readers: dict[Value, list[Op]] = collections.defaultdict(list)
         self._missing = {op: set(op.inputs) for op in program.ops}
@@ -86,9 +87,12 @@ class _Writer:
             self.written.add(op)
 
     def _held_results(self, op: Op) -> list[Value]:
-        """Those that are used, since XLA drops a tie that nothing reads. Of a loop's, one."""
+        """Those that are used, since XLA drops a tie that nothing reads. Of a loop's, one.
+
+        One too where arrays go to the host: XLA fails to compile a tie of both of attention's.
+        """
         used = [x for x in op.outputs if _is_array(x) and (self._readers[x] or x in self._returned)]
-        return used[:1] if isinstance(op.run, Loop) else used
+        return used[:1] if isinstance(op.run, Loop) or self._offloads else used
 
     def _held_operand(self, op: Op) -> Value | None:
         """None if `op` waits for what has just ended anyway."""
