@@ -9,7 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jshard.hardware.costs import CollectiveTime, collective_time, links_of
 from jshard.hardware.gpu import Hardware
-from jshard.sharding.axes import Axes
+from jshard.sharding.axes import Axes, device_groups
 from jshard.sharding.specs import Dims, dims_of, format_spec, spec_of
 
 Names = tuple[str, ...]
@@ -46,7 +46,7 @@ class Cluster:
         self.batch = axes.wide(axes.batch)
         ids = mesh.device_ids if isinstance(mesh, Mesh) else np.arange(mesh.size)
         # Ids may have gaps between processes, so only their order is used.
-        self._devices = np.argsort(np.argsort(ids, axis=None)).reshape(mesh.axis_sizes)
+        self._devices = np.argsort(np.argsort(ids, axis=None))
         self._times: dict[Collective, CollectiveTime] = {}
         self._links_used: dict[Names, set[str]] = {}
 
@@ -75,8 +75,7 @@ class Cluster:
         return self._links_used[names]
 
     def _groups(self, names: Names) -> np.ndarray:
-        dims = [self.axes.mesh.axis_names.index(name) for name in names]
-        return np.moveaxis(self._devices, dims, range(-len(dims), 0)).reshape(-1, self.size(names))
+        return self._devices[device_groups(self.axes, names)]
 
     def moves(
         self, shape: Sequence[int], itemsize: int, source: Layout, target: Layout
