@@ -28,6 +28,7 @@ from jshard.sharding.rules_file import read_rules_file
 from jshard.sharding.specs import parse_spec
 from jshard.sharding.stages import lightest_zero
 from jshard.training.batch import check_batch
+from jshard.training.xla_options import jit_step
 from jshard.utils.defaults import DefaultNumber, is_given
 from jshard.utils.log import log
 
@@ -99,8 +100,7 @@ class Job:
     def jitted_step(self, tx: optax.GradientTransformation) -> Any:
         loss = loss_for(self.flags)
         loss = jshard.manual.by_hand(loss) if self.flags.tp == "manual" else loss
-        step = jshard.make_train_step(loss, tx, self.plan)
-        return jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(self.plan))
+        return jit_step(jshard.make_train_step(loss, tx, self.plan), self.plan)
 
     def inspect(self, expert_imbalance: float = 1.0) -> jshard.Report:
         """The report on the very step that `jshard train` would run."""

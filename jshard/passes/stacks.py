@@ -4,7 +4,6 @@ A scan fills its own stacks with zeros, which takes time, and XLA may do that lo
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.ir.batch_dims import BatchDims
 from jshard.ir.program import Loop, Program, Value
+from jshard.passes.stacked_matmuls import write_into_stacks, write_slice
 from jshard.sharding.axes import Axes
 from jshard.sharding.specs import dims_of, spec_of
 
@@ -40,20 +40,33 @@ class _CarriesStacks(Loop):
     layouts: Sequence[PartitionSpec | None]  # of its first stacks. Later passes may add others.
 
     def __call__(self, *args: Any) -> list[Any]:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return super().__call__(*args)
         constants, stacks = args[: self.constant_count], args[self.first_stack :]
         carries, count = args[self.constant_count : self.first_stack], self.carry_count
-        body = jax.jit(lambda *xs: self.body(*xs), inline=True)  # One trace serves both calls.
+        program, results = write_into_stacks(self.body, count)
+        body = jax.jit(lambda *xs: program(*xs), inline=True)  # One trace serves both calls.
+        # With one zero for all, XLA would fill one stack and copy it, which takes twice as long.
+        zeros = jnp.zeros(len(self.body.outputs) - count)
+        zeros, carries = jax.lax.optimization_barrier((zeros, carries))
+        direct = {i: self._allocate(i, x, zeros[i]) for i, x in results.items()}
+        # XLA can tell ahead of time where a counter points, but not where a stack of indices does.
+        first = jnp.int32(self.length - 1 if self.reverse else 0)
         types: list[Any] = []
 
         def probe() -> None:
-            types.extend(map(jax.typeof, body(*constants, *carries, *(x[0] for x in stacks))))
+            slices = (x[0] for x in stacks)
+            types.extend(
+                map(jax.typeof, body(*constants, *carries, *slices, first, *direct.values()))
+            )
 
         jax.eval_shape(probe)
         if not types[count:] or not all(map(_is_plain, types[count:])):
             return super().__call__(*args)
-        zero, carries = jax.lax.optimization_barrier((jnp.zeros(()), carries))
-        layouts = dict(enumerate(self.layouts))
-        written = [self._allocate(x, layouts.get(i), zero) for i, x in enumerate(types[count:])]
+        written = [
+            direct[i] if i in direct else self._allocate(i, x, zeros[i])
+            for i, x in enumerate(types[count:])
+        ]
 
         entering = self.body.inputs[self.constant_count : self.first_stack]
         saved = {
@@ -61,24 +74,23 @@ class _CarriesStacks(Loop):
         }
 
         def step(state: Any, slices: Any) -> Any:
-            (carries, written), (index, *slices) = map(list, state), slices
-            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            index, carries, written = state[0], list(state[1]), list(state[2])
             for i, j in saved.items():  # Saved first, a carry can be overwritten with no copy.
-                pair = write(written[i], carries[j]), carries[j]
+                pair = write_slice(written[i], carries[j], index), carries[j]
                 written[i], carries[j] = jax.lax.optimization_barrier(pair)
-            results = body(*constants, *carries, *slices)
-            for i, x in enumerate(results[count:]):
-                written[i] = written[i] if i in saved else write(written[i], x)
-            return (tuple(results[:count]), written), None
+            outputs = body(*constants, *carries, *slices, index, *(written[i] for i in direct))
+            for i, x in enumerate(outputs[count:]):
+                if i not in saved:
+                    written[i] = x if i in direct else write_slice(written[i], x, index)
+            return (index + (-1 if self.reverse else 1), tuple(outputs[:count]), written), None
 
-        indices = jnp.arange(self.length, dtype=jnp.uint32)
-        (carries, written), _ = jax.lax.scan(
-            step, (carries, written), (indices, *stacks), reverse=self.reverse, unroll=self.unroll
+        (_, carries, written), _ = jax.lax.scan(
+            step, (first, carries, written), stacks, self.length, self.reverse, self.unroll
         )
         return [*carries, *written]
 
-    def _allocate(self, like: Any, layout: PartitionSpec | None, zero: jax.Array) -> jax.Array:
-        shape = self.length, *like.shape
+    def _allocate(self, position: int, like: Any, zero: jax.Array) -> jax.Array:
+        shape, layout = (self.length, *like.shape), dict(enumerate(self.layouts)).get(position)
         if layout is None:
             return jnp.full(shape, zero, like.dtype)
         dims = zip(shape, dims_of(layout, len(shape)), strict=True)
@@ -92,7 +104,6 @@ class _CarriesStacks(Loop):
 
 
 def _is_plain(kind: Any) -> bool:
-    """Random keys, and arrays in host memory or inside a `shard_map`, are left to the scan."""
+    """Random keys and arrays in host memory are left to the scan."""
     is_number = jnp.issubdtype(kind.dtype, jnp.number) or kind.dtype == jnp.bool_
-    is_here = kind.memory_space == jax.memory.Space.Device
-    return is_number and is_here and not jax.sharding.get_abstract_mesh().manual_axes
+    return is_number and kind.memory_space == jax.memory.Space.Device

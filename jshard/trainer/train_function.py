@@ -27,7 +27,7 @@ from jshard.trainer.task import Extras, Step, Task
 from jshard.trainer.validation import Validation, values_of
 from jshard.training.state import TrainState, abstract_state, init_state
 from jshard.training.step import make_train_step
-from jshard.training.xla_options import compiler_options
+from jshard.training.xla_options import jit_step
 from jshard.utils import disk, processes, watchdog
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, require_count
@@ -186,10 +186,7 @@ def _compile(
 
     # Replicated, a metric of any shape can be read by every process.
     shardings = (jax.tree.map(lambda x: x.sharding, state), plan.axes.sharding(PartitionSpec()))
-    options = compiler_options(plan)
-    jitted = jax.jit(
-        train_step, donate_argnums=0, out_shardings=shardings, compiler_options=options
-    )
+    jitted = jit_step(train_step, plan, out_shardings=shardings)
     lowered = jitted.lower(state, batch, **extras)
     require_free_names(lowered.out_info[1], taken)
     lowered.compile()

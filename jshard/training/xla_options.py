@@ -1,7 +1,12 @@
 """The XLA options that help a jshard step."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from jshard.passes.stacked_matmuls import XLA_WRITES_SLICES, writing_into_stacks
 from jshard.sharding.plan import Plan
 
 
@@ -28,3 +33,14 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21
     return options
+
+
+def jit_step(step: Callable[..., Any], plan: Plan, **jit_options: Any) -> Any:
+    """`step` with its state donated, the plan's compiler options, and what relies on those."""
+
+    @functools.wraps(step)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with writing_into_stacks(XLA_WRITES_SLICES):
+            return step(*args, **kwargs)
+
+    return jax.jit(traced, donate_argnums=0, compiler_options=compiler_options(plan), **jit_options)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 import jshard
 import jshard.models
 from jshard.hardware.capabilities import default_dtype
+from jshard.training.xla_options import jit_step
 
 
 class Llama:
@@ -24,8 +25,7 @@ class Llama:
         self._vocabulary, dtype = model.config.vocabulary, default_dtype(mesh.devices.flat[0])
         rules, settings = jshard.models.rules(model), {"compute_dtype": dtype, **settings}
         self.plan = plan = jshard.make_plan(self._create, mesh, rules, **settings)
-        step = jshard.make_train_step(jshard.models.loss, tx, plan)
-        self.step = jax.jit(step, donate_argnums=0, compiler_options=jshard.compiler_options(plan))
+        self.step = jit_step(jshard.make_train_step(jshard.models.loss, tx, plan), plan)
 
     def abstract_state(self) -> jshard.TrainState:
         return jshard.abstract_state(self._create, self._tx, self.plan)

@@ -29,7 +29,7 @@ _MOST_STEPS = 20
 
 
 def check(setup: Setup) -> Outcome:
-    return compare(sharded_llama(setup), setup)
+    return compare(sharded_llama(setup, scan=True), setup)
 
 
 def compare(llama: Llama, setup: Setup) -> Outcome:

@@ -11,6 +11,7 @@ import pytest
 import jshard
 import jshard.models
 from jshard.inspection.hlo import Module
+from jshard.passes.stacked_matmuls import XLA_WRITES_SLICES
 from tests.inspection.gpus import GIB, exposed_share, h100s, job, report
 
 pytestmark = pytest.mark.cuda
@@ -74,6 +75,13 @@ def test_a_scan_adds_only_the_copies_of_what_it_saves():
     saved = 8 * 2 * 4096 * (5 * 4096 + 2 * 11008) * 2
     copies = 2 * saved / jshard.HARDWARE["h100"].memory_bandwidth * 1e3
     assert scanned.step_ms - unrolled.step_ms < 1.25 * copies
+    if XLA_WRITES_SLICES:
+        assert scanned.step_ms < 1.02 * unrolled.step_ms
+        computations = scanned.hlo.split("\n\n")
+        into_stacks = [x for x in computations if x.startswith("%dynamic-slice-fusion")]
+        updates = r"bf16\[8,2,4096,([\d,]+)\]\S* dynamic-update-slice\("
+        widths = collections.Counter(re.findall(updates, "".join(into_stacks)))
+        assert widths == {"11008": 2, "32,128": 2, "4096": 1}  # all but v, which cuDNN reads
     assert not re.search(r"bf16\[8,2,4096,[\d,]+\]\S* broadcast\(", scanned.hlo)
     assert re.search(r'bf16\[8,2,4096,11008\]\S* custom-call\(.*"AllocateBuffer"', scanned.hlo)
 
