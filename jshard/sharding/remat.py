@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import Offloadable, Recompute
 
 from jshard.hardware.compile_only import STAND_IN_TARGET
@@ -13,6 +14,7 @@ from jshard.utils.errors import ShardingError
 # Marks a matmul that is batched over devices, which JAX's policy would not take for a weight's.
 MATMUL_NAME = "jshard.matmul"
 INPUT_NAME = "jshard.input"
+_policies = jax.checkpoint_policies
 
 
 def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
@@ -22,14 +24,17 @@ def _is_attention(primitive: Any, *_: Any, **params: Any) -> bool:
     return is_kernel or is_stand_in or params.get("name") == "jshard.attention"
 
 
-_policies = jax.checkpoint_policies
+def _is_matmul(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """A weight's matmul, unless it is complex, which JAX fails to save."""
+    is_plain = _policies.dots_with_no_batch_dims_saveable(primitive, *avals, **params)
+    if not (is_plain or _policies.save_only_these_names(MATMUL_NAME)(primitive, *avals, **params)):
+        return False
+    return not any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in avals)
 
 
 REMAT_POLICIES = {
     "none": None,
-    "matmuls": _policies.save_from_both_policies(
-        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(MATMUL_NAME)
-    ),
+    "matmuls": _is_matmul,
     "attention": _is_attention,
     "full": _policies.nothing_saveable,
 }

@@ -54,3 +54,10 @@ def test_a_loop_may_stack_random_keys():
         return x + jax.random.normal(keys[2], x.shape)
 
     check(program)
+
+
+def test_a_stack_of_layers_may_have_complex_matmuls():
+    def layer(w, x):
+        return jnp.tanh(jnp.sin(jax.lax.complex(x, x / 2) @ (w * 0.5j)).imag)
+
+    check(lambda p, x: jshard.run_layers(layer, p["v"], x))
