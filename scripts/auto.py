@@ -178,6 +178,7 @@ def _ranked(
         fitting = [x for x in plain if x.fits and x.outline.remat == remat and can_mix(x.outline)]
         best = min(map(rank, ranked))[1]
         quicker = {x.outline.remat for x in plain if x.seconds < best}
+        quicker.discard("matmuls")  # It would give up attention's results, which save the most.
         # The nearest saves the most time for each byte.
         lighter = next((x for x in reversed(space.remats[:i]) if x in quicker), None)
         if fitting and lighter:
@@ -189,10 +190,12 @@ def _ranked(
 def _space(flags: JobFlags, request: Request) -> Space:
     mesh, rows, is_fixed = request.mesh, request.batch_size, is_given(flags.mesh)
     per_host, chunks = request.hardware.gpus_per_host, flags.virtual_stages
+    # A scan copies what it saves, so saving everything is slower than "minimal", and larger.
+    remats = [x for x in Space.remats if not (flags.scan and x == "none")]
     return Space(
         meshes=[[mesh.abstract_mesh]] if is_fixed else mesh_shapes(mesh.size, per_host, rows),
         zeros=[flags.zero] if is_given(flags.zero) else Space.zeros,
-        remats=[flags.remat] if flags.remat else Space.remats,
+        remats=[flags.remat] if flags.remat else remats,
         microbatches=flags.microbatches if is_given(flags.microbatches) else None,
         virtual_stages=[chunks] if is_given(chunks) else Space.virtual_stages,
         offloads=[read_offload(flags.offload, flags.remat)] if flags.offload else Space.offloads,

@@ -68,7 +68,7 @@ class JobFlags:
         str | None,
         Option(
             metavar="|".join(REMAT_POLICIES),
-            help="Or by layer: full:20,matmuls. Default: none, or matmuls with --scan.",
+            help="Or by layer: full:20,minimal. Default: none, or matmuls with --scan.",
         ),
     ] = None
     offload: Annotated[

@@ -1,10 +1,12 @@
 """Runs that others have published, and the fit of `sustained_step_ms` to them.
 
-In published_runs.csv, a selective or minimal remat stands as `matmuls`, and an unstated one as
-`none`. fms-fsdp recomputes whole layers, as many as its HFU and MFU on A100s imply. A pipeline
-whose microbatches are not given has one example in each, and PyTorch's pipelines, which keep their
-weights gathered, stand as ZeRO 1. `attention` names a kernel other than cuDNN's, and `host_gbps`
-a host's network where that is not the profile's.
+In published_runs.csv, a selective remat stands as `matmuls`, and MaxText's `minimal_flash` as
+`minimal`. An unstated one stands as the quickest: `none`, or `minimal` in a pipeline. fms-fsdp
+recomputes whole layers, as many as its HFU and MFU on A100s imply. Its FSDP over 96 GPUs stands as
+three replicas, since 96 does not divide the weights. A pipeline whose microbatches are not given
+has one example in each, and PyTorch's pipelines, which keep their weights gathered, stand as
+ZeRO 1. `attention` names a kernel other than cuDNN's, and `host_gbps` a host's network where that
+is not the profile's.
 """
 
 import csv
@@ -42,6 +44,7 @@ _OTHER_MODELS: dict[str, Any] = {
 class Constants(NamedTuple):
     share: float
     low_power_share: float  # of the 500 W card, whose rates are only guessed
+    contention: float
 
 
 class Comparison(NamedTuple):
@@ -50,7 +53,7 @@ class Comparison(NamedTuple):
     run: dict[str, str]
     published: float
     ideal: float
-    contended: float  # with what collectives take from the kernels beside them
+    overlapped: float  # for which collectives run beside kernels
 
     @property
     def is_pipelined(self) -> bool:
@@ -59,7 +62,7 @@ class Comparison(NamedTuple):
     def error(self, constants: Constants) -> float:
         """Of the predicted speed."""
         share = constants.low_power_share if "500w" in self.run["hardware"] else constants.share
-        return self.published * share / self.contended - 1
+        return self.published * share / (self.ideal + constants.contention * self.overlapped) - 1
 
 
 def read_runs() -> list[dict[str, str]]:
@@ -69,7 +72,7 @@ def read_runs() -> list[dict[str, str]]:
 
 def _hardware(run: dict[str, str]) -> jshard.Hardware:
     """With the run's own network and attention kernel, where those are not the profile's."""
-    card = dataclasses.replace(jshard.HARDWARE[run["hardware"]], sustained_share=1)
+    card = dataclasses.replace(jshard.HARDWARE[run["hardware"]], sustained_share=1, contention=1)
     if run["host_gbps"]:
         each = int(run["host_gbps"]) * 1e9 / 8 / card.gpus_per_host
         card = dataclasses.replace(card, network_bandwidth=each * _NETWORK_SHARE)
@@ -105,7 +108,7 @@ def compare(run: dict[str, str]) -> Comparison:
     assert prediction
     ideal, sustained = prediction.step_ms / 1e3, prediction.sustained_step_ms / 1e3
     published = batch * seq / mesh.size / int(run["tokens_per_s"])
-    return Comparison(run, published, ideal, sustained)
+    return Comparison(run, published, ideal, sustained - ideal)
 
 
 def fit(comparisons: Sequence[Comparison]) -> Constants:
@@ -119,7 +122,7 @@ def fit(comparisons: Sequence[Comparison]) -> Constants:
             math.log1p(x.error(Constants(*constants))) for x in comparisons if not x.is_pipelined
         ]
 
-    start, bounds = [0.8, 0.8], (0.1, 1)
+    start, bounds = [0.8, 0.8, 0.2], (0.1, 1)
     found = scipy.optimize.least_squares(
         residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1
     )

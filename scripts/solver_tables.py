@@ -77,9 +77,8 @@ def published() -> Rows:
         run, speed = x.run, int(x.run["tokens_per_s"])
         error = x.error(published_runs.fit([other for other in runs if other is not x]))
         errors[x.is_pipelined].append(abs(error))
-        expected = (
-            speed * x.published / x.contended * jshard.HARDWARE[run["hardware"]].sustained_share
-        )
+        card = jshard.HARDWARE[run["hardware"]]
+        expected = speed * x.published / card.sustained_seconds(x.ideal, x.overlapped)
         yield [
             run["model"] + ", FP8" * (run["dtype"] == "fp8"),
             *(run["hardware"], run["mesh"], f"{run['batch']}x{run['seq']}"),

@@ -9,7 +9,7 @@ import dataclasses
 
 from jshard.hardware.gpu import Chip, Hardware
 
-_SUSTAINED = 0.95  # fitted to published runs: see docs/results.md
+_SUSTAINED = 0.99  # fitted to published runs: see docs/results.md
 _H100 = Hardware(
     "h100",
     "NVIDIA H100 80GB HBM3",
@@ -28,8 +28,8 @@ _A100 = Hardware(
     "NVIDIA A100-SXM4-80GB",
     memory_bytes=85_100_068_864,
     peak_flops=312e12,
-    matmul_flops=221e12,
-    attention_flops=158e12,
+    matmul_flops=239e12,
+    attention_flops=171e12,
     memory_bandwidth=1.64e12,
     host_bandwidth=240e9,
     network_bandwidth=23.5e9,
@@ -93,7 +93,7 @@ HARDWARE = {
             matmul_flops=626e12,
             attention_flops=278e12,
             memory_bandwidth=1.93e12,
-            sustained_share=0.8,
+            sustained_share=0.83,
             chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
         ),
         Hardware(
@@ -101,8 +101,8 @@ HARDWARE = {
             "NVIDIA B200",
             memory_bytes=191_502_876_672,
             peak_flops=2250e12,
-            matmul_flops=1590e12,
-            attention_flops=1140e12,
+            matmul_flops=1537e12,
+            attention_flops=1098e12,
             memory_bandwidth=6.18e12,
             host_bandwidth=720e9,
             network_bandwidth=47e9,

@@ -65,8 +65,8 @@ class Hardware:
     # Of a replay's speed, what hot chips and the slowest host leave. See docs/results.md.
     sustained_share: float = 0.8
     pcie_bandwidth: float = 50e9  # to and from host memory, each way
-    # What kernels lose for each second of a collective beside them (measured: arXiv 2507.03114).
-    contention: float = 0.19
+    # What kernels lose for each second of a collective beside them. It is fitted too.
+    contention: float = 0.39
 
     def __post_init__(self) -> None:
         for name, value in {**vars(self), **vars(self.chip)}.items():

@@ -71,6 +71,11 @@ def notes_on(plan: Plan) -> list[str]:
     if plan.statics.values:
         notes.append(f"These are not arrays, so they stay static: {_listed(plan.statics.paths)}.")
     axes = plan.axes
+    if plan.remat == "none" and (axes.stages or any(p.stacked for p in plan.placements)):
+        notes.append(
+            "With remat='none', a scan or a pipeline copies every intermediate result that it "
+            "saves. 'minimal' is usually quicker and much smaller."
+        )
     if axes.experts and not any(axes.experts[0] in axes_in(p.used) for p in plan.placements):
         notes.append(
             f"No rule splits experts over {axes.describe(axes.experts)}, so for the weights it "

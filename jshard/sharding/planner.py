@@ -87,8 +87,8 @@ def make_plan(
       compute_dtype: what trainable weights and floating batch leaves are cast to.
       reduce_dtype: what gradients are summed in across devices; by default, `compute_dtype`.
       remat: activation checkpointing, as what `run_layers` saves for the backward pass: "none"
-        (everything), "matmuls", "attention" or "full" (only each layer's input). With counts,
-        as in "full:20,matmuls", it differs by layer.
+        (everything), "matmuls", "attention", "minimal" (both of those) or "full" (only each layer's
+        input). With counts, as in "full:20,minimal", it differs by layer.
       overlap: False makes compute wait for each of ZeRO's collectives, for comparison.
       tx: an optimizer, only to count its state.
       trainable: patterns of the leaves to train, in place of what Flax says.

@@ -34,6 +34,7 @@ def _is_matmul(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 REMAT_POLICIES = {
     "none": None,
+    "minimal": _policies.save_from_both_policies(_is_matmul, _is_attention),
     "matmuls": _is_matmul,
     "attention": _is_attention,
     "full": _policies.nothing_saveable,

@@ -106,6 +106,12 @@ def test_spare_memory_goes_to_layers_that_recompute_less():
 @pytest.mark.slow
 def test_the_shipped_constants_are_the_fit_to_the_published_runs():
     runs = [run for run in published_runs.read_runs() if "stage" not in run["mesh"]]
-    fitted = published_runs.fit([*map(published_runs.compare, runs)])
+    comparisons = [*map(published_runs.compare, runs)]
+    fitted = published_runs.fit(comparisons)
     shipped = [jshard.HARDWARE[name].sustained_share for name in ("h100", "h100-500w-hbm2e")]
-    assert shipped == pytest.approx(fitted, abs=0.02)
+    assert [*shipped, jshard.HARDWARE["h100"].contention] == pytest.approx(fitted, abs=0.02)
+    left_out = [
+        x.error(published_runs.fit([other for other in comparisons if other is not x]))
+        for x in comparisons
+    ]
+    assert sum(map(abs, left_out)) / len(left_out) <= 0.1
