@@ -10,10 +10,12 @@ import jax.numpy as jnp
 
 from jshard.ir.primitives import BARRIERS, IDENTITIES, VIEWS, is_linear
 from jshard.ir.program import Loop, Op, Program, Value
+from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fallbacks import fallback
-from jshard.passes.layer_ranges import LAYER_RANGE
+from jshard.passes.layer_ranges import LAYER_RANGE, name_layer_ranges
 from jshard.passes.quantizing import BACKWARD, FORWARD, largest_of, quantize, restore
 from jshard.passes.signature import Signature
+from jshard.passes.views import follow_weights
 
 _ROUNDINGS = ("convert_element_type", "reduce_precision")
 
@@ -38,12 +40,14 @@ def quantize_matmuls(program: Program, signature: Signature) -> Program:
     return program
 
 
-def can_travel_in_fp8(program: Program, signature: Signature) -> list[int]:
-    """The marked weights that ZeRO gathers, and that nothing but matmuls read, layer by layer."""
+def can_come_in_fp8(program: Program, signature: Signature) -> list[int]:
+    """The marked weights that nothing but matmuls read, layer by layer."""
+    program = drop_dead_code(program, signature)
+    program = follow_weights(name_layer_ranges(program, signature), signature)
     chosen = {
         x: (i, weight.is_stack)
         for i, (x, weight) in enumerate(zip(program.inputs, signature.weights, strict=False))
-        if weight.fp8 and weight.is_gathered and not weight.is_small
+        if weight.fp8 and not weight.is_small
     }
     return sorted({i for i, _ in chosen.values()} - _read_otherwise(program, dict(chosen)))
 

@@ -202,7 +202,14 @@ class _Step:
         )
         # Each pass copies a layer's weights out of their stack, and a pipeline what it saves too.
         has_stages = bool(plan.axes.stages)
-        copied = 4 * self._itemsize * weights.read[1] * (has_stages or not cost.is_unrolled)
+        is_held = plan.zero < 3 or not plan.axes.storage
+        is_quantized = has_stages and is_held and any(p.fp8 for p in plan.placements)
+        copied = (
+            4
+            * (1 if is_quantized else self._itemsize)
+            * weights.read[1]
+            * (has_stages or not cost.is_unrolled)
+        )
         saved = 4 * self._saved * (has_stages and cost.is_unrolled)
         yield "copies", [self._touch((copied + saved) * runs[0])]
         yield "offloading", [*self._offloading()]

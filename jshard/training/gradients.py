@@ -10,13 +10,10 @@ import jax.numpy as jnp
 from jshard.ir.tracing import Traced
 from jshard.nn.activations import check_overrides_matched
 from jshard.passes.constraints import has_weight_constraints
-from jshard.passes.dead_code import drop_dead_code
-from jshard.passes.fp8 import can_travel_in_fp8
-from jshard.passes.layer_ranges import name_layer_ranges
+from jshard.passes.fp8 import can_come_in_fp8
 from jshard.passes.order import run_passes
 from jshard.passes.quantizing import largest_of
 from jshard.passes.signature import Signature
-from jshard.passes.views import follow_weights
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.user_code import trace_model
@@ -94,10 +91,11 @@ def _largest_magnitudes(
     if not any(weight.fp8 and weight.is_gathered for weight in signature.weights):
         return {}
     program = traced.program(is_final=_is_final(traced, plan))
-    program = run_passes(program, signature, (drop_dead_code, name_layer_ranges, follow_weights))
-    weights = {i: signature.weights[i] for i in can_travel_in_fp8(program, signature)}
+    weights = {i: signature.weights[i] for i in can_come_in_fp8(program, signature)}
     return {
-        i: largest_of(leaves[i], by_layer=w.is_stack).astype(w.dtype) for i, w in weights.items()
+        i: largest_of(leaves[i], by_layer=w.is_stack).astype(w.dtype)
+        for i, w in weights.items()
+        if w.is_gathered
     }
 
 

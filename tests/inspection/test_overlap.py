@@ -131,7 +131,9 @@ def test_the_reduction_dtype_is_the_users_choice():
     assert {c.dtype for c in found.collectives if c.kind == "all-gather"} == {"bf16"}
 
 
-@pytest.mark.parametrize(("remat", "forward"), [("full", 2), ("matmuls", 2), ("attention", 1)])
+@pytest.mark.parametrize(
+    ("remat", "forward"), [("full", 2), ("matmuls", 2), ("attention", 1), ("minimal", 1)]
+)
 def test_remat_attention_runs_the_kernel_once(remat, forward):
     calls = attention_calls(report(layers=1, seq=512, remat=remat).hlo)
     assert calls == {"": forward, "Backward": 1}

@@ -92,7 +92,7 @@ def test_tensor_parallelism_by_hand(preset, mesh, options):
     check(preset, MESHES[mesh], loss=jshard.manual.by_hand(jshard.models.loss), **options)
 
 
-@pytest.mark.parametrize("remat", ["matmuls", "full"])
+@pytest.mark.parametrize("remat", ["minimal", "matmuls", "full"])
 def test_unrolled_layers_with_remat(remat):
     check("llama-tiny", MESHES["4x2"], remat=remat)
 

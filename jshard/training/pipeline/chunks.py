@@ -67,7 +67,9 @@ class Layer:
         number = jax.ShapeDtypeStruct((), jnp.int32)
         inputs = [*(x.abstract for x in cut.travelling), number, *(x.abstract for x in cut.fixed)]
         ways = {"wanted": cut.differentiable, "seeds": cut.differentiable}
-        self.segment = Segment(plan, placements, run, inputs, batch_arrays=carries, **ways)
+        self.segment = Segment(
+            plan, placements, run, inputs, batch_arrays=carries, is_layer=True, **ways
+        )
         self.forward, self.backward = self.segment.apart(len(cut.fixed), self.changing)
 
 
@@ -83,14 +85,18 @@ class Row:
         """Once a step: fetch its weights, and make room. `load` has the shapes of what travels."""
         segment, stages, self._fixed = self.layer.segment, self.plan.axes.stages, fixed
         self._weights = [to_stages(self.plan, leaves, slices) for slices in self._slices]
+        self._largest: Arrays = []
         for i, stack in enumerate(self._weights):
             if fetch := segment.fetcher(i):
-                self._weights[i] = for_each_stage(functools.partial(jax.lax.map, fetch), stages)(
-                    stack
-                )
+                fetch_all = for_each_stage(functools.partial(jax.lax.map, fetch), stages)
+                self._weights[i], *largest = fetch_all(stack)
+                self._largest += largest
         count, chunks, slots = self.members.shape
-        weights = [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in self._weights]
-        made = jax.eval_shape(self.layer.forward, *weights, *load, jnp.int32(0), *fixed)
+        weights, largest = (
+            [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in stacks]
+            for stacks in (self._weights, self._largest)
+        )
+        made = jax.eval_shape(self.layer.forward, *weights, *load, jnp.int32(0), *fixed, *largest)
         leading = count, self.plan.schedule.buffers, slots
         saved = [jnp.zeros((*leading, *x.shape), x.dtype) for x in made[len(segment.results) :]]
         state = {i: self._weights[i] for i in self.layer.changing}
@@ -98,8 +104,9 @@ class Row:
 
     def forward(self, load: Arrays, held: Held, turn: Turn) -> tuple[Arrays, Held]:
         def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
-            at, number, weights = self._slot(own, held, turn, slot)
-            results = self.layer.forward(*weights, *load, jnp.maximum(number, 0), *self._fixed)
+            at, number, weights, largest = self._slot(own, held, turn, slot)
+            inputs = *load, jnp.maximum(number, 0), *self._fixed
+            results = self.layer.forward(*weights, *inputs, *largest)
             new_load, rest = results[: len(load)], results[len(load) :]
             state, is_real = {}, turn.is_real & (number >= 0)
             for i, new in zip(self.layer.changing, rest, strict=False):
@@ -116,9 +123,10 @@ class Row:
         """`load` is the cotangents, and last what the microbatch counts for."""
 
         def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
-            (at, number, weights), (*cotangents, weight) = self._slot(own, held, turn, slot), load
+            at, number, weights, largest = self._slot(own, held, turn, slot)
+            *cotangents, weight = load
             saved = [_take(buffers, turn.buffer, slot) for buffers in held.saved]
-            results = self.layer.backward(*weights, *self._fixed, *saved, *cotangents)
+            results = self.layer.backward(*weights, *self._fixed, *saved, *cotangents, *largest)
             is_real = turn.is_real & (number >= 0)
             sums = [
                 self._put(total, weighted(x, weight, is_real, total.dtype), at, add=True)
@@ -141,11 +149,11 @@ class Row:
     def _slices(self) -> list[list[Slice]]:
         return [[own[i] for i in self.members.ravel()] for own in self.layer.kind.weights.values()]
 
-    def _slot(self, own: Any, held: Held, turn: Turn, slot: Any) -> tuple[Any, Any, Arrays]:
+    def _slot(self, own: Any, held: Held, turn: Turn, slot: Any) -> tuple[Any, Any, Arrays, Arrays]:
         """Where it is in a stage's stacks, which of the kind's layers is there, and its weights."""
-        (members, stacks), at = own, turn.chunk * self.members.shape[2] + slot
+        (members, stacks, largest), at = own, turn.chunk * self.members.shape[2] + slot
         weights = [_take(held.state.get(i, stack), at) for i, stack in enumerate(stacks)]
-        return at, _take(members, at), weights
+        return at, _take(members, at), weights, [_take(x, at) for x in largest]
 
     def _put(self, stack: jax.Array, x: jax.Array, *index: Any, add: bool = False) -> jax.Array:
         return update_in_place(stack, x, index, self.plan.mesh, self.plan.axes.stages, add)
@@ -156,7 +164,8 @@ class Row:
         return [jnp.where(number >= 0, x, y) for x, y in zip(new, old, strict=True)]
 
     def _scan(self, one: Any, load: Arrays, held: Held, turn: Turn, *, reverse: bool) -> Any:
-        own = jnp.asarray(self.members.reshape(len(self.members), -1), jnp.int32), self._weights
+        members = jnp.asarray(self.members.reshape(len(self.members), -1), jnp.int32)
+        own = members, self._weights, self._largest
         in_axes = None, 0, Turn(0, 0 if turn.chunk.ndim else None, 0), 0, 0  # type: ignore[arg-type]
         on_all = for_each_stage(one, self.plan.axes.stages, in_axes)
         slots = self.members.shape[2]

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jshard.ir.on_stages import for_each_stage, keep_shard_maps_local
 from jshard.ir.program import Program, Value
 from jshard.ir.tracing import trace
+from jshard.passes.fp8 import can_come_in_fp8
 from jshard.passes.order import JOINT_PASSES, SEPARATE_PASSES, run_passes
+from jshard.passes.quantizing import FORWARD, largest_of, quantize
 from jshard.passes.signature import Signature
 from jshard.passes.weights import Weight
 from jshard.sharding.layout import Placement
@@ -37,6 +39,7 @@ class Segment:
         wanted: Sequence[int],
         seeds: Sequence[int],
         batch_arrays: int,
+        is_layer: bool = False,
     ) -> None:
         plan = dataclasses.replace(plan, placements=tuple(placements))
         self.plan, self.trained = plan, plan.trained
@@ -59,7 +62,15 @@ class Segment:
         self.results = jax.eval_shape(function, shapes, list(inputs))
         traced = trace(both, shapes, list(inputs), [self.results[i] for i in seeds])
         program = keep_shard_maps_local(traced.program(is_final=True), plan.mesh, plan.axes.stages)
-        self._joint = run_passes(program, self._signature, JOINT_PASSES)
+        # A layer's weight that is held is quantized once a step. These stand for the magnitudes.
+        is_asked = is_layer and any(w.fp8 for w in self.weights)
+        self._largest: dict[int, Any] = {
+            i: jax.ShapeDtypeStruct((), self.weights[i].dtype)
+            for i in (can_come_in_fp8(program, self._signature) if is_asked else ())
+            if self._is_held[i]
+        }
+        signature = dataclasses.replace(self._signature, largest=self._largest)
+        self._joint = run_passes(program, signature, JOINT_PASSES)
         self._joint.assign_once()
         self._gradient_count, self._input_count = len(self.trained) + len(wanted), len(inputs)
 
@@ -79,7 +90,8 @@ class Segment:
         """The forward pass, which also gives what it saves, and the backward pass.
 
         That takes the weights, the last `fixed` inputs, what was saved, and the cotangents.
-        Whatever follows from those weights and inputs alone, it computes again.
+        Whatever follows from those weights and inputs alone, it computes again. Last, both take
+        the magnitudes that the fetchers gave.
         """
         joint, count = self._joint, len(self.weights)
         given, cotangents = _cut(joint.inputs, count + self._input_count)
@@ -98,12 +110,23 @@ class Segment:
 
     def _finished(self, program: Program) -> Program:
         held = {i for i, is_held in enumerate(self._is_held) if is_held}
-        return run_passes(program, Signature(self.plan, fetched=held), SEPARATE_PASSES)
+        program = run_passes(program, Signature(self.plan, fetched=held), SEPARATE_PASSES)
+        values = {id(constant): x for x, constant in program.constants.items()}
+        program.inputs += [values.get(id(x), Value()) for x in self._largest.values()]
+        return program
 
-    def fetcher(self, i: int) -> Callable[[jax.Array], jax.Array] | None:
-        """What gathers weight `i`, if that is done once a step and not at each use."""
+    def fetcher(self, i: int) -> Callable[[jax.Array], Arrays] | None:
+        """What prepares weight `i` once a step. In FP8, its largest magnitude comes after it."""
         weight = self.weights[i]
-        return weight.gather if self._is_held[i] and weight.is_gathered else None
+
+        def fetch(x: jax.Array) -> Arrays:
+            x = weight.gather(x) if weight.is_gathered else x
+            if i not in self._largest:
+                return [x]
+            largest = largest_of(x)
+            return [quantize(x, largest, FORWARD), largest]
+
+        return fetch if i in self._largest or (self._is_held[i] and weight.is_gathered) else None
 
     def zeros(self, *leading: int) -> Arrays:
         """What its gradients are added to: `[stage, *leading, ...]`."""

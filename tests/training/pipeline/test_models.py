@@ -1,6 +1,7 @@
 """jshard's models, trained in a pipeline, equal a plain run on one device."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import jshard
 import jshard.manual
 import jshard.models
+from jshard.training.pipeline import segment
 from tests.helpers import assert_close, plain_run, restored, sharded_run, share
 
 SGD = optax.sgd(0.5)
@@ -127,10 +129,18 @@ def test_with_dropout():
 
 
 @pytest.mark.slow
-def test_with_fp8():
+@pytest.mark.parametrize(
+    ("layers", "sizes", "zero"),
+    [(2, {"stage": 2, "data": 4}, 3), (5, {"stage": 2, "data": 2, "model": 2}, 1)],
+    ids=["gathered at each use", "quantized once"],
+)
+def test_with_fp8(layers, sizes, zero, monkeypatch):
     """One step, since a last bit's difference can round the next one's weights another way."""
-    params, options = model("llama-tiny", 2, True), {"microbatches": 2, "fp8": True}
-    check_against_no_stages(params, {"stage": 2, "data": 4}, batches(8)[:1], 2e-4, **options)
+    params = model("llama-tiny", layers, True)
+    options = {"microbatches": 2, "fp8": True, "zero": zero}
+    monkeypatch.setattr(segment, "quantize", ahead := mock.Mock(wraps=segment.quantize))
+    check_against_no_stages(params, sizes, batches(8)[:1], 2e-4, **options)
+    assert ahead.call_count == (7 if zero < 3 else 0)  # a layer's matrices
 
 
 @pytest.mark.slow
