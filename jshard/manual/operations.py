@@ -41,10 +41,12 @@ def column_parallel(
     group, lead = _group(mesh), x.ndim - 1
     if group is None:
         return [jnp.tensordot(x, kernel, 1) for kernel in kernels]
-    copies = group.spread(x, sequence_parallel=sequence_parallel)
+    order = group.token_order(x.shape[:-1], sequence_parallel)
+    copies = group.spread(x, sequence_parallel=sequence_parallel, as_sent=bool(order))
     results = []
     for kernel in kernels:
         y = _local_matmul(group, copies, group.parts("a kernel", kernel, 1), lead, kernel_device=1)
+        y = group.constrain(order.from_travel(y), lead) if order else y
         results.append(checkpoint_name(y.reshape(*x.shape[:-1], *kernel.shape[1:]), MATMUL_NAME))
     return results
 
@@ -62,8 +64,12 @@ def row_parallel(
     if group is None:
         return jnp.tensordot(x, kernel, kernel.ndim - 1)
     kernel, x = group.parts("a kernel", kernel, 0), group.parts("the input", x, lead)
-    partials = _local_matmul(group, group.constrain(x, lead), kernel, lead, kernel_device=0)
-    return checkpoint_name(group.add_up(partials, sequence_parallel=sequence_parallel), MATMUL_NAME)
+    x = group.constrain(x, lead)
+    if order := group.token_order(x.shape[:lead], sequence_parallel):
+        x = group.constrain(order.to_travel(x), lead)
+    partials = _local_matmul(group, x, kernel, lead, kernel_device=0)
+    total = group.add_up(partials, sequence_parallel=sequence_parallel, as_sent=bool(order))
+    return checkpoint_name(total, MATMUL_NAME)
 
 
 def vocab_parallel_embed(

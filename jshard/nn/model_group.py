@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.nn.logits import cross_entropy
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import spec_of
+from jshard.sharding.specs import dims_of, spec_of
+from jshard.sharding.token_order import TokenOrder
 from jshard.utils.errors import ShardingError
 
 
@@ -32,13 +33,24 @@ class Group:
     def size(self) -> int:
         return self.axes.size([self.axis])
 
-    def spread(self, x: jax.Array, *, sequence_parallel: bool) -> jax.Array:
+    def token_order(self, tokens: tuple[int, ...], sequence_parallel: bool) -> TokenOrder | None:
+        """That in which `[batch, seq, ...]` travels, or None if it is the usual one."""
+        if not sequence_parallel or len(tokens) < 2 or tokens[1] % self.size:
+            return None
+        shards = [self.axes.size(names) for names in dims_of(self.spec(tokens, None), 2)]
+        return TokenOrder(shards[0], shards[1], self.size) if tokens[0] > shards[0] else None
+
+    def spread(self, x: jax.Array, *, sequence_parallel: bool, as_sent: bool = False) -> jax.Array:
         """`[batch, seq, width]`, whole or split by sequence -> `[batch, seq, device, width]`.
 
-        Going back, the copies' gradients are all-reduced, or reduce-scattered.
+        Going back, the copies' gradients are all-reduced, or reduce-scattered. With `as_sent`, the
+        tokens stay in `token_order`.
         """
 
         def copy(x: jax.Array) -> jax.Array:
+            if as_sent:
+                whole = jax.lax.all_gather(x, self.axis)
+                return whole.reshape(len(x), -1, *x.shape[2:-1], 1, x.shape[-1])
             if sequence_parallel:
                 return jax.lax.all_gather(x, self.axis, axis=1, tiled=True)[..., None, :]
             return jax.lax.pcast(x, self.axis, to="varying")[..., None, :]
@@ -46,13 +58,19 @@ class Group:
         before = self._stream(x.shape, sequence_parallel)
         return self._on_shards(copy, before, self.spec(x.shape[:-1], x.ndim - 1))(x)
 
-    def add_up(self, partials: jax.Array, *, sequence_parallel: bool) -> jax.Array:
+    def add_up(
+        self, partials: jax.Array, *, sequence_parallel: bool, as_sent: bool = False
+    ) -> jax.Array:
         """`[batch, seq, device, width]` -> `[batch, seq, width]`, whole or split by sequence.
 
-        Going back, the gradient is copied, or all-gathered.
+        Going back, the gradient is copied, or all-gathered. With `as_sent`, the tokens of
+        `partials` are in `token_order`.
         """
 
         def total(x: jax.Array) -> jax.Array:
+            if as_sent:
+                parts = x.reshape(self.size, len(x), -1, *x.shape[2:-2], x.shape[-1])
+                return jax.lax.psum_scatter(parts, self.axis)
             if sequence_parallel:
                 return jax.lax.psum_scatter(
                     x.squeeze(-2), self.axis, scatter_dimension=1, tiled=True

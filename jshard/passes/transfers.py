@@ -6,9 +6,9 @@ import math
 import jax
 
 from jshard.ir.program import Collective, Value
-from jshard.passes.token_order import TokenOrder
 from jshard.sharding.axes import Axes
 from jshard.sharding.specs import Dims, spec_of
+from jshard.sharding.token_order import TokenOrder
 
 
 @dataclasses.dataclass(frozen=True)

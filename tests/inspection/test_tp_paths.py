@@ -1,6 +1,7 @@
 """The two paths of tensor parallelism, each as the other's check, in the GPU compiler's output."""
 
 import collections
+import math
 import re
 
 import pytest
@@ -69,3 +70,11 @@ def test_by_hand_zero_1_still_reduces_each_gradient_once_a_step():
     over_data = [c for c in found.collectives if "data" in c.axes and c.kind != "all-gather"]
     weights = 2 * (50_304 * 768 + 12 * 768 * 768) / 4 + 2 * 1024 * 768
     assert sum(c.received_bytes for c in over_data) == pytest.approx(weights / 2, rel=0.01)
+
+
+def test_by_hand_the_residual_stream_is_not_transposed_round_its_collectives():
+    found = report({"model": 8}, model="llama3-8b", layers=2, scan=True, batch=4, tp="manual")
+    transposed = re.findall(r"bf16\[([\d,]+)\]\S* (?:transpose|copy)\(", found.hlo)
+    sizes = [math.prod(map(int, dims.split(","))) for dims in transposed]
+    assert sizes
+    assert 2 * 4096 * 4096 not in sizes  # a half-batch, gathered

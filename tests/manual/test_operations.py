@@ -10,7 +10,7 @@ import jshard
 from jshard import manual
 from tests.helpers import assert_close, random, share
 
-TOKENS = np.random.default_rng(0).integers(0, 21, (2, 8))
+TOKENS = np.random.default_rng(0).integers(0, 21, (4, 8))
 WEIGHTS = {
     "table": random(24, 6),
     "heads": random(6, 4, 2, scale=0.4),
@@ -31,8 +31,14 @@ def plain_loss(w):
 
 @pytest.mark.parametrize(
     ("sizes", "sequence_parallel"),
-    [({"data": 2, "model": 4}, False), ({"data": 2, "model": 4}, True), (None, True)],
-    ids=["plain", "sequence-parallel", "one device"],
+    [
+        ({"data": 2, "model": 4}, False),
+        ({"data": 2, "model": 4}, True),
+        ({"data": 4, "model": 2}, True),
+        ({"data": 2, "context": 2, "model": 2}, True),
+        (None, True),
+    ],
+    ids=["plain", "sequence-parallel", "one example each", "with context", "one device"],
 )
 def test_a_small_model(sizes, sequence_parallel):
     mesh = sizes and jshard.make_mesh(**sizes)
