@@ -48,10 +48,16 @@ def weight_of(module: nnx.Embed | nnx.LinearGeneral) -> jax.Array:
 
 class Dense(nnx.LinearGeneral):
     def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
+        return self.finish(self.product(x), x)
+
+    def product(self, x: jax.Array) -> jax.Array:
         dtype = jnp.result_type(x, self.kernel[...])
-        y = jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
+        return jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
+
+    def finish(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        """Add LoRA's update and the bias to `y`, the product with `x`."""
         if lora := getattr(self, "lora", None):  # Unmerged, so the weight's gradient is never made.
-            y += lora(x.astype(dtype))
+            y += lora(x.astype(y.dtype))
         return _biased(y, None if self.bias is None else self.bias[...])
 
 
@@ -79,13 +85,22 @@ def _are_plain(*layers: object) -> bool:
     return all(type(layer) is Dense and not hasattr(layer, "lora") for layer in layers)
 
 
+def _has_lora(layer: object) -> bool:
+    return type(layer) is Dense and hasattr(layer, "lora")
+
+
 def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
     """Column-parallel projections of the residual stream. The first has the most heads."""
     x = jshard.constrain(x, "residual")
     group = manual_group(layers[0].out_features[0]) if _are_plain(*layers) else None
     if group is None:
-        x = jshard.constrain(x, "hidden")
-        return [layer(x) for layer in layers]
+        whole = jshard.constrain(x, "hidden")
+        # Added to the products' partial sums, LoRA's gradient would have each of them sent apart.
+        for_lora = jshard.constrain(x, "hidden") if any(map(_has_lora, layers)) else whole
+        return [
+            layer.finish(layer.product(whole), for_lora) if _has_lora(layer) else layer(whole)
+            for layer in layers
+        ]
 
     # With fewer KV heads than devices, each device computes those that its queries read.
     enough = functools.partial(repeat_to_divide, shards=group.size)
@@ -100,7 +115,9 @@ def narrow(x: jax.Array, layer: Dense) -> jax.Array:
     group = manual_group(layer.in_features[0]) if _are_plain(layer) else None
     if group is None:
         # The backward pass gathers the cotangent once, for both of the matmuls that read it.
-        return jshard.constrain(constrain_gradient(layer(x), "hidden"), "residual")
+        y = layer.product(x) if _has_lora(layer) else layer(x)
+        y = jshard.constrain(constrain_gradient(y, "hidden"), "residual")
+        return jshard.constrain(layer.finish(y, x), "residual") if _has_lora(layer) else y
     is_split = is_sequence_parallel(group, (*x.shape[:2], *layer.out_features))
     y = manual.row_parallel(x, layer.kernel[...], sequence_parallel=is_split)
     return _biased(y, None if layer.bias is None else layer.bias[...])
