@@ -9,7 +9,7 @@ import dataclasses
 
 from jshard.hardware.gpu import Chip, Hardware
 
-_SUSTAINED = 0.99  # fitted to published runs: see docs/results.md
+_SUSTAINED = 1.0  # fitted to published runs: see docs/results.md
 _H100 = Hardware(
     "h100",
     "NVIDIA H100 80GB HBM3",
@@ -93,7 +93,7 @@ HARDWARE = {
             matmul_flops=626e12,
             attention_flops=278e12,
             memory_bandwidth=1.93e12,
-            sustained_share=0.83,
+            sustained_share=0.81,
             chip=dataclasses.replace(_H100.chip, bandwidth=2_400_000_000_000),
         ),
         Hardware(

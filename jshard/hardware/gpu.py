@@ -66,7 +66,7 @@ class Hardware:
     sustained_share: float = 0.8
     pcie_bandwidth: float = 50e9  # to and from host memory, each way
     # What kernels lose for each second of a collective beside them. It is fitted too.
-    contention: float = 0.39
+    contention: float = 0.42
 
     def __post_init__(self) -> None:
         for name, value in {**vars(self), **vars(self.chip)}.items():

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -134,22 +134,60 @@ def _rewrite(
         elif is_linear(op) and op.outputs[0] in gradients:
             gradients.update(op.inputs)
 
+    def is_chosen(op: Op) -> bool:
+        is_marked = not weights.isdisjoint(op.inputs) or not gradients.isdisjoint(op.outputs)
+        return op.name == "dot_general" and is_marked
+
     # An activation is quantized once for all its matmuls, and only that copy is kept.
     copies = {x: [x, top] for x, top in largest.items()}
-    added: dict[int, list[Op]] = {}
+    added: dict[int, list[Op]] = collections.defaultdict(list)
+
+    def quantized(x: Value, position: int) -> list[Value]:
+        results = [Value(x.shape), Value()]
+        run = functools.partial(_quantize, BACKWARD if x in cotangents else FORWARD)
+        added[position].append(Op("quantize", [x], results, run))
+        return results
+
+    # Ahead of its gather, each device quantizes only its own part, and half the bytes travel.
+    for position, gather, aliases in _gathers_for(program, is_chosen):
+        assert gather.collective
+        size = gather.collective.bytes / gather.inputs[0].itemsize
+        gather.collective = gather.collective._replace(bytes=size)
+        gather.inputs[0], top = quantized(gather.inputs[0], position)
+        copies.update((x, [x, top]) for x in aliases)
     for position, op in enumerate(program.ops):
-        is_chosen = not weights.isdisjoint(op.inputs) or not gradients.isdisjoint(op.outputs)
-        if op.name != "dot_general" or not is_chosen:
+        if not is_chosen(op):
             continue
         for x in op.inputs:
             if x not in weights and x not in copies:
-                copies[x] = [Value(x.shape), Value()]
-                run = functools.partial(_quantize, BACKWARD if x in cotangents else FORWARD)
-                added.setdefault(position, []).append(Op("quantize", [x], copies[x], run))
+                copies[x] = quantized(x, position)
         op.run = functools.partial(_matmul, op.params, [x not in copies for x in op.inputs])
         tops = [copies[x][1] for x in op.inputs if x in copies]
         op.inputs = [*(copies[x][0] if x in copies else x for x in op.inputs), *tops]
     program.insert(added)
+
+
+def _gathers_for(
+    program: Program, is_reader: Callable[[Op], bool]
+) -> Iterator[tuple[int, Op, set[Value]]]:
+    """Tensor parallelism's gathers that nothing else reads, with each result's other names."""
+    needed, readers = set(program.outputs), collections.defaultdict(list)
+    for op in reversed(program.ops):
+        if op.has_effects or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            for x in op.inputs:
+                readers[x].append(op)
+    for position, gather in enumerate(program.ops):
+        if gather.name != "tensor_gather" or not jnp.issubdtype(
+            gather.inputs[0].dtype, jnp.floating
+        ):
+            continue
+        aliases, others = [*gather.outputs], []
+        for x in aliases:
+            aliases += [op.outputs[0] for op in readers[x] if op.name in IDENTITIES]
+            others += [op for op in readers[x] if op.name not in IDENTITIES]
+        if others and all(map(is_reader, others)) and set(aliases).isdisjoint(program.outputs):
+            yield position, gather, set(aliases)
 
 
 def _quantize(dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:

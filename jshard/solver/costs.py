@@ -143,9 +143,9 @@ class Prices:
             seconds = kernel_seconds(hardware, sum(sizes), kind, flops, 8 * width)
             yield Charge(seconds * runs, Stream.COVER + is_backward)
             if is_fp8:
-                pairs = zip(node.inputs, sizes, strict=False)
-                elements = sum(size / x.itemsize for x, size in pairs if x.weight is None)
-                yield self._touch(_QUANTIZING_BYTES * elements * runs)
+                # What is gathered for it is quantized first, by parts.
+                elements = sum(math.prod(x.shape) for x in node.inputs if x.weight is None)
+                yield self._touch(_QUANTIZING_BYTES * elements / option.shards * runs)
 
     def reshard(
         self, x: Tensor, point: ReshardPoint, source: Layout, target: Layout

@@ -85,6 +85,22 @@ def test_weights_travel_in_fp8_unless_something_else_reads_them(layout):
     assert (gathered_types(mlp_loss), gathered_types(decayed)) == ({"f8"}, set())
 
 
+def test_activations_travel_in_fp8_under_tensor_parallelism_with_the_same_result():
+    params = jax.jit(lambda: jshard.models.create("llama-tiny", layers=1, scan=True))()
+    batch, rules = {"tokens": np.arange(8 * 16).reshape(8, 16)}, jshard.models.rules(params)
+    results, types = [], []
+    for model in (1, 2):
+        mesh = jshard.make_mesh(data=2, model=model, devices=jax.devices()[: 2 * model])
+        plan = jshard.make_plan(params, mesh, rules, fp8=True)
+        step = jax.jit(jshard.make_train_step(jshard.models.loss, optax.sgd(0.1), plan))
+        inputs = jshard.init_state(params, optax.sgd(0.1), plan), jshard.shard_batch(batch, plan)
+        lowered = step.lower(*inputs)
+        types.append(set(re.findall(r"stablehlo.all_gather.*x(f8\w+)>", lowered.as_text())))
+        results.append(lowered.compile()(*inputs)[0].params)
+    assert types == [set(), {"f8E4M3FN", "f8E5M2"}]
+    assert_close(*results, 2e-4)
+
+
 @pytest.mark.parametrize(("zero", "dtype"), [(1, "float16"), (3, "bfloat16")])
 def test_microbatches_in_half_precision_follow_float32(zero, dtype):
     mesh, batches = jshard.make_mesh(data=8), regression_batches(2)
