@@ -10,10 +10,11 @@ from flax import nnx
 
 import jshard
 from jshard import manual
-from jshard.nn.activations import constrain_gradient
+from jshard.nn.activations import constrain_gradient, constrain_tokens, on_gradient
 from jshard.nn.embedding import embed
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
 from jshard.nn.self_attention import repeat_to_divide
+from jshard.sharding.scope import current_scope
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
@@ -30,8 +31,13 @@ class Adapter(nnx.Module):
         self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        thin = jnp.tensordot(x, self.a[...].astype(x.dtype), self.a.ndim - 1)
-        return jnp.tensordot(self.scale * thin, self.b[...].astype(x.dtype), 1)
+        return self.times_b(self.scale * self.times_a(x))
+
+    def times_a(self, x: jax.Array) -> jax.Array:
+        return jnp.tensordot(x, self.a[...].astype(x.dtype), self.a.ndim - 1)
+
+    def times_b(self, thin: jax.Array) -> jax.Array:
+        return jnp.tensordot(thin, self.b[...].astype(thin.dtype), 1)
 
 
 def weight_of(module: nnx.Embed | nnx.LinearGeneral) -> jax.Array:
@@ -48,16 +54,16 @@ def weight_of(module: nnx.Embed | nnx.LinearGeneral) -> jax.Array:
 
 class Dense(nnx.LinearGeneral):
     def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
-        return self.finish(self.product(x), x)
+        y = self.product(x)
+        if lora := getattr(self, "lora", None):  # Unmerged, so the weight's gradient is never made.
+            y += lora(x.astype(y.dtype))
+        return self.add_bias(y)
 
     def product(self, x: jax.Array) -> jax.Array:
         dtype = jnp.result_type(x, self.kernel[...])
         return jnp.tensordot(x.astype(dtype), self.kernel[...].astype(dtype), len(self.in_features))
 
-    def finish(self, y: jax.Array, x: jax.Array) -> jax.Array:
-        """Add LoRA's update and the bias to `y`, the product with `x`."""
-        if lora := getattr(self, "lora", None):  # Unmerged, so the weight's gradient is never made.
-            y += lora(x.astype(y.dtype))
+    def add_bias(self, y: jax.Array) -> jax.Array:
         return _biased(y, None if self.bias is None else self.bias[...])
 
 
@@ -85,20 +91,19 @@ def _are_plain(*layers: object) -> bool:
     return all(type(layer) is Dense and not hasattr(layer, "lora") for layer in layers)
 
 
-def _has_lora(layer: object) -> bool:
-    return type(layer) is Dense and hasattr(layer, "lora")
+def _splits_lora(layer: object) -> bool:
+    scope = current_scope()
+    return type(layer) is Dense and hasattr(layer, "lora") and bool(scope and scope.axes.tensor)
 
 
 def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
     """Column-parallel projections of the residual stream. The first has the most heads."""
-    x = jshard.constrain(x, "residual")
+    given, x = x, jshard.constrain(x, "residual")
     group = manual_group(layers[0].out_features[0]) if _are_plain(*layers) else None
     if group is None:
         whole = jshard.constrain(x, "hidden")
-        # Added to the products' partial sums, LoRA's gradient would have each of them sent apart.
-        for_lora = jshard.constrain(x, "hidden") if any(map(_has_lora, layers)) else whole
         return [
-            layer.finish(layer.product(whole), for_lora) if _has_lora(layer) else layer(whole)
+            _widen_with_lora(given, whole, layer) if _splits_lora(layer) else layer(whole)
             for layer in layers
         ]
 
@@ -114,13 +119,32 @@ def narrow(x: jax.Array, layer: Dense) -> jax.Array:
     """A row-parallel projection, back to the residual stream."""
     group = manual_group(layer.in_features[0]) if _are_plain(layer) else None
     if group is None:
-        # The backward pass gathers the cotangent once, for both of the matmuls that read it.
-        y = layer.product(x) if _has_lora(layer) else layer(x)
-        y = jshard.constrain(constrain_gradient(y, "hidden"), "residual")
-        return jshard.constrain(layer.finish(y, x), "residual") if _has_lora(layer) else y
+        return _narrow_with_lora(x, layer) if _splits_lora(layer) else _summed(layer(x))
     is_split = is_sequence_parallel(group, (*x.shape[:2], *layer.out_features))
-    y = manual.row_parallel(x, layer.kernel[...], sequence_parallel=is_split)
-    return _biased(y, None if layer.bias is None else layer.bias[...])
+    return layer.add_bias(manual.row_parallel(x, layer.kernel[...], sequence_parallel=is_split))
+
+
+def _summed(y: jax.Array) -> jax.Array:
+    # The backward pass gathers the cotangent once, for both of the matmuls that read it.
+    return jshard.constrain(constrain_gradient(y, "hidden"), "residual")
+
+
+def _widen_with_lora(x: jax.Array, whole: jax.Array, layer: Dense) -> jax.Array:
+    """Each device multiplies its own tokens by `a`, so only the thin result is gathered."""
+    y, lora, width = layer.product(whole), layer.lora, x.shape[-1]  # type: ignore[attr-defined]
+    # Under a constraint of its own, LoRA's gradient stays out of the products' partial sums.
+    thin = lora.scale * lora.times_a(jshard.constrain(x, "residual").astype(y.dtype))
+    thin = constrain_tokens(constrain_tokens(thin, "residual", width), "hidden", width)
+    return layer.add_bias(y + lora.times_b(thin))
+
+
+def _narrow_with_lora(x: jax.Array, layer: Dense) -> jax.Array:
+    """The thin result is summed apart, so each device multiplies only its own tokens by `b`."""
+    y, lora = _summed(layer.product(x)), layer.lora  # type: ignore[attr-defined]
+    like = functools.partial(constrain_tokens, width=y.shape[-1])
+    thin = on_gradient(lora.times_a(x.astype(y.dtype)), functools.partial(like, name="hidden"))
+    y += lora.times_b(lora.scale * like(thin, "residual"))
+    return jshard.constrain(layer.add_bias(y), "residual")
 
 
 def add(x: jax.Array, update: jax.Array) -> jax.Array:

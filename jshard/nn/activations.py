@@ -1,6 +1,6 @@
 """Named activations, which a plan's `"@name"` keys give sharding constraints."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import Scope, current_scope
+from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.errors import ShardingError, nearest
 from jshard.utils.patterns import matches
 from jshard.utils.trees import PyTree, leaves_with_paths
@@ -32,9 +33,22 @@ def constrain_gradient(x: jax.Array, name: str) -> jax.Array:
     spec = activation_spec(scope, name, x.shape) if scope else None
     if scope is None or (spec is None and not scope.for_solver):
         return x
+    return on_gradient(x, lambda gradient: _constraint(scope, name, gradient, spec))
+
+
+def on_gradient(x: jax.Array, constraint: Callable[[jax.Array], jax.Array]) -> jax.Array:
     identity = jax.custom_jvp(lambda x: x)
-    identity.defjvps(lambda tangent, *_: _constraint(scope, name, tangent, spec))
+    identity.defjvps(lambda tangent, *_: constraint(tangent))
     return identity(x)
+
+
+def constrain_tokens(x: jax.Array, name: str, width: int) -> jax.Array:
+    """Split the tokens of `x`, and not its width, as in the activation `name` of that `width`."""
+    scope = current_scope()
+    if scope is None or scope.for_solver:
+        return x
+    spec = activation_spec(scope, name, (*x.shape[:-1], width))
+    return x if spec is None else scope.axes.constrain(x, spec_of(dims_of(spec, x.ndim)[:-1]))
 
 
 def _constraint(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | None) -> jax.Array:

@@ -78,3 +78,17 @@ def test_by_hand_the_residual_stream_is_not_transposed_round_its_collectives():
     sizes = [math.prod(map(int, dims.split(","))) for dims in transposed]
     assert sizes
     assert 2 * 4096 * 4096 not in sizes  # a half-batch, gathered
+
+
+def test_lora_adds_only_thin_collectives():
+    work = {"model": "llama3-8b", "layers": 2, "scan": True, "batch": 4}
+    found = report({"model": 8}, lora_rank=16, **work)
+    half_batch = 2 * 4096 * 4096 * 2
+    wide = collections.Counter()
+    for collective in found.collectives:
+        wide[collective.kind] += collective.count * (collective.bytes == half_batch)
+    # For each half of each layer, two of each kind each way. The lookup's sum may be halved too.
+    assert wide.pop("all-gather") == 2 * 2 * 4
+    assert wide.pop("reduce-scatter") in (2 * 2 * 4, 2 * 2 * 4 + 1)
+    assert not any(wide.values())
+    assert found.findings == ()

@@ -42,6 +42,15 @@ def test_only_the_adapters_train_and_export_merges_them(tmp_path):
     assert trained < losses[0] - 0.01
 
 
+def test_the_rank_need_not_divide_as_the_residual_streams_width_does():
+    params = jax.jit(lambda base: add_lora(base, rank=3))(model("llama-tiny", True))
+    params = jax.tree.map(lambda x: x + 0.01, params)  # Or b is zero.
+    overrides = {"@residual": jax.P("data", None, "model")}
+    plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), rules(params), overrides)
+    found, wanted = (jax.jit(f)(params, BATCHES[0]) for f in (jshard.apply(loss, plan), loss))
+    assert float(found) == pytest.approx(float(wanted), abs=1e-5)
+
+
 def test_the_base_is_kept_in_the_compute_dtype():
     def init():
         return add_lora(jshard.models.create("llama3-70b", scan=True), dtype="bfloat16")
