@@ -121,7 +121,7 @@ def _made_at(gradient: Node) -> int:
 def is_interleaved(graph: Graph) -> bool:
     """Whether most matmuls have a twin that does not wait for them, as half-batches do."""
     depths: dict[Node, int] = {}
-    twins: dict[tuple[int, int], list[float]] = collections.defaultdict(list)
+    twins: dict[tuple[int, Span, int], list[float]] = collections.defaultdict(list)
     for node in graph.nodes:
         if node.position >= graph.backward_start:
             break
@@ -129,6 +129,6 @@ def is_interleaved(graph: Graph) -> bool:
         depths[node] = max((depths.get(x.producer, 0) for x in node.inputs), default=0) + is_matmul
         for x in node.inputs if is_matmul else ():
             if x.weight is not None:
-                twins[x.weight, depths[node]].append(node.factors.flops * node.span.repeat)
+                twins[x.weight, node.span, depths[node]].append(node.factors.flops * node.span.repeat)
     paired = sum(sum(flops) for flops in twins.values() if len(flops) > 1)
     return 2 * paired > sum(map(sum, twins.values()))

@@ -96,6 +96,14 @@ def test_a_slow_network_gets_stages_and_the_flags_repeat_the_choice():
 
 
 @pytest.mark.slow
+def test_a_mix_of_remats_is_priced_between_its_two_policies():
+    """Its two loops read the same weights, but are no half-batches that hide each other's sums."""
+    remats = "matmuls", "full:1,matmuls", "full"
+    steps = [predicted({"data": 2, "model": 4}, batch=2, remat=x).step_ms for x in remats]
+    assert steps == sorted(steps)
+
+
+@pytest.mark.slow
 def test_spare_memory_goes_to_layers_that_recompute_less():
     job = auto(8, mesh="data=8", batch=8, seq=8192, microbatches=1, memory="28GiB")
     assert job.plan.remat.startswith("attention:")
