@@ -129,6 +129,7 @@ def is_interleaved(graph: Graph) -> bool:
         depths[node] = max((depths.get(x.producer, 0) for x in node.inputs), default=0) + is_matmul
         for x in node.inputs if is_matmul else ():
             if x.weight is not None:
-                twins[x.weight, node.span, depths[node]].append(node.factors.flops * node.span.repeat)
+                key = x.weight, node.span, depths[node]
+                twins[key].append(node.factors.flops * node.span.repeat)
     paired = sum(sum(flops) for flops in twins.values() if len(flops) > 1)
     return 2 * paired > sum(map(sum, twins.values()))
