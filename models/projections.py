@@ -92,8 +92,9 @@ def _are_plain(*layers: object) -> bool:
 
 
 def _splits_lora(layer: object) -> bool:
-    scope = current_scope()
-    return type(layer) is Dense and hasattr(layer, "lora") and bool(scope and scope.axes.tensor)
+    """Only jshard's own adapter is taken apart. Any other is called."""
+    scope, lora = current_scope(), getattr(layer, "lora", None)
+    return type(layer) is Dense and type(lora) is Adapter and bool(scope and scope.axes.tensor)
 
 
 def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:

@@ -8,6 +8,7 @@ import pytest
 import jshard
 import jshard.models
 from jshard.models import add_lora, export, load, loss, rules
+from jshard.models.projections import Adapter
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import assert_close, sharded_run, share, token_batches
 from tests.models.test_training import VOCABULARY, expected, model
@@ -49,6 +50,26 @@ def test_the_rank_need_not_divide_as_the_residual_streams_width_does():
     plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), rules(params), overrides)
     found, wanted = (jax.jit(f)(params, BATCHES[0]) for f in (jshard.apply(loss, plan), loss))
     assert float(found) == pytest.approx(float(wanted), abs=1e-5)
+
+
+def test_an_adapter_of_the_users_own_is_called_under_tensor_parallelism():
+    calls = []
+
+    class Own(Adapter):
+        def __call__(self, x):
+            calls.append(x.shape)
+            return super().__call__(x)
+
+    def init():
+        params = add_lora(jshard.models.create("llama-tiny", scan=True), "**/up/kernel", rank=2)
+        given = params.layers.mlp.up.lora
+        params.layers.mlp.up.lora = Own(given.a[...], given.b[...], given.scale, stacked=True)
+        return params
+
+    params = jax.eval_shape(init)
+    plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), rules(params))
+    jax.eval_shape(jshard.apply(loss, plan), params, BATCHES[0])
+    assert calls
 
 
 def test_the_base_is_kept_in_the_compute_dtype():
