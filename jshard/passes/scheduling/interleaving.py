@@ -4,7 +4,9 @@ Two half-batches take turns: each runs until it must wait for a collective. Matm
 such collective, as those of the weights' gradients do, are kept to fill the gaps that remain.
 """
 
+import functools
 import random
+from collections.abc import Iterable
 
 from jshard.ir.program import Op
 from jshard.passes.scheduling.graph import Graph, role_of
@@ -77,12 +79,18 @@ def improve(graph: Graph, timings: list[Timing]) -> Timing:
 def _search(graph: Graph, timing: Timing, tries: int) -> Timing:
     """Each try moves or pauses a kernel, or hurries a weight. Every host finds the same."""
     weights = [op for op in graph.collectives if role_of(op) == "weight"]
-    draw, count = random.Random(0), len(timing.kernels)
+    draw, count, may_idle = random.Random(0), len(timing.kernels), timing.may_idle
     ideal, best = sum(graph.seconds[op] for op in timing.kernels), timing
 
     def cost(timing: Timing) -> float:
         changes = len(timing.pauses) + sum(map(bool, timing.hurried.values()))
         return timing.seconds * (1 + _CHANGE_COST * changes)
+
+    @functools.cache  # Many tries repeat an earlier one.
+    def timed(
+        order: Iterable[Op], pauses: frozenset[Op], hurried: Iterable[tuple[Op, int]]
+    ) -> Timing:
+        return Timing(graph, [*order], may_idle=may_idle, pauses=pauses, hurried=dict(hurried))
 
     before: dict[Op, set[Op]] = {}  # the kernels that each one waits for, through collectives too
     for op, needs in graph.needs.items():
@@ -101,7 +109,7 @@ def _search(graph: Graph, timing: Timing, tries: int) -> Timing:
             if before[moved] & {*order[new:old]} or any(moved in before[x] for x in order[old:new]):
                 continue
             order.insert(new, moved)
-        tried = Timing(graph, order, may_idle=timing.may_idle, pauses=pauses, hurried=hurried)
+        tried = timed(tuple(order), pauses, frozenset(x for x in hurried.items() if x[1]))
         if cost(tried) <= cost(timing) + ideal * _FIRST_SLACK * left / tries:
             timing, best = tried, min(best, tried, key=cost)
     return best

@@ -30,18 +30,26 @@ def _schedule(program: Program, prices: Prices, overlap: bool, *, is_body: bool 
     if not any(op.collective for op in program.walk()):
         return
     program.assign_once()
-    if overlap:
-        program.ops = [new for op in program.ops for new in _pipelined(op, program, prices)]
+    ops: list[Op] = []
     for op in program.ops:
+        if overlap and (pipelined := _pipelined(op, program, prices)):
+            ops += pipelined
+            continue
         if isinstance(op.run, Loop):
             _schedule(op.run.body, prices, overlap, is_body=True)
+        ops.append(op)
+    program.ops = ops
     graph = Graph(program, prices)
     if graph.collectives:
-        timing = _best_timing(graph, overlap, is_body=is_body)
-        if overlap:
-            _report_unhidden(timing.events)
-        is_strict = overlap and (graph.moves_activations or timing.kernels != graph.kernels)
-        enforce(program, graph, timing.events, is_strict=is_strict)
+        _write(program, _best_timing(graph, overlap, is_body=is_body), overlap)
+
+
+def _write(program: Program, timing: Timing, overlap: bool) -> None:
+    graph = timing.graph
+    if overlap:
+        _report_unhidden(timing.events)
+    is_strict = overlap and (graph.moves_activations or timing.kernels != graph.kernels)
+    enforce(program, graph, timing.events, is_strict=is_strict)
 
 
 def _best_timing(graph: Graph, overlap: bool, *, is_body: bool = True) -> Timing:
@@ -58,23 +66,27 @@ def _best_timing(graph: Graph, overlap: bool, *, is_body: bool = True) -> Timing
     return improve(graph, timings)
 
 
-def _pipelined(op: Op, program: Program, prices: Prices) -> list[Op]:
-    """`op`, or if it is a loop that gains by being rotated, what replaces it."""
+def _pipelined(op: Op, program: Program, prices: Prices) -> list[Op] | None:
+    """A loop that can be rotated, scheduled in the quicker of its two forms. Otherwise None."""
     loop = op.run
     if not isinstance(loop, Loop) or any(isinstance(x.run, Loop) for x in loop.body.ops):
-        return [op]
+        return None
     loop.body.assign_once()
     graph = Graph(loop.body, prices)
     if not (graph.moves_activations and graph.kernels):
-        return [op]
+        return None
     last = interleave(graph, 0)[-1]
     if not (ops := rotate(op, last, program.constants)):
-        return [op]
+        return None
     assert isinstance(ops[1].run, Loop)
-    rotated = Graph(ops[1].run.body, prices)
-    gain = _best_timing(graph, True).seconds - _best_timing(rotated, True).seconds
+    body = ops[1].run.body
+    plain, rotated = _best_timing(graph, True), _best_timing(Graph(body, prices), True)
     tail = sum(prices.seconds(x) for x in ops[2:])
-    return ops if gain * loop.length > tail else [op]
+    if (plain.seconds - rotated.seconds) * loop.length > tail:
+        _write(body, rotated, True)
+        return ops
+    _write(loop.body, plain, True)
+    return [op]
 
 
 def _report_unhidden(events: list[Event]) -> None:

@@ -46,7 +46,7 @@ class Timing:
         pauses: frozenset[Op] = frozenset(),
         hurried: Mapping[Op, int] = MappingProxyType({}),
     ) -> None:
-        self._graph, self.kernels, self.hurried = graph, kernels, hurried
+        self.graph, self.kernels, self.hurried = graph, kernels, hurried
         self._overlap, self.may_idle, self.pauses = overlap, may_idle, pauses
         self._elapsed = [0.0, *itertools.accumulate(graph.seconds[op] for op in kernels)]
         # For each collective, the first kernel that it may run beside, and the first that needs it.
@@ -65,14 +65,14 @@ class Timing:
         self._wait()
 
     def _windows(self) -> tuple[dict[Op, int], dict[Op, int]]:
-        graph, count = self._graph, len(self.kernels)
+        graph, count = self.graph, len(self.kernels)
         deadlines = {op: i for i, op in enumerate(self.kernels)}
         earliest = {op: i + 1 for op, i in deadlines.items()}
         for op in graph.collectives:
-            earliest[op] = max((earliest[needed] for needed in graph.needs[op]), default=0)
+            earliest[op] = max(map(earliest.__getitem__, graph.needs[op]), default=0)
         for op in reversed(graph.collectives):
             patience = _GRADIENT_PATIENCE * self._overlap if role_of(op) == "gradient" else count
-            users = (deadlines[user] for user in graph.users[op])
+            users = map(deadlines.__getitem__, graph.users[op])
             deadline = min(count, earliest[op] + patience, *users)
             deadlines[op] = max(earliest[op], deadline - self.hurried.get(op, 0))
         return earliest, deadlines
@@ -81,19 +81,19 @@ class Timing:
         """The next layer's longest weight leaves first, since the last may find no kernel."""
         deadline = self._deadlines[op]
         is_next = deadline == len(self.kernels) and role_of(op) == "weight"
-        return deadline, -self._graph.seconds[op] * is_next
+        return deadline, -self.graph.seconds[op] * is_next
 
     def _wait(self) -> None:
         """Send, and wait for, all that the next kernel needs."""
         while any(map(self._is_late, [*self._queue[:1], *self._in_flight])):
             late = itertools.takewhile(self._is_late, self._queue)
             for op in list(late):
-                if self._is_ready(op) and self._free(op) <= self.seconds:
+                if self._ready([op]) and self._free(op) <= self.seconds:
                     self._send(op)
             self._advance(min(self._in_flight.values()))
 
     def _run(self, kernel: Op) -> None:
-        seconds = self._graph.seconds[kernel]
+        seconds = self.graph.seconds[kernel]
         if kernel in self.pauses and self._in_flight:
             self._advance(max(self._in_flight.values()))
         end = self.seconds + seconds
@@ -108,21 +108,20 @@ class Timing:
     def _next(self, end: float) -> Op | None:
         """What to send beside the next kernel, which runs until `end`."""
         queue, may_gather = self._queue[:_QUEUE_READ], len(self._gathered) < WEIGHTS_AHEAD
-        is_due = may_gather and self._is_a_weight_due(queue)
-        for i, op in enumerate(queue):
-            if not self._can_leave(op, end) or (role_of(op) == "weight" and not is_due):
+        leaving = [i for i in self._ready(queue) if self._free(queue[i]) <= end]
+        has_weight = any(role_of(queue[i]) == "weight" for i in leaving)
+        is_due = has_weight and may_gather and self._is_a_weight_due(queue)
+        for i in leaving:
+            op, first = queue[i], leaving[0]
+            if role_of(op) == "weight" and not is_due:
                 continue
             if not self._delays(op, queue[:i]):
                 return op
-            first = next((j for j in range(i) if self._can_leave(queue[j], end)), None)
-            if may_gather and first is not None and not self._must_wait(queue, first):
+            if may_gather and first < i and not self._must_wait(queue, first):
                 return queue[first]
             if not self.may_idle:
                 return op
         return None
-
-    def _can_leave(self, op: Op, end: float) -> bool:
-        return self._free(op) <= end and self._is_ready(op)
 
     def _must_wait(self, queue: list[Op], i: int) -> bool:
         return self.may_idle and self._delays(queue[i], queue[:i])
@@ -137,7 +136,7 @@ class Timing:
             time = max(time, ready)
             if role_of(op) == "weight":
                 time, weights = self._next_departure(time), weights + 1
-            time += self._graph.seconds[op]
+            time += self.graph.seconds[op]
             if weights and is_held_up and time > self._time_of(self._deadlines[op]):
                 return True
             if weights == WEIGHTS_AHEAD:
@@ -147,9 +146,9 @@ class Timing:
     def _delays(self, op: Op, sooner: list[Op]) -> bool:
         """Whether sending `op` now would make compute wait for one that is needed sooner."""
         without = self._free(op)
-        after = without + self._graph.seconds[op]
+        after = without + self.graph.seconds[op]
         for other in sooner:
-            ready, seconds = self._time_of(self._earliest[other]), self._graph.seconds[other]
+            ready, seconds = self._time_of(self._earliest[other]), self.graph.seconds[other]
             without, after = max(without, ready) + seconds, max(after, ready) + seconds
             if after > max(without, self._time_of(self._deadlines[other])):
                 return True
@@ -167,22 +166,23 @@ class Timing:
 
     def _free(self, op: Op) -> float:
         """When the links that `op` needs are free."""
-        return max(self.seconds, *(self._link_free[link] for link in self._graph.links[op]))
+        return max(self.seconds, *map(self._link_free.__getitem__, self.graph.links[op]))
 
     def _is_late(self, op: Op) -> bool:
         return self._deadlines[op] <= self._position
 
-    def _is_ready(self, op: Op) -> bool:
+    def _ready(self, ops: list[Op]) -> list[int]:
+        """The places of those that could start now, if their links were free."""
         if self._in_flight and not self.events[-1].is_start:
-            return False
-        axes = self._graph.axes
-        is_apart = all(axes[op].isdisjoint(axes[other]) for other in self._in_flight)
-        return is_apart and self._graph.needs[op] <= self._ended
+            return []
+        axes, needs, ended = self.graph.axes, self.graph.needs, self._ended
+        busy = {axis for other in self._in_flight for axis in axes[other]}
+        return [i for i, op in enumerate(ops) if needs[op] <= ended and busy.isdisjoint(axes[op])]
 
     def _send(self, op: Op) -> None:
         self._queue.remove(op)
-        self._in_flight[op] = end = self._free(op) + self._graph.seconds[op]
-        self._link_free.update(dict.fromkeys(self._graph.links[op], end))
+        self._in_flight[op] = end = self._free(op) + self.graph.seconds[op]
+        self._link_free.update(dict.fromkeys(self.graph.links[op], end))
         self._gathered += [op] * (role_of(op) == "weight")
         self.events.append(Event(True, op))
 
