@@ -10,12 +10,12 @@ from tests.models.checkpoints import write_checkpoint
 SMALL = ("--layers", 1, "--batch", 8, "--seq", 16)
 
 
-def jshard(*args):
-    return python("-m", "jshard", *args)
+def jshard(*args, optimized=False):
+    return python("-m", "jshard", *args, optimized=optimized)
 
 
-def output(*args):
-    result = jshard(*args, "--json")
+def output(*args, optimized=False):
+    result = jshard(*args, "--json", optimized=optimized)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -114,6 +114,6 @@ def test_the_readmes_example_runs():
 def test_real_checkpoints_are_fine_tuned(tmp_path, layout):
     (tmp_path / "text.txt").write_text((ROOT / "README.md").read_text()[:500])
     run = ("--data", tmp_path / "text.txt", "--cpu-devices", 8, "--seq", 16, "--steps", 5)
-    run += ("--data-cache", tmp_path / "tokens")
-    summary = output("train", *layout.split(), *run)
+    run += ("--batch", 8, "--data-cache", tmp_path / "tokens")
+    summary = output("train", *layout.split(), *run, optimized=True)
     assert summary["loss"] < summary["first_loss"] - 0.3 < 7
