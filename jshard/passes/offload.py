@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from scipy.cluster.hierarchy import DisjointSet
 
 from jshard.ir.program import Op, Program, Value, barrier, single
 from jshard.passes.fallbacks import give_up
@@ -55,6 +54,8 @@ def _groups(
     program: Program, state: Sequence[Value]
 ) -> tuple[dict[Value, Value | None], dict[Value | None, list[Op]]]:
     """Arrays that meet in any operation are in one group. None is what needs no such array."""
+    from scipy.cluster.hierarchy import DisjointSet  # Most uses of jshard need not wait for this.
+
     sets = DisjointSet(state)
     for op in program.ops:
         if read := [x for x in op.inputs if x in sets]:
