@@ -7,8 +7,7 @@ import jax
 from typer import Option
 
 from jshard import ShardingError
-from jshard.trainer import compile_cache
-from jshard.utils import disk
+from jshard.utils import compile_cache, disk
 from jshard.utils.log import log
 
 CompileCache = Annotated[

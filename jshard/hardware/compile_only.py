@@ -1,6 +1,11 @@
 """Compile-only GPUs, which need not be there. All of this rests on experimental JAX."""
 
+import atexit
 import dataclasses
+import functools
+import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,6 +99,21 @@ def _target_config(hardware: Hardware) -> str:
         f'platform_name: "CUDA" device_description_str: "{hardware.device_kind}" '
         "dnn_version_info { major: 9 minor: 12 } runtime_version { major: 13 minor: 0 }"
     )
+
+
+def kernel_cache_options(devices: Sequence[Any]) -> dict[str, str]:
+    """XLA builds every kernel, though none will run. With these, it builds each once a process."""
+    if not (devices and is_compile_only(devices[0])):
+        return {}
+    return {"xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind)}
+
+
+@functools.cache
+def _kernel_cache_file(device_kind: str) -> str:
+    """One for each kind, since XLA's keys leave the GPU out."""
+    folder = tempfile.mkdtemp(prefix="jshard-kernels-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return os.path.join(folder, "kernels")
 
 
 def needs_stand_in(device: Any) -> bool:

@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
+from jshard.hardware.compile_only import kernel_cache_options
+from jshard.hardware.topology import devices_of
+from jshard.utils import compile_cache
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree
 
@@ -29,8 +32,7 @@ def lower(step: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> ja
         if args or kwargs:
             raise ShardingError("A lowered step already has its arguments. Give inspect no others.")
         return step
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs)))
-    meshes = [x.mesh for x in shardings if x is not None and hasattr(x, "mesh")]
+    meshes = _meshes((args, kwargs))
     if meshes and all(isinstance(mesh, AbstractMesh) for mesh in meshes):
         raise ShardingError(_NO_DEVICES)
     if not hasattr(step, "lower"):
@@ -38,15 +40,29 @@ def lower(step: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> ja
     return step.lower(*args, **kwargs)
 
 
-def compile_with_log(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, str]:
-    """The partitioner reports some faults only on the process's stderr, so that is read."""
+def _meshes(arguments: PyTree) -> list[Mesh | AbstractMesh]:
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(arguments))
+    return [x.mesh for x in shardings if x is not None and hasattr(x, "mesh")]
+
+
+def compile_with_log(
+    lowered: jax.stages.Lowered, arguments: PyTree
+) -> tuple[jax.stages.Compiled, str]:
+    """The partitioner reports some faults only on the process's stderr, so that is read.
+
+    A hit in either of JAX's caches would print no log. An option that changes nothing spoils the
+    one in memory, but is left out of the key of the one on disk.
+    """
+    options = {"xla_dump_hlo_pipeline_re": uuid.uuid4().hex}
+    for mesh in _meshes(arguments)[:1]:
+        options |= kernel_cache_options(devices_of(mesh))
     sys.stderr.flush()
     saved = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         os.dup2(log.fileno(), 2)
         try:
-            # An option that changes nothing, but spoils JAX's cache: a hit would print no log.
-            compiled = lowered.compile({"xla_dump_hlo_pipeline_re": uuid.uuid4().hex})
+            with compile_cache.disabled():
+                compiled = lowered.compile(options)
         except RuntimeError as error:
             if "device_assignment cannot be `None`" in str(error):
                 raise ShardingError(_NO_DEVICES) from error

@@ -68,7 +68,7 @@ def inspect(
         raise ShardingError(f"expert_imbalance={expert_imbalance!r} must be a number from 1 up.")
     profile = find_hardware(hardware) if hardware else None
     lowered = lower(step, args, kwargs)
-    compiled, log = compile_with_log(lowered)
+    compiled, log = compile_with_log(lowered, (args, kwargs))
     inputs = read_inputs(compiled if step is lowered else (args, kwargs))
     meshes = (x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh"))
     own_mesh = next((x for x in meshes if isinstance(x, Mesh)), None)

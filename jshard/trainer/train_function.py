@@ -14,7 +14,6 @@ import optax
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
-from jshard.trainer import compile_cache
 from jshard.trainer.extras import as_given, extras_at
 from jshard.trainer.feeds import feed_of
 from jshard.trainer.folder import RunFolder
@@ -28,7 +27,7 @@ from jshard.trainer.validation import Validation, values_of
 from jshard.training.state import TrainState, abstract_state, init_state
 from jshard.training.step import make_train_step
 from jshard.training.xla_options import jit_step
-from jshard.utils import disk, processes, watchdog
+from jshard.utils import compile_cache, disk, processes, watchdog
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.log import silenced

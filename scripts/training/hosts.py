@@ -15,9 +15,9 @@ from jshard import ShardingError
 from jshard.scripts.job import Job
 from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import TrainFlags
-from jshard.trainer import compile_cache
 from jshard.trainer.run import require_same_settings
 from jshard.trainer.settings import Caller
+from jshard.utils import compile_cache
 from jshard.utils.log import log, silence
 from jshard.utils.text import printable
 

@@ -1,5 +1,6 @@
 import importlib.util
 
+import jax
 import optax
 import pytest
 from jax.sharding import AbstractMesh
@@ -37,3 +38,15 @@ def test_an_abstract_mesh_is_only_for_reading():
         jshard.init_state(mlp(), tx, plan)
     with pytest.raises(jshard.ShardingError, match="absent_devices"):
         jshard.inspect(lambda state: state, jshard.abstract_state(mlp(), tx, plan))
+
+
+def test_the_compilation_cache_hides_no_warning_of_the_compilers():
+    mesh = jshard.make_mesh(replica=2, data=2, model=2)
+    by_rows, by_columns = (
+        jax.NamedSharding(mesh, spec) for spec in (jax.P(("replica", "data")), jax.P(None, "model"))
+    )
+    x = jax.ShapeDtypeStruct((1024, 1024), "float32", sharding=by_rows)
+    step = jax.jit(lambda x: jax.lax.with_sharding_constraint(x * 2, by_columns))
+    step.lower(x).compile()  # It is in the tests' cache from here on.
+    assert "full-rematerialization" in [x.code for x in jshard.inspect(step, x).findings]
+    assert jax.config.values["jax_enable_compilation_cache"]

@@ -1,4 +1,4 @@
-"""JAX's compilation cache on several processes, where it must serve all of them or none.
+"""Turn JAX's compilation cache on and off. It must serve all processes or none.
 
 Only process 0 writes to it. If that process alone then finds a program there, the others wait for
 ever for its share of XLA's autotuning. On CPUs the same mixture has hung in Gloo.
@@ -25,6 +25,16 @@ def is_enabled() -> bool:
 def set_enabled(enabled: bool) -> None:
     jax.config.update("jax_enable_compilation_cache", enabled)
     compilation_cache.reset_cache()  # JAX looks at its settings only once.
+
+
+@contextlib.contextmanager
+def disabled() -> Iterator[None]:
+    was_enabled = is_enabled()
+    try:
+        set_enabled(False)
+        yield
+    finally:
+        set_enabled(was_enabled)
 
 
 def disable_unless_shared(device: Any) -> None:
