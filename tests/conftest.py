@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -39,6 +40,9 @@ def simulate_devices():
     )
     if jax.__version_info__ < (0, 11):  # The older emitters, gone since, compile in half the time.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    else:
+        os.environ["XLA_FLAGS"] += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     widen_thread_pool()

@@ -33,7 +33,6 @@ def check_seeds(seeds, names, pipe):
     jax.config.update("jax_enable_compilation_cache", False)
     os.environ["XLA_FLAGS"] += QUICK_COMPILATION
     gc.freeze()
-    gc.set_threshold(100_000)
     for seed in seeds:
         faulthandler.dump_traceback_later(SECONDS_A_SEED, exit=True)
         try:
