@@ -53,7 +53,7 @@ def compile_with_log(
     A hit in either of JAX's caches would print no log. An option that changes nothing spoils the
     one in memory, but is left out of the key of the one on disk.
     """
-    options = {"xla_dump_hlo_pipeline_re": uuid.uuid4().hex}
+    options: dict[str, Any] = {"xla_dump_hlo_pipeline_re": uuid.uuid4().hex}
     for mesh in _meshes(arguments)[:1]:
         options |= kernel_cache_options(devices_of(mesh))
     sys.stderr.flush()
