@@ -102,7 +102,7 @@ def _target_config(hardware: Hardware) -> str:
 
 
 def kernel_cache_options(devices: Sequence[Any]) -> dict[str, str]:
-    """XLA builds every kernel, though none will run. With these, it builds each once a process."""
+    """XLA builds every kernel, though none will run. With these, it reuses earlier fusions."""
     if not (devices and is_compile_only(devices[0])):
         return {}
     return {"xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind)}

@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import AbstractMesh
 import jshard
 from jshard.hardware import compile_only
 from jshard.hardware.capabilities import check_card, default_dtype, has_flash_attention
+from jshard.hardware.compile_only import kernel_cache_options
 from jshard.hardware.memory import claim_memory_share, planned_memory, usable_memory
 from jshard.hardware.profiles import hardware_for, hardware_of
 from jshard.nn.self_attention import causal_attention
@@ -213,3 +215,21 @@ def test_a_plugin_that_did_not_start_is_refused_with_the_fix(monkeypatch):
     monkeypatch.setattr(compile_only.topologies, "get_topology_desc", failing)
     with pytest.raises(jshard.ShardingError, match="JAX_PLATFORMS=cpu"):
         jshard.absent_devices("h100", 8)
+
+
+@pytest.mark.core
+@pytest.mark.cuda
+def test_kernels_for_absent_gpus_are_kept_and_change_no_report():
+    mesh = h100s(data=1)  # jax 0.10.2 builds an all-reduce's own kernel every time.
+    x = array(mesh, (2**10, 2**11 + 7))
+    options = kernel_cache_options(list(mesh.devices.flat))
+    file = Path(options["xla_gpu_kernel_cache_file"])
+    before = file.stat().st_size if file.exists() else 0
+    reports, sizes = [], []
+    for _ in range(2):
+        reports.append(jshard.inspect(lambda x: x * x.sum(0), x))
+        sizes.append(file.stat().st_size)
+    assert before < sizes[0] == sizes[1]
+    assert (reports[0].step_ms, reports[0].memory) == (reports[1].step_ms, reports[1].memory)
+    assert kernel_cache_options(jshard.absent_devices("t4", 1)) != options
+    assert kernel_cache_options(jax.devices()) == {}
