@@ -54,8 +54,8 @@ def compile_with_log(
     one in memory, but is left out of the key of the one on disk.
     """
     options: dict[str, Any] = {"xla_dump_hlo_pipeline_re": uuid.uuid4().hex}
-    for mesh in _meshes(arguments)[:1]:
-        options |= kernel_cache_options(devices_of(mesh))
+    if meshes := _meshes(arguments):
+        options |= kernel_cache_options(devices_of(meshes[0]))
     sys.stderr.flush()
     saved = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as log:

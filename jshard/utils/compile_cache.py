@@ -28,13 +28,20 @@ def set_enabled(enabled: bool) -> None:
 
 
 @contextlib.contextmanager
-def disabled() -> Iterator[None]:
+def _restored_afterwards() -> Iterator[None]:
     was_enabled = is_enabled()
     try:
-        set_enabled(False)
         yield
     finally:
-        set_enabled(was_enabled)
+        if is_enabled() != was_enabled:
+            set_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def disabled() -> Iterator[None]:
+    with _restored_afterwards():
+        set_enabled(False)
+        yield
 
 
 def disable_unless_shared(device: Any) -> None:
@@ -60,13 +67,9 @@ def disable_unless_shared(device: Any) -> None:
 
 @contextlib.contextmanager
 def only_if_shared(device: Any) -> Iterator[None]:
-    was_enabled = is_enabled()
-    try:
+    with _restored_afterwards():
         disable_unless_shared(device)
         yield
-    finally:
-        if is_enabled() != was_enabled:
-            set_enabled(was_enabled)
 
 
 def _is_shared(folder: str) -> bool:

@@ -83,7 +83,7 @@ def _search(graph: Graph, timing: Timing, tries: int) -> Timing:
     ideal, best = sum(graph.seconds[op] for op in timing.kernels), timing
 
     def cost(timing: Timing) -> float:
-        changes = len(timing.pauses) + sum(map(bool, timing.hurried.values()))
+        changes = len(timing.pauses) + len(timing.hurried)
         return timing.seconds * (1 + _CHANGE_COST * changes)
 
     @functools.cache  # Many tries repeat an earlier one.
