@@ -1,7 +1,7 @@
-"""How XLA's GPU runtime and cuDNN differ between the versions that jshard supports."""
+"""What is known of XLA's runtime and cuDNN, which differ between the supported versions."""
 
 import jax
-from jax._src import lib  # JAX has no public way to ask for cuDNN's version.
+from jax._src import lib, xla_bridge  # JAX has no public way to ask what these two know.
 
 # The runtime copies a loop's slice from an offset that the compiler has worked out. Before 0.11.1
 # the compiler took any index into host memory for the loop's own counter, so a loop that runs
@@ -20,3 +20,8 @@ def cudnn_version() -> tuple[int, int] | None:
         return None
     major, rest = divmod(lib.cuda_versions.cudnn_get_version(), 10_000)
     return major, rest // 100
+
+
+def has_started() -> bool:
+    """Whether JAX has made its devices, after which their settings no longer count."""
+    return xla_bridge.backends_are_initialized()

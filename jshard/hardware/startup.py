@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from jshard.hardware.runtime import has_started
 from jshard.hardware.topology import by_host
 from jshard.utils.errors import ShardingError
 
@@ -46,9 +47,17 @@ def widen_thread_pool() -> None:
     """
     flagged = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     devices = max([jax.config.values["jax_num_cpu_devices"], *map(int, flagged)])
-    if devices > 1 and (_is_cpu_chosen() or not has_nvidia_gpu()):
+    if devices > 1 and not has_started() and (_is_cpu_chosen() or not has_nvidia_gpu()):
         threads = max(_THREADS_PER_DEVICE * devices, os.cpu_count() or 1)
         os.environ.setdefault("PJRT_NPROC", str(threads))
+
+
+def lacks_spare_threads(device: Any) -> bool:
+    """Whether `device` is a simulated one that started without `widen_thread_pool`."""
+    if device.platform != "cpu":
+        return False
+    threads = int(os.environ.get("PJRT_NPROC", 0))
+    return threads < _THREADS_PER_DEVICE * jax.local_device_count("cpu")
 
 
 @contextlib.contextmanager

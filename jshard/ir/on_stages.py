@@ -60,11 +60,10 @@ def _by_stage(stages: int, x: jax.Array, is_mapped: bool) -> jax.Array:
 def keep_shard_maps_local(program: Program, mesh: Any, axes: tuple[str, ...]) -> Program:
     """Have each device of a `shard_map` run its body as written, once the stages are mapped.
 
-    JAX would map the body too, and then run both sides of every branch in it. That is left to it
-    only where a collective checks the types that the body was traced with.
+    JAX would map the body too, and then run both sides of every branch in it.
     """
     for op in program.walk():
-        if op.name == "shard_map" and "_invariant[" not in str(op.params["jaxpr"]):
+        if op.name == "shard_map":
             op.run = _staged(op, op.run, mesh, axes)
     return program
 

@@ -66,7 +66,7 @@ def _by_parts(
     run: Callable[..., Sequence[Any]], parts: int, dims: Sequence[int], *inputs: jax.Array
 ) -> Sequence[Any]:
     operands = [
-        x.reshape(*x.shape[:dim], parts, -1, *x.shape[dim + 1 :])
+        x.reshape(*x.shape[:dim], parts, x.shape[dim] // parts, *x.shape[dim + 1 :])
         for x, dim in zip(inputs, dims, strict=False)
     ]
     scales = inputs[len(dims) :]  # FP8's

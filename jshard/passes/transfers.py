@@ -60,7 +60,11 @@ class Transfer:
             dim = 0 if self.order else self.dim
             assert dim is not None
             whole = jax.lax.all_gather(x, self.names, axis=dim, tiled=True, to="invarying")
-            return whole.reshape(len(x), -1, *x.shape[2:]) if self.order else whole
+            return (
+                whole.reshape(len(x), self.devices * x.shape[1], *x.shape[2:])
+                if self.order
+                else whole
+            )
 
         before, after = spec_of(self._split), spec_of(self.whole)
         return jax.shard_map(on_shard, mesh=self.axes.mesh, in_specs=before, out_specs=after)(x)
@@ -72,7 +76,7 @@ class Transfer:
             if self.dim is None:
                 return jax.lax.psum(x[0], self.names)
             if self.order:
-                x = x.reshape(self.devices, x.shape[1], -1, *x.shape[3:])
+                x = x.reshape(self.devices, x.shape[1], x.shape[2] // self.devices, *x.shape[3:])
                 return jax.lax.psum_scatter(x, self.names)
             return jax.lax.psum_scatter(x[0], self.names, scatter_dimension=self.dim, tiled=True)
 

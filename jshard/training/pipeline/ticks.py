@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jshard.hardware.startup import lacks_spare_threads
 from jshard.nn.activations import check_overrides_matched
 from jshard.passes.fallbacks import fallback
 from jshard.sharding.pipeline_schedule import Phase
@@ -92,25 +93,35 @@ class _Ticks:
         return self._by_stage(State(forward, backward, held, totals))
 
     def _between_rounds(self, tick: jax.Array, state: State) -> State:
-        (forward, backward, held, totals), schedule, ends = state, self._schedule, self._ends
+        schedule, ends = self._schedule, self._ends
         # The stages that a short last round leaves out are not the busiest.
         phases = ("embedding", "head", "embedding_backward")
         start, finish, back = (Phase(x, schedule.round_ticks(i), 0) for i, x in enumerate(phases))
+
+        def embedding_backward(state: State) -> State:
+            def add(number: jax.Array, totals: Any) -> Any:
+                return ends.start_backward(number, state.backward.queue, totals)
+
+            return state._replace(totals=_when(back, tick, add, state.totals))
+
+        def head(state: State) -> State:
+            def leave(number: jax.Array, old: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+                return ends.finish(number, state.forward.queue, old[1])
+
+            queue, totals = _when(finish, tick, leave, (state.backward.queue, state.totals))
+            return state._replace(backward=state.backward._replace(queue=queue), totals=totals)
+
+        def embedding(state: State) -> State:
+            def enter(number: jax.Array, old: Stream) -> Stream:
+                # Idle stages start on real activations. Zeros would all go to the same expert.
+                new = ends.start(number)
+                return Stream(_chosen(number == 0, new, old.load), new)
+
+            return state._replace(forward=_when(start, tick, enter, state.forward))
+
         if ends.has_trained_start:
-            totals = _when(
-                back, tick, lambda n, x: ends.start_backward(n, backward.queue, x), totals
-            )
-        queue, totals = _when(
-            finish, tick, lambda n, x: ends.finish(n, forward.queue, x[1]), (backward.queue, totals)
-        )
-
-        def enter(number: jax.Array, old: Stream) -> Stream:
-            # Idle stages start on real activations. Zeros would all go to the same expert.
-            new = ends.start(number)
-            return Stream(_chosen(number == 0, new, old.load), new)
-
-        forward = _when(start, tick, enter, forward)
-        return State(forward, backward._replace(queue=queue), held, totals)
+            return self._run_parts([embedding_backward, head, embedding], state)
+        return self._run_parts([head, embedding], state)
 
     def _layers(
         self, tick: jax.Array, own: Stream, held: list[Held], other: Stream, *, is_backward: bool
@@ -137,18 +148,34 @@ class _Ticks:
         filled = np.concatenate([row.members >= 0 for row in self._rows], 2).mean((1, 2)).max()
         idle = 1 - filled * (1 - schedule.bubble)
         phase = Phase("backward" if is_backward else "forward", busy, idle)
-        if self._plan.overlap:
-            load, other = jax.lax.optimization_barrier((load, other))
-        with jax.named_scope("pipeline_send"):
-            step = 1 if is_backward else -1
-            other = Stream(
-                *(self._passed_on(x, by) for x, by in zip(other, (step, 1), strict=True))
-            )
-        if not self._plan.overlap:
-            load, other = jax.lax.optimization_barrier((load, other))
-        load, held = _when(phase, tick, chunk, (load, held))
+
+        def send(carry: Any) -> Any:
+            load, held, other = carry
+            if self._plan.overlap:
+                load, other = jax.lax.optimization_barrier((load, other))
+            with jax.named_scope("pipeline_send"):
+                step = 1 if is_backward else -1
+                other = Stream(self._passed_on(other.load, step), self._passed_on(other.queue, 1))
+            if not self._plan.overlap:
+                load, other = jax.lax.optimization_barrier((load, other))
+            return load, held, other
+
+        def compute(carry: Any) -> Any:
+            load, held, other = carry
+            return *_when(phase, tick, chunk, (load, held)), other
+
+        load, held, other = self._run_parts([send, compute], (load, held, other))
         load, other = jax.lax.optimization_barrier((load, other))
         return Stream(load, queue), held, other
+
+    def _run_parts(self, parts: Sequence[Callable[[Any], Any]], carry: Any) -> Any:
+        """Parts may overlap, unless two collectives at once could hang simulated devices."""
+        if lacks_spare_threads(self._plan.axes.device):
+            # On a CPU, only a loop keeps XLA from running independent work side by side.
+            return jax.lax.fori_loop(0, len(parts), lambda i, x: jax.lax.switch(i, parts, x), carry)
+        for part in parts:
+            carry = part(carry)
+        return carry
 
     def _passed_on(self, arrays: Arrays, step: int) -> Arrays:
         return self._by_stage([jnp.roll(x, step, 0) for x in self._by_stage(arrays)])
