@@ -23,7 +23,6 @@ from jshard.models.generation.prompts import (
     read_prompts,
 )
 from jshard.models.generation.sampling import make_sampling
-from jshard.models.generation.settings import repetition_penalty_of
 from jshard.models.hub.special_tokens import Vocabularies
 from jshard.scripts.compile_cache import CompileCache, use_compile_cache
 from jshard.scripts.flags import AsJson, Dtype, TpPath
@@ -37,7 +36,7 @@ from jshard.utils.log import log
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_LINE = 2**24
-_PASSED_ON = ("max_tokens", "temperature", "top_k", "top_p", "seed", "tp")
+_PASSED_ON = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "tp")
 
 Answer = Callable[[list[Any]], list[str]]  # It prints what it gives.
 
@@ -114,15 +113,13 @@ def _generate(saved: SavedModel, text: TextFlags, as_json: bool) -> None:
     # Mistakes are found before the weights are read.
     first = prompts or [[*opening, _by_user("Hi")]]
     read_prompts(first, tokenizer, template, saved.job.config, text.max_tokens)
-    penalty = text.repetition_penalty
-    penalty = repetition_penalty_of(saved.source) if penalty is None else penalty
-    make_sampling(text.temperature, text.top_k, text.top_p, text.seed, penalty)
+    make_sampling(text.temperature, text.top_k, text.top_p, text.seed)
     options = {name: getattr(text, name) for name in _PASSED_ON}
-    options["repetition_penalty"] = penalty
     options |= {"stop": _stops(text, saved, tokenizer, template), "chat_template": template}
     use_compile_cache(text.compile_cache, plan.axes.device)
     log(f"Running {saved.name} on {describe_sizes(dict(plan.mesh.shape))}, {plan.compute_dtype}.")
     model = saved.read(plan.compute_dtype)
+    model.origin = dataclasses.replace(model.origin, source=saved.source)
 
     def answer(prompts: list[Any]) -> list[str]:
         is_streamed, started = not as_json and len(prompts) == 1, time.perf_counter()

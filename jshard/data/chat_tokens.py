@@ -67,9 +67,9 @@ class ChatEncoder:
                 given = dataclasses.replace(chat, messages=self._call_form(chat.messages))
             rendered = self._find_turns(given)
             if not is_literal:
-                _require_last_reasoning(chat, rendered, self._template)
+                _require_targets(chat, rendered, self._template)
         check_text(rendered.text, place)
-        is_unwanted = not is_literal and layouts.is_unwanted(record)
+        is_unwanted = not (is_literal or chat.trained) and layouts.is_unwanted(record)
         for what in {UNWANTED} if is_unwanted else _omissions(chat, rendered):
             notes.setdefault(what, [0, str(place)])[0] += 1
         return rendered
@@ -112,20 +112,42 @@ def _answer(message: Record) -> str:
     return content if isinstance(content, str) else "".join(x["text"] for x in content)
 
 
-def _lacks_reasoning(answer: str, turn: str) -> bool:
-    reasoning = answer.partition("</think>")[0] if "</think>" in answer else ""
-    return reasoning.rpartition("<think>")[2].strip()[-64:] not in turn
+def _lacks(text: str, turn: str) -> bool:
+    """Its last word stands for it, since templates trim and escape what they write."""
+    return any(word not in turn for word in re.findall(r"[^\W_]+", text[-64:])[-1:])
 
 
-def _require_last_reasoning(chat: Chat, rendered: Rendered, template: ChatTemplate) -> None:
+def _lacks_think_block(message: Record, turn: str) -> bool:
+    thought, found, _ = _answer(message).partition("</think>")
+    return bool(found) and thought.rpartition("<think>")[2].strip()[-64:] not in turn
+
+
+def _lacking_reasoning_field(message: Record, turn: str) -> str | None:
+    return next((x for x in REASONING if _lacks(str(message.get(x, "")), turn)), None)
+
+
+def _require_targets(chat: Chat, rendered: Rendered, template: ChatTemplate) -> None:
     """Templates rightly drop earlier reasoning. Without the last, the model learns to skip it."""
-    if chat.trained and chat.trained[-1] == len(chat.messages) - 1:
-        start, stop = rendered.spans[-1]
-        if _lacks_reasoning(_answer(chat.messages[-1]), rendered.text[start:stop]):
-            raise ShardingError(
-                f"The chat template of {template.name} drops the <think> reasoning from its last "
-                "answer. Give a --chat-template that keeps it, or take it out of the answer."
-            )
+    for index, (start, stop) in zip(chat.trained, rendered.spans, strict=True):
+        message, turn = chat.messages[index], rendered.text[start:stop]
+        is_last, calls = index == len(chat.messages) - 1, message.get("tool_calls", ())
+        if calls and all(tool_name(call) not in turn for call in calls):
+            lost, fix = f"the tool call from message {index + 1}", "give that the weight 0."
+        elif is_last and _lacks_think_block(message, turn):
+            lost, fix = "the <think> reasoning from its last answer", "take it out of the answer."
+        elif (
+            is_last
+            and template.knows_reasoning
+            and (name := _lacking_reasoning_field(message, turn))
+        ):
+            lost = "the reasoning from its last answer"
+            fix = f"leave that field out, as with --column {name}="
+        else:
+            continue
+        raise ShardingError(
+            f"The chat template of {template.name} drops {lost}. Give a --chat-template that "
+            f"keeps it, or {fix}"
+        )
 
 
 def _omissions(chat: Chat, rendered: Rendered) -> set[str]:
@@ -137,12 +159,8 @@ def _omissions(chat: Chat, rendered: Rendered) -> set[str]:
         message, turn = chat.messages[index], rendered.text[start:stop]
         if any(tool_name(call) not in turn for call in message.get("tool_calls", ())):
             found.add("a tool call")
-        answer = _answer(message)
-        reasoning = next((message[name] for name in REASONING if name in message), "")
-        if _lacks_reasoning(answer, turn):
+        if _lacks_think_block(message, turn) or _lacking_reasoning_field(message, turn):
             found.add("a turn's reasoning")
-        for what, text in (("an answer", answer), ("a turn's reasoning", str(reasoning))):
-            # Its last word stands for it, since templates trim and escape what they write.
-            if any(word not in turn for word in re.findall(r"[^\W_]+", text[-64:])[-1:]):
-                found.add(what)
+        if _lacks(_answer(message), turn):
+            found.add("an answer")
     return found

@@ -112,7 +112,7 @@ class Schema:
     @property
     def recipe(self) -> list[Any]:
         """What it adds to the key of a file's tokens."""
-        return [] if self.is_literal else ["schema 1", sorted(self.columns.items())]
+        return [] if self.is_literal else ["schema 2", sorted(self.columns.items())]
 
     def reads(self, name: str) -> bool:
         """Whether a chat may depend on this column."""

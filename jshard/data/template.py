@@ -103,6 +103,11 @@ class ChatTemplate:
         return self.date.isoformat() if asks else None
 
     @functools.cached_property
+    def knows_reasoning(self) -> bool:
+        """Whether it is for a model that reasons before it answers."""
+        return any(re.search("think>|thinking|reasoning", x) for x in self.sources.values())
+
+    @functools.cached_property
     def closing(self) -> str:
         """What follows the assistant's last words in a chat."""
         _, found, after = self.render([QUESTION, ANSWER]).rpartition(ANSWER["content"])

@@ -3,7 +3,8 @@
 - A matmul's result may be split by the axis that it sums over. On every supported jax, XLA then
   takes the other devices to be in one order in the operands and the result (see its
   `PartitionDotGroupOnContracting`). They are not if an operand is split by `data` and the result by
-  `replica` and `data`, and rows change places. So `data` never splits an operand without `replica`.
+  `replica` and `data`, and rows change places. So `data` never splits an operand without `replica`,
+  and among three axes, those that share a dimension come in the mesh's order.
 - XLA aborts, on jax 0.12.1, where a batch's axis moves to a dimension that another axis splits
   too, if neither's size divides the other's. It may also if there are more devices than elements.
 """
@@ -98,7 +99,10 @@ def _safer(axes: Axes, sharding: Any, shape: Sequence[int]) -> NamedSharding | N
     given = [() if x in (None, free) else (x,) if isinstance(x, str) else x for x in sharding.spec]
     lacking = [x for x in axes.wide(axes.replicas) if all(x not in names for names in given)]
     entries = list(sharding.spec)
+    order = axes.wide(axes.mesh.axis_names)
     for i, names in enumerate(given):
+        if len(order) > 2 and axes.wide(names) != tuple(x for x in order if x in names):
+            entries[i] = names = tuple(x for x in order if x in names)
         if lacking and axes.data in axes.wide(names) and axes.can_misplace_rows:
             names = tuple(x for name in names for x in [*lacking * (name == axes.data), name])
             entries[i] = names if shape[i] % axes.size(names) == 0 else None

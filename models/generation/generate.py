@@ -17,7 +17,7 @@ from jshard.models.generation.decoding import new_tokens
 from jshard.models.generation.programs import weights_for_generation
 from jshard.models.generation.prompts import is_chat, read_prompts
 from jshard.models.generation.sampling import make_sampling
-from jshard.models.generation.settings import repetition_penalty_of
+from jshard.models.generation.settings import penalties_of
 from jshard.models.generation.stopping import until_texts, until_tokens
 from jshard.models.generation.text_stream import TextStream
 from jshard.utils.current_mesh import no_mesh
@@ -74,10 +74,9 @@ def generate(
     elif chat_template is not None:
         raise ShardingError("chat_template= is for chats: lists of dicts with role and content.")
     encoded, count = read_prompts(given, tokenizer, template, model.config, max_tokens)
-    if repetition_penalty is None:
-        source = model.origin.source or (tokenizer.folder if tokenizer else None)
-        repetition_penalty = repetition_penalty_of(source)
-    sampling = make_sampling(temperature, top_k, top_p, seed, repetition_penalty)
+    source = model.origin.source or (tokenizer.folder if tokenizer else None)
+    penalties = penalties_of(source, repetition_penalty)
+    sampling = make_sampling(temperature, top_k, top_p, seed, penalties)
     is_text = isinstance(given[0], str) or template is not None
     ends, end_texts = _ends(stop, default_stop(tokenizer, template), is_text)
     plan = plan or _default_plan(model)

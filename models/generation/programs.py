@@ -29,7 +29,7 @@ class Cursor(NamedTuple):
     tokens: jax.Array  # the newest, which no cache holds yet
     positions: jax.Array  # theirs
     made: jax.Array  # how many new tokens each row has
-    is_seen: jax.Array | None = None  # `[rows, vocabulary]`, if repetition is penalized
+    texts: jax.Array | None = None  # `[rows, context]`, if any penalty reads them
 
 
 class Programs:
@@ -69,23 +69,20 @@ class Programs:
         x = model.features(prompts, None, Reading(caches=caches))
         is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
         last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
-        is_seen = None
-        if sampling.repetition_penalty is not None:
-            own = jnp.where(
-                jnp.arange(prompts.shape[1]) < lengths[:, None], prompts, prompts[:, :1]
-            )
-            is_seen = _with_seen(jnp.zeros((len(own), model.config.vocabulary), bool), own)
-        cursor = self._advance(model, last, lengths, made, is_seen, sampling)
+        texts = None
+        if sampling.penalties:
+            texts = jnp.pad(prompts, ((0, 0), (0, model.config.context - prompts.shape[1])))
+        cursor = self._advance(model, last, lengths, made, texts, sampling)
         return self._grow(caches, slots), cursor
 
     def _decode(
         self, model: Decoder, caches: list[LayerCache], cursor: Cursor, sampling: Sampling
     ) -> tuple[list[LayerCache], Cursor, jax.Array]:
         def next_token(carry: Any, _: None) -> tuple[Any, jax.Array]:
-            caches, (tokens, positions, made, is_seen) = carry
+            caches, (tokens, positions, made, texts) = carry
             reading = Reading(caches=caches, positions=positions[:, None])
             x = model.features(tokens[:, None], None, reading)
-            cursor = self._advance(model, x, positions + 1, made, is_seen, sampling)
+            cursor = self._advance(model, x, positions + 1, made, texts, sampling)
             return (caches, cursor), cursor.tokens
 
         (caches, cursor), tokens = jax.lax.scan(next_token, (caches, cursor), length=TOKENS_A_CALL)
@@ -97,24 +94,23 @@ class Programs:
         x: jax.Array,
         positions: jax.Array,
         made: Any,
-        is_seen: jax.Array | None,
+        texts: jax.Array | None,
         sampling: Sampling,
     ) -> Cursor:
         logits = self._everywhere(model.padded_logits(x))[:, 0, : model.config.vocabulary]
         made = jnp.asarray(made, jnp.int32)
-        tokens = sampling.pick(sampling.penalized(logits, is_seen), made)
-        is_seen = None if is_seen is None else _with_seen(is_seen, tokens[:, None])
-        return self._everywhere(Cursor(tokens, positions, made + 1, is_seen))
+        if sampling.penalties and texts is not None:
+            logits = sampling.penalties(logits, texts, positions, made)
+        tokens = sampling.pick(logits, made)
+        if texts is not None:
+            texts = texts.at[jnp.arange(len(texts)), positions].set(tokens)
+        return self._everywhere(Cursor(tokens, positions, made + 1, texts))
 
     def _grow(self, caches: list[LayerCache], slots: int) -> list[LayerCache]:
         return [cache.with_slots(slots) for cache in caches]
 
     def _everywhere(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: self._plan.axes.constrain(x, PartitionSpec()), tree)
-
-
-def _with_seen(is_seen: jax.Array, tokens: jax.Array) -> jax.Array:
-    return is_seen.at[jnp.arange(len(tokens))[:, None], tokens].set(True)
 
 
 @functools.lru_cache(maxsize=16)

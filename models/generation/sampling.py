@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard import ShardingError
+from jshard.models.generation.settings import Penalties
 from jshard.utils.errors import require_count
 
 NOT_FINITE = -1  # in place of a token
@@ -21,13 +22,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 0
-    repetition_penalty: float | None = None
-
-    def penalized(self, logits: jax.Array, is_seen: jax.Array | None) -> jax.Array:
-        if is_seen is None or self.repetition_penalty is None:
-            return logits
-        x, penalty = logits.astype(jnp.float32), self.repetition_penalty
-        return jnp.where(is_seen, jnp.where(x < 0, x * penalty, x / penalty), x)
+    penalties: Penalties | None = None
 
     def pick(self, logits: jax.Array, number: jax.Array) -> jax.Array:
         """Each row's `number`th new token. Its draw depends on neither the mesh nor other rows."""
@@ -56,7 +51,7 @@ def make_sampling(
     top_k: int | None,
     top_p: float | None,
     seed: int,
-    penalty: float = 1.0,
+    penalties: Penalties | None = None,
 ) -> Sampling:
     """A filter with no temperature samples at 1, and a temperature of 0 is greedy."""
     if temperature is not None and not 0 <= temperature < math.inf:
@@ -67,14 +62,9 @@ def make_sampling(
         raise ShardingError(f"top_p={top_p} must be above 0 and at most 1.")
     if not isinstance(seed, int) or not 0 <= seed < 2**31:
         raise ShardingError(f"seed={seed!r} must be a whole number from 0 to {2**31 - 1}.")
-    if not isinstance(penalty, int | float) or not 1e-6 <= penalty <= 1e6:
-        raise ShardingError(f"repetition_penalty={penalty!r} must be a positive number near 1.")
-    repetition_penalty = None if penalty == 1 else float(penalty)
     if temperature is None:
         temperature = 0 if top_k is None and top_p is None else 1
     if temperature < 1e-30:  # which float32 would divide by as zero
-        return Sampling(repetition_penalty=repetition_penalty)
+        return Sampling(penalties=penalties)
     top_p = None if top_p in (None, 1) else max(float(top_p), 1e-30)
-    return Sampling(
-        float(temperature), top_k and min(top_k, 2**31 - 1), top_p, seed, repetition_penalty
-    )
+    return Sampling(float(temperature), top_k and min(top_k, 2**31 - 1), top_p, seed, penalties)

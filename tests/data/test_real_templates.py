@@ -173,6 +173,8 @@ def test_reasoning_that_the_template_would_drop_is_refused(templates):
 @pytest.mark.parametrize("family", sorted({family for family, _ in TARGETS}))
 def test_a_long_chats_turns_are_found_as_a_short_ones_are(family, templates, monkeypatch):
     template, record = template_of(family, templates), {"messages": THINKING[1:] * 3}
+    if family == "deepseek_r1_distill":  # It would drop the last answer's reasoning.
+        record["messages"] += chat("Q", "A")["messages"]
     records = [record, {"messages": CALLING * 3, "tools": TOOLS}][
         : 1 + ((family, "calling") in TARGETS)
     ]

@@ -108,15 +108,31 @@ def test_a_new_template_or_date_is_not_served_from_the_cache(tokenizer):
 
 def test_what_a_template_leaves_out_is_told_each_time(tokenizer, capsys):
     record = chat("Q", "A", system="S", tools=[{"name": "weather"}])
-    record["messages"][1] |= {"tool_calls": [{"name": "weather"}], "reasoning_content": "Hmm"}
+    record["messages"][1] |= {"reasoning_content": "Hmm"}
+    record["messages"] += chat("R", "B")["messages"]
     name = write("a.jsonl", json_lines([chat("Q", "A"), record, record]))
     template = write("a.jinja", each("{{ c }}", "Bot:{{ c }}</s>", "Bot:"))
     for _ in range(2):
         read(name, tokenizer, seq=64, chat_template=template)
         told = capsys.readouterr().err
-        for what in ("the role system", "the list of tools", "a tool call", "reasoning"):
+        for what in ("the role system", "the list of tools", "reasoning"):
             assert f"{what} out of 2 chats, first at a.jsonl, line 2" in told
         assert "an answer" not in told
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "lost"),
+    [("tool_calls", [{"name": "weather"}], "tool call"), ("reasoning_content", "Hmm", "reasoning")],
+)
+def test_a_template_that_drops_a_target_is_refused(tokenizer, key, value, lost):
+    record = chat("Q", "A")
+    record["messages"][1][key] = value
+    name = write("a.jsonl", json_lines([chat("Q", "A"), record]))
+    template = write("a.jinja", each("{{ c }}", "Bot:{{ c.split('</think>')[-1] }}</s>", "Bot:"))
+    with pytest.raises(jshard.ShardingError, match=f"line 2: .* drops the {lost}"):
+        read(name, tokenizer, seq=64, chat_template=template)
+    without = read(name, tokenizer, seq=64, chat_template=template, columns={key: ""})
+    assert without.counts["chats"] == 2
 
 
 def test_a_missing_template_is_refused_at_the_first_chat():

@@ -16,7 +16,7 @@ def test_an_odd_program_equals_one_device(seed):
     case.check()
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 6))
+@pytest.mark.parametrize("seed", [*range(FIRST_SEED, FIRST_SEED + 6), 100_111])
 def test_kernels_and_state_on_any_axes_equal_one_device(seed):
     case = Crossed(seed)
     print(case)

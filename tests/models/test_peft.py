@@ -9,9 +9,11 @@ import pytest
 
 import jshard
 from jshard.models import add_lora, export, grow_vocabulary, load, load_adapter, loss, rules
+from tests.data.samples import write_tokenizer
 from tests.helpers import sharded_run
 from tests.models.test_adapters import with_random_adapters
 from tests.models.test_families import CASES, LLAMA, read_by_transformers, written_by_transformers
+from tests.released.surface import run
 
 pytestmark = pytest.mark.hub
 
@@ -119,3 +121,17 @@ def test_a_grown_model_trains_its_table_beside_lora_and_peft_loads_both(tmp_path
     out = export(state.params, tmp_path / "adapter", adapter=True)
     assert_same(logits(read_by_peft(tmp_path / "base", out, 131)), logits(state.params))
     assert_same(logits(load_adapter(load(tmp_path / "base"), out)), logits(state.params))
+
+
+def test_peft_loads_an_adapter_for_tokens_that_only_tokenizer_json_has(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    written_by_transformers(tmp_path / "base", *BASES["tied"])
+    tokenizer = write_tokenizer("grown")
+    (tmp_path / "grown/tokenizer_config.json").unlink()
+    flags = "--model base --grow-vocabulary --lora-rank 2 --batch 8 --seq 16 --steps 2 --lr 0.1"
+    run(f"jshard train {flags} --tokenizer {tokenizer}/tokenizer.json --end-of-text 0 --out run")
+    run("jshard export run --adapter --out adapter")
+    run("jshard export run --out merged")
+    merged = load("merged")
+    adapted = read_by_peft(tmp_path / "base", "adapter", merged.config.vocabulary)
+    assert_same(logits(adapted), logits(merged))

@@ -113,6 +113,28 @@ def test_a_repetition_penalty_gives_transformers_text(tmp_path):
     assert models.generate(model, prompts, max_tokens=30, repetition_penalty=1) != expected
 
 
+@pytest.mark.hub
+def test_banned_tokens_and_a_least_length_give_transformers_text(tmp_path):
+    import torch
+    import transformers
+
+    write_checkpoint(tmp_path, eos_token_id=None)
+    model, prompt = models.load(tmp_path), [5, 6, 7]
+    (plain,) = models.generate(model, [prompt], max_tokens=20)
+    for settings in (
+        {"no_repeat_ngram_size": 1, "sequence_bias": [[[7, 11], 50.0]]},
+        {"no_repeat_ngram_size": 2, "sequence_bias": [[[3], 50.0]]},
+        {"suppress_tokens": plain[2:3], "begin_suppress_tokens": plain[:1]},
+        {"bad_words_ids": [plain[1:3]]},
+        {"eos_token_id": plain[1], "min_new_tokens": 20},
+        {"eos_token_id": plain[1], "min_length": 23},
+    ):
+        write("generation_config.json", json.dumps(settings))
+        peer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = peer.generate(torch.tensor([prompt]), max_new_tokens=20)[0, 3:].tolist()
+        assert models.generate(model, [prompt], max_tokens=20) == [expected] != [plain], settings
+
+
 def test_a_stop_of_several_tokens_ends_its_own_text_and_is_never_shown():
     texts, going = [b"a Q b Q: c", b"no Q"], {0, 1}
     tokens = ((i, x[n]) for n in range(10) for i, x in enumerate(texts) if i in going and x[n:])

@@ -85,3 +85,10 @@ def test_a_run_resumes_to_the_losses_that_the_release_gave(released, expected, f
             assert row[key] == pytest.approx(saved[key], rel=2e-5), (row["step"], key)
     assert released[name] - cases.training_facts(summary, rows) == set()
     assert _stored_tokens(files) == cached, "The release's token cache was not used."
+
+
+def test_a_run_on_chats_resumes_on_the_tokens_that_it_began_with(files):
+    """Commit 165be59 made it. That left two of its columns unread, and trained whole tables."""
+    saved = json.loads((cases.HERE / "expected_chat_run.json").read_text())
+    _, rows = cases.resume("chat_run")
+    assert [x["loss"] for x in rows] == pytest.approx([x["loss"] for x in saved], rel=2e-5)

@@ -1,9 +1,11 @@
 import gzip
+import os
 import types
 
 import jax
 import pytest
 
+from jshard.scripts import compile_cache
 from jshard.scripts.compile_cache import use_compile_cache
 from tests.helpers import python
 
@@ -33,3 +35,13 @@ def test_a_cache_home_that_cannot_be_written_to_only_costs_the_cache(tmp_path, m
     finally:
         jax.config.update("jax_compilation_cache_dir", own)
     assert f"Cannot keep compiled steps in {tmp_path}/file/jshard" in capsys.readouterr().err
+
+
+def test_the_cache_of_compiled_steps_keeps_those_used_last(tmp_path, monkeypatch):
+    for age, name in enumerate(["jit_new-cache", "jit_old-cache", "notes.txt"]):
+        (tmp_path / name).write_bytes(bytes(60))
+        os.utime(tmp_path / name, (1000 - age, 1000 - age))
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 100)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    compile_cache.use_compile_cache(str(tmp_path), jax.devices()[0])
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["jit_new-cache", "notes.txt"]

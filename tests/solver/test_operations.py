@@ -109,6 +109,10 @@ MATMULS = {
     "jit": jax.jit(jnp.matmul),
     "remat": jax.checkpoint(jnp.matmul),
     "custom_vjp": custom_matmul,
+    # The newest jax makes an `eval_jaxpr` of its gradient.
+    "scan under remat": jax.checkpoint(
+        lambda x, w: lax.scan(lambda c, _: (jnp.sin(c) * (x @ w), None), x @ w, length=2)[0]
+    ),
     "map": lambda x, w: lax.map(lambda rows: rows @ w, x.swapaxes(0, 1)).swapaxes(0, 1),
 }
 

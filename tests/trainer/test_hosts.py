@@ -34,6 +34,10 @@ found = {
     "only the first": is_cache_used(None if rank else f"{folder}/cache"),
     "on CPUs": is_cache_used(f"{folder}/cache", "cpu"),
 }
+import jshard, optax
+plan = jshard.make_plan({"w": jax.numpy.ones(8)}, jshard.make_mesh(data=2))
+jshard.init_state(lambda: {"w": jax.numpy.ones(8)}, optax.sgd(1), plan)
+found["in a loop of one's own"] = compile_cache.is_enabled()
 options = {"out": f"{folder}/run", "validation": [toy.batch_at(9)], "validate_every": 6}
 try:
     toy.train(toy.signalling(signal.SIGTERM, 2) if rank else toy.batch_at, **options)
@@ -58,7 +62,7 @@ def ended(tmp_path_factory):
 
 def test_the_compilation_cache_serves_every_process_or_none(ended):
     _, found, (told, _) = ended
-    cases = ("shared", "each its own", "only the first", "on CPUs")
+    cases = ("shared", "each its own", "only the first", "on CPUs", "in a loop of one's own")
     assert [case for case in cases if found[case]] == ["shared"]
     assert "cache is off, since not every process uses cache" in told
 

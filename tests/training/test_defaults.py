@@ -34,7 +34,7 @@ def assert_as_on_one_device(loss, params, mesh, plain=None, **options):
         np.testing.assert_allclose(old - np.asarray(now), gradient, atol=2e-5)
 
 
-@pytest.mark.parametrize("seed", [50013, 50332, 50352])
+@pytest.mark.parametrize("seed", [50013, 50332, 50352, 61136])
 def test_layouts_that_xla_gets_wrong_never_reach_it(seed):
     Case(seed).check()
 
@@ -55,6 +55,21 @@ def test_a_models_own_constraint_on_data_alone_is_right_beside_replicas(wrap):
 
     params, rules = {"up": random(8, 8), "down": random(8, 8, seed=1)}, {"down": P("model", None)}
     assert_as_on_one_device(lambda *a: loss(*a, constrain), params, sizes, loss, rules=rules)
+
+
+@pytest.mark.parametrize("other", ["context", "expert"])
+def test_a_constraint_with_its_axes_out_of_order_is_right(other):
+    sizes = {"data": 2, other: 2, "model": 2}
+
+    def loss(w, x, constrain=lambda x, *_: x):
+        y = constrain(jnp.tanh(x), "data", other) @ constrain(jnp.tanh(w), other)
+        return jnp.mean(jnp.sin(constrain(y, ("model", "data"), other)) * x)
+
+    def constrain(x, *spec):
+        mesh = jshard.make_mesh(**sizes)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
+
+    assert_as_on_one_device(lambda *a: loss(*a, constrain), random(8, 8), sizes, loss, zero=0)
 
 
 @jax.custom_vjp
