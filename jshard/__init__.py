@@ -14,16 +14,16 @@ from jshard.nn.activations import constrain
 from jshard.nn.layers import run_layers
 from jshard.sharding.mesh import make_mesh
 from jshard.sharding.plan import Plan
-from jshard.sharding.plan_loading import plan_from_json
-from jshard.sharding.planner import make_plan
-from jshard.sharding.rules_file import read_rules
+from jshard.sharding.plan.loading import plan_from_json
+from jshard.sharding.plan.planner import make_plan
+from jshard.sharding.plan.rules_file import read_rules
 from jshard.solver.solve import solve
-from jshard.training.applied import apply
-from jshard.training.batch import shard_batch
-from jshard.training.losses import Max, Mean, Output, Sum
-from jshard.training.state import TrainState, abstract_state, init_state
-from jshard.training.step import make_train_step
-from jshard.training.xla_options import compiler_options
+from jshard.step.applied import apply
+from jshard.step.batch import shard_batch
+from jshard.step.losses import Max, Mean, Output, Sum
+from jshard.step.state import TrainState, abstract_state, init_state
+from jshard.step.train_step import make_train_step
+from jshard.step.xla_options import compiler_options
 from jshard.utils.errors import ShardingError, ShardingWarning
 
 _checkout.find_siblings()

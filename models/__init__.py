@@ -1,12 +1,12 @@
 """Language models in Flax NNX, their Hugging Face checkpoints, and policies for any model."""
 
 from jshard.models.context import extend_context
-from jshard.models.decoder import loss
-from jshard.models.families import create, rules
+from jshard.models.creation import create, rules
+from jshard.models.families.llama import llama_like
 from jshard.models.family import Tensor
 from jshard.models.generation.generate import generate
 from jshard.models.hub import export, load, load_adapter
-from jshard.models.llama import llama_like
+from jshard.models.layers.decoder import loss
 from jshard.models.lora import add_lora
 from jshard.models.optimizers import muon
 from jshard.models.policy import Policy, Replacement, Transform

@@ -2,7 +2,7 @@
 
 import jax
 
-from jshard.models.decoder import Config, Decoder
+from jshard.models.layers.decoder import Config, Decoder
 from jshard.utils.errors import ShardingError, require_count
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jshard import ShardingError
-from jshard.models.decoder import Config, Decoder
+from jshard.models.layers.decoder import Config, Decoder
 
 Settings = Mapping[str, Any]  # a config.json
 BOOLEANS = (False, True, None)  # for `require`: a switch that is off by default

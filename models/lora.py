@@ -12,14 +12,14 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
-from jshard.models.decoder import Decoder
-from jshard.models.projections import Adapter, Dense
-from jshard.sharding.planner import float_dtype
+from jshard.models.layers.decoder import Decoder
+from jshard.models.layers.projections import Adapter, Dense
+from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import nearest, require_count
 from jshard.utils.patterns import fold, matches
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.selection import select
 from jshard.utils.trees import Leaf, describe_leaves, is_variable
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jshard.models.decoder import Decoder
+from jshard.models.layers.decoder import Decoder
 from jshard.models.policy import Policy
 from jshard.models.registry import find_policy, known_policy
 from jshard.sharding.abstract_params import abstract_params

@@ -8,7 +8,7 @@ from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 from jshard import ShardingError
-from jshard.models.decoder import Decoder
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import owner_of
 from jshard.utils.trees import Leaf, PyTree, describe_leaves
 

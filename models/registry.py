@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from jshard import ShardingError
-from jshard.models.decoder import Config
-from jshard.models.gemma import GEMMA3
-from jshard.models.gpt2 import GPT2
-from jshard.models.llama import LLAMA
-from jshard.models.mistral import MISTRAL
-from jshard.models.mixtral import MIXTRAL
-from jshard.models.phi import PHI3
+from jshard.models.families.gemma import GEMMA3
+from jshard.models.families.gpt2 import GPT2
+from jshard.models.families.llama import LLAMA
+from jshard.models.families.mistral import MISTRAL
+from jshard.models.families.mixtral import MIXTRAL
+from jshard.models.families.phi import PHI3
+from jshard.models.families.qwen import QWEN2, QWEN3
+from jshard.models.families.qwen_moe import QWEN3_MOE
+from jshard.models.layers.decoder import Config
 from jshard.models.policy import Policy
-from jshard.models.qwen import QWEN2, QWEN3
-from jshard.models.qwen_moe import QWEN3_MOE
 
 ENTRY_POINTS = "jshard.policies"
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jshard
 from jshard import ShardingError
-from jshard.models.families import rules, rules_by
+from jshard.models.creation import rules, rules_by
 from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import config_of, find_policy

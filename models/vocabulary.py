@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jshard.models.decoder import Config, Decoder
-from jshard.models.families import create
+from jshard.models.creation import create
+from jshard.models.layers.decoder import Config, Decoder
 from jshard.models.lora import has_lora
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.runtime.dispatch import paced
 
 
 @no_mesh()

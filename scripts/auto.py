@@ -34,8 +34,8 @@ from jshard.solver.request import Answer, Priced, Request
 from jshard.solver.search import Space, mesh_shapes, search
 from jshard.solver.search_more_axes import search_more_axes
 from jshard.solver.solve import WORTH_NEW_ROLES, make_request
-from jshard.utils import processes
 from jshard.utils.defaults import is_given
+from jshard.utils.runtime import processes
 
 _UNITS = {
     "": 1,

@@ -7,8 +7,9 @@ import jax
 from typer import Option
 
 from jshard import ShardingError
-from jshard.utils import compile_cache, disk, processes
+from jshard.utils.files import disk
 from jshard.utils.log import log
+from jshard.utils.runtime import compile_cache, processes
 
 CompileCache = Annotated[
     str | None,

@@ -7,7 +7,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from jshard import ShardingError
-from jshard.utils.disk import require_local
+from jshard.utils.files.disk import require_local
 
 # Flags that take a name or a path, and so are typed as text. For --tokenizer, --base, --hardware
 # and the like, an empty text has always meant the default.

@@ -11,7 +11,7 @@ from typer import Context, Option
 from jshard.hardware.cards import HARDWARE
 from jshard.models import PRESETS
 from jshard.sharding.offload import OFFLOADABLE
-from jshard.sharding.planner import DEFAULT_ZERO
+from jshard.sharding.plan.planner import DEFAULT_ZERO
 from jshard.sharding.remat import REMAT_POLICIES
 from jshard.utils.defaults import DefaultNumber, DefaultText
 

@@ -15,7 +15,7 @@ import jshard.models
 from jshard import ShardingError
 from jshard.hardware.capabilities import check_card, default_dtype
 from jshard.hardware.gpu import Hardware
-from jshard.models.decoder import Config, Decoder
+from jshard.models.layers.decoder import Config, Decoder
 from jshard.scripts.auto import choose, request_for
 from jshard.scripts.devices import parse_mesh, reshaped
 from jshard.scripts.flags import JobFlags
@@ -25,11 +25,11 @@ from jshard.scripts.recipe import Recipe, make_recipe
 from jshard.scripts.shortlist import Candidate
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes
-from jshard.sharding.rules_file import read_rules_file
+from jshard.sharding.plan.rules_file import read_rules_file
+from jshard.sharding.plan.stages import lightest_zero
 from jshard.sharding.specs import parse_spec
-from jshard.sharding.stages import lightest_zero
-from jshard.training.batch import check_batch
-from jshard.training.xla_options import jit_step
+from jshard.step.batch import check_batch
+from jshard.step.xla_options import jit_step
 from jshard.utils.defaults import DefaultNumber, is_given
 from jshard.utils.log import log
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jshard.models
 from jshard import ShardingError
-from jshard.models.decoder import Config
-from jshard.models.mixture.model import MixtureConfig
+from jshard.models.families.mixture.model import MixtureConfig
+from jshard.models.layers.decoder import Config
 from jshard.scripts.flags import JobFlags
 
 

@@ -9,14 +9,14 @@ import typer
 from jshard import ShardingError
 from jshard.scripts.bench.command import bench_command
 from jshard.scripts.check.command import check_command
+from jshard.scripts.commands.export import export_command
+from jshard.scripts.commands.generate import generate_command
+from jshard.scripts.commands.inspect import inspect_command
+from jshard.scripts.commands.measure import measure_command
+from jshard.scripts.commands.plan import plan_command
+from jshard.scripts.commands.train import train_command
 from jshard.scripts.empty_paths import NoEmptyPaths
-from jshard.scripts.export import export_command
 from jshard.scripts.flags import with_flags
-from jshard.scripts.generate import generate_command
-from jshard.scripts.inspect import inspect_command
-from jshard.scripts.measure import measure_command
-from jshard.scripts.plan import plan_command
-from jshard.scripts.train import train_command
 from jshard.utils.text import printable
 
 app = typer.Typer(

@@ -12,20 +12,20 @@ import jax
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.tokens.tokenizer import load_tokenizer
 from jshard.models.context import extended_config
-from jshard.models.decoder import Config, Decoder
+from jshard.models.families.llama.rope_scaling import Yarn
 from jshard.models.hub import read_config
 from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.models.hub.adapter_loading import adapter_weights
 from jshard.models.hub.config import unread_dropouts
 from jshard.models.hub.untrained_tokens import untrained_tokens
-from jshard.models.llama.rope_scaling import Yarn
+from jshard.models.layers.decoder import Config, Decoder
 from jshard.models.lora import DEFAULT_RANK, LAYERS
 from jshard.scripts.flags import JobFlags
-from jshard.utils import disk
 from jshard.utils.errors import nearest
-from jshard.utils.hub_files import find_file
+from jshard.utils.files import disk
+from jshard.utils.files.hub import find_file
 from jshard.utils.patterns import matches
 
 

@@ -13,17 +13,17 @@ from typer import Option
 import jshard
 import jshard.models
 from jshard import ShardingError
-from jshard.data.template import ChatTemplate, load_template
-from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
-from jshard.models.decoder import Decoder
+from jshard.data.chats.template import ChatTemplate, load_template
+from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer
 from jshard.models.hub.adapter_config import read_adapter_config
+from jshard.models.layers.decoder import Decoder
 from jshard.scripts.devices import attached_mesh
 from jshard.scripts.flags import CpuDevices, JobFlags
 from jshard.scripts.job import Job, make_job
 from jshard.scripts.recipe import is_adapter_folder, make_recipe, tokenizer_of_adapter
 from jshard.scripts.training import record
-from jshard.training.batch import cast_floats
-from jshard.utils.hub_files import find_file
+from jshard.step.batch import cast_floats
+from jshard.utils.files.hub import find_file
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes
 

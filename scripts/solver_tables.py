@@ -20,8 +20,8 @@ from jshard.scripts import published_runs
 from jshard.scripts.devices import compilable_mesh
 from jshard.scripts.flags import ClusterFlags, JobFlags
 from jshard.scripts.job import make_job
-from jshard.solver.optimum import find_optimum
-from jshard.solver.problem import Problem
+from jshard.solver.ilp.optimum import find_optimum
+from jshard.solver.ilp.problem import Problem
 from jshard.solver.solve import make_request
 
 Rows = Iterator[list[str]]

@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 # What these folders test leans on JAX. Elsewhere, a test that does has to say so.
 CORE = (
     *("checkpoints", "generated", "hardware", "inspection", "ir", "manual", "models", "nn"),
-    *("passes", "sharding", "solver", "trainer", "training", "utils"),
+    *("passes", "sharding", "solver", "step", "trainer", "utils"),
 )
 
 

@@ -2,7 +2,7 @@ import doctest
 
 import pytest
 
-from jshard.training import losses
+from jshard.step import losses
 from jshard.utils import patterns, text
 
 

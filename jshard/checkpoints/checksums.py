@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.sharding.offload import on_device
-from jshard.utils import processes
-from jshard.utils.dispatch import paced
+from jshard.utils.runtime import processes
+from jshard.utils.runtime.dispatch import paced
 
 Terms = Callable[[jax.Array], jax.Array]
 

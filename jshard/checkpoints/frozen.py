@@ -9,10 +9,10 @@ import numpy as np
 from jshard.checkpoints.arrays import Slot, slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.sources import Source, Stored
-from jshard.training.state import TrainState
+from jshard.step.state import TrainState
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 Fingerprint = dict[str, int]

@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from jshard.utils.disk import explained, replacing
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.disk import explained, replacing
 
 VERSION = 2
 _FILE = "jshard.json"

@@ -16,11 +16,12 @@ from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.frozen import MakeParams, held_by, take_frozen
 from jshard.checkpoints.manifest import Damaged, Manifest, list_steps, read_manifest, step_path
 from jshard.checkpoints.sources import Source, Stored, find_sources
-from jshard.training.state import TrainState
-from jshard.utils import disk, processes
+from jshard.step.state import TrainState
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
+from jshard.utils.files import disk
+from jshard.utils.runtime import processes
+from jshard.utils.runtime.dispatch import paced
 
 
 @dataclasses.dataclass(frozen=True)

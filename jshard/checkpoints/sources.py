@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jshard.checkpoints.arrays import Slot
 from jshard.sharding.offload import on_device
 from jshard.sharding.specs import one_layer
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime.dispatch import paced
 
 Stored = Mapping[str, Mapping[str, Any]]
 # Adafactor keeps this shape in place of what it does not need, for a stack as for one layer.

@@ -14,7 +14,7 @@ from etils import epath  # type: ignore[import-untyped]
 from jshard.checkpoints import pinned_memory
 from jshard.checkpoints.manifest import Damaged
 from jshard.sharding.offload import is_on_host, kept_like, on_device
-from jshard.utils import processes, watchdog
+from jshard.utils.runtime import processes, watchdog
 
 _COMMON_CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
 

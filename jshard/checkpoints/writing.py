@@ -17,11 +17,12 @@ from jshard.checkpoints.frozen import Fingerprint, MakeParams
 from jshard.checkpoints.manifest import Manifest, list_steps, step_path, write_manifest
 from jshard.checkpoints.reading import Restored, restore_newest
 from jshard.checkpoints.retention import Retention, retention_of
-from jshard.training.state import TrainState
-from jshard.utils import compile_cache, disk, processes
+from jshard.step.state import TrainState
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.defaults import KEEP
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.files import disk
+from jshard.utils.runtime import compile_cache, processes
 
 # A process that was killed a moment ago may not have let go yet.
 _LOCK_SECONDS = 3

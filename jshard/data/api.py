@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from jshard.data import files, layouts, loading
-from jshard.data.cache import Cache, Notes
-from jshard.data.chat_tokens import TARGET, TOKEN, ChatEncoder
+from jshard.data import loading
+from jshard.data.chats import layouts
+from jshard.data.chats.encoding import TARGET, TOKEN, ChatEncoder
+from jshard.data.chats.template import ChatTemplate
 from jshard.data.dataset import Dataset
-from jshard.data.dataset_folder import Split
-from jshard.data.files import Format
 from jshard.data.reader import Reader
-from jshard.data.records import at, records_of
-from jshard.data.schema import Schema
-from jshard.data.template import ChatTemplate
-from jshard.data.text import Place
-from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
-from jshard.utils.disk import named_path
+from jshard.data.sources import files
+from jshard.data.sources.dataset_folder import Split
+from jshard.data.sources.files import Format
+from jshard.data.sources.records import at, records_of
+from jshard.data.sources.schema import Schema
+from jshard.data.sources.text import Place
+from jshard.data.tokens.cache import Cache, Notes
+from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer
 from jshard.utils.errors import ShardingError, require_count
-from jshard.utils.hub_files import Source
+from jshard.utils.files.disk import named_path
+from jshard.utils.files.hub import Source
 
 
 def read(

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-from jshard.data import layouts, schema, token_records
-from jshard.data.files import DataFile
-from jshard.data.messages import as_messages
-from jshard.data.schema import Record, Schema
-from jshard.data.text import Place
+from jshard.data.chats import layouts, token_records
+from jshard.data.chats.messages import as_messages
+from jshard.data.sources import schema
+from jshard.data.sources.files import DataFile
+from jshard.data.sources.schema import Record, Schema
+from jshard.data.sources.text import Place
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
 

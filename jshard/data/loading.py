@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jshard.data import packing
-from jshard.data.cache import Notes, Part
-from jshard.data.chat_tokens import UNWANTED
-from jshard.data.corpus import Corpus
+from jshard.data.chats.encoding import UNWANTED
 from jshard.data.dataset import Dataset, mix
-from jshard.data.default_text import DEFAULT_NAME
-from jshard.data.files import DataFile
 from jshard.data.reader import Reader
 from jshard.data.sequences import Sequences
+from jshard.data.sources.default_text import DEFAULT_NAME
+from jshard.data.sources.files import DataFile
+from jshard.data.tokens.cache import Notes, Part
+from jshard.data.tokens.corpus import Corpus
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
 

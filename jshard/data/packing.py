@@ -11,9 +11,9 @@ from typing import IO
 
 import numpy as np
 
-from jshard.data.cache import Notes
-from jshard.data.chat_tokens import FIRST, TARGET
-from jshard.data.corpus import Corpus
+from jshard.data.chats.encoding import FIRST, TARGET
+from jshard.data.tokens.cache import Notes
+from jshard.data.tokens.corpus import Corpus
 
 # Raise the version if chats come to be packed in another way.
 VERSION = 1

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from jshard.data.files import DataFile
+from jshard.data.sources.files import DataFile
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes
 

@@ -11,23 +11,25 @@ from typing import IO
 
 import numpy as np
 
-from jshard.data import chat_tokens, files, token_records
-from jshard.data.cache import Cache, Notes, Part
+from jshard.data.chats import encoding as chat_tokens
+from jshard.data.chats import token_records
+from jshard.data.chats.template import ChatTemplate, load_template, stored_templates
 from jshard.data.contents import with_contents
-from jshard.data.corpus import Corpus
-from jshard.data.dataset_folder import Split
-from jshard.data.default_text import DEFAULT_NAME, default_text
-from jshard.data.files import DataFile, Format
 from jshard.data.progress import Progress
-from jshard.data.records import documents_of, records_of
-from jshard.data.schema import Record, Schema, folded
-from jshard.data.template import ChatTemplate, load_template, stored_templates
-from jshard.data.text import Place, text_document
-from jshard.data.token_files import scan_tokens
-from jshard.data.tokenizer import Tokenizer, require_whole
-from jshard.data.tokenizing import tokenize
+from jshard.data.sources import files
+from jshard.data.sources.dataset_folder import Split
+from jshard.data.sources.default_text import DEFAULT_NAME, default_text
+from jshard.data.sources.files import DataFile, Format
+from jshard.data.sources.records import documents_of, records_of
+from jshard.data.sources.schema import Record, Schema, folded
+from jshard.data.sources.text import Place, text_document
+from jshard.data.sources.token_files import scan_tokens
+from jshard.data.tokens.cache import Cache, Notes, Part
+from jshard.data.tokens.corpus import Corpus
+from jshard.data.tokens.tokenizer import Tokenizer, require_whole
+from jshard.data.tokens.tokenizing import tokenize
 from jshard.utils.errors import ShardingError
-from jshard.utils.hub_files import Source
+from jshard.utils.files.hub import Source
 
 # Small files share a cache entry. A run that is killed while tokenizing keeps the finished entries.
 _ENTRY_BYTES = 2**28

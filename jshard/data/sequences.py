@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from jshard.data.chat_tokens import FIRST, TARGET, TOKEN
-from jshard.data.corpus import Corpus
+from jshard.data.chats.encoding import FIRST, TARGET, TOKEN
+from jshard.data.tokens.corpus import Corpus
 
 Batch = dict[str, np.ndarray]
 

@@ -17,8 +17,8 @@ from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_of, nearest_hardware
 from jshard.hardware.timing import after, seconds_per_call
 from jshard.hardware.topology import by_host, is_compile_only
-from jshard.utils import processes
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime import processes
 
 _LATENCY_CALLS = 32
 

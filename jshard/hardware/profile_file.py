@@ -10,7 +10,7 @@ from typing import Any
 from jshard.hardware.cards import HARDWARE
 from jshard.hardware.gpu import FORMAT, VERSION, Chip, Hardware
 from jshard.utils.errors import ShardingError, nearest
-from jshard.utils.settings_file import read_settings_text
+from jshard.utils.files.settings import read_settings_text
 
 MAX_BYTES = 2**16
 _EXAMPLE = '{"base": "h100", "network_bandwidth": 25e9}'

@@ -27,17 +27,17 @@ from jshard.hardware.memory import (
 )
 from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
-from jshard.inspection.attention import attention_notes
-from jshard.inspection.compiling import compile_step, lower
+from jshard.inspection.compiled.attention import attention_notes
+from jshard.inspection.compiled.compiling import compile_step, lower
+from jshard.inspection.compiled.hlo import Instruction, Module
+from jshard.inspection.compiled.memory import host_bytes, memory_by_kind, read_inputs
+from jshard.inspection.compiled.origins import origin
+from jshard.inspection.compiled.workspaces import unsized_workspaces
 from jshard.inspection.evidence import Evidence
 from jshard.inspection.findings import find_faults, out_of_memory, small_memory_share
-from jshard.inspection.hlo import Instruction, Module
-from jshard.inspection.memory import host_bytes, memory_by_kind, read_inputs
-from jshard.inspection.origins import origin
 from jshard.inspection.records import Collective, Span
 from jshard.inspection.replay import Replay
 from jshard.inspection.report import Report
-from jshard.inspection.workspaces import unsized_workspaces
 from jshard.passes.fallbacks import read_fallbacks
 from jshard.passes.weights import weights_of
 from jshard.sharding.axes import Axes

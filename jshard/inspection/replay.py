@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from jshard.hardware import costs
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.overflow import OverflowLoop
-from jshard.inspection.collectives import Transfer, kind_of, read_transfer
-from jshard.inspection.hlo import Computation, Instruction, Module
-from jshard.inspection.host_copies import HostCopy, read_host_copy
-from jshard.inspection.kernels import FREE, Kernel, read_kernel
-from jshard.inspection.thunks import MAIN_STREAM, Dispatch, RuntimePlan
+from jshard.inspection.compiled.collectives import Transfer, kind_of, read_transfer
+from jshard.inspection.compiled.hlo import Computation, Instruction, Module
+from jshard.inspection.compiled.host_copies import HostCopy, read_host_copy
+from jshard.inspection.compiled.kernels import FREE, Kernel, read_kernel
+from jshard.inspection.compiled.thunks import MAIN_STREAM, Dispatch, RuntimePlan
 from jshard.ir.tracing import PallasKernel
 from jshard.sharding.pipeline_schedule import Phase, Schedule
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jshard.inspection.collectives import KINDS
+from jshard.inspection.compiled.collectives import KINDS
 from jshard.inspection.records import ReportData, Span
 from jshard.inspection.replay import STREAMS
 from jshard.inspection.schedule_drawing import draw_schedule

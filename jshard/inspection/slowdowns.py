@@ -4,10 +4,10 @@ import collections
 import math
 from collections.abc import Iterator, Mapping
 
+from jshard.inspection.compiled.hlo import Instruction
+from jshard.inspection.compiled.origins import origin
 from jshard.inspection.evidence import Evidence
-from jshard.inspection.hlo import Instruction
-from jshard.inspection.origins import origin
-from jshard.sharding.plan_notes import LARGE_BYTES
+from jshard.sharding.plan.notes import LARGE_BYTES
 
 # A wait is long past this share of the step, if it also takes so many seconds.
 _LONG_SHARE, _LONG_SECONDS = 0.2, 1e-3

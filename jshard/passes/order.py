@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from jshard.ir.program import Program
-from jshard.passes.collectives import gather_weights, sum_gradients
 from jshard.passes.constraints import add_constraints
-from jshard.passes.convolutions import guard_convolutions
 from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fp8 import quantize_matmuls
-from jshard.passes.host_slices import guard_host_slices
+from jshard.passes.guards.convolutions import guard_convolutions
+from jshard.passes.guards.host_slices import guard_host_slices
+from jshard.passes.guards.layouts import hold_gathered_weights, mend_constraints
 from jshard.passes.layer_ranges import name_layer_ranges
-from jshard.passes.safe_layouts import hold_gathered_weights, mend_constraints
 from jshard.passes.scheduling.scheduler import schedule
 from jshard.passes.sequences import split_sequences
 from jshard.passes.signature import Signature
-from jshard.passes.tensor_collectives import expose_tensor_collectives, split_tensor_sums
+from jshard.passes.tensor.collectives import expose_tensor_collectives, split_tensor_sums
 from jshard.passes.views import follow_weights
+from jshard.passes.zero.collectives import gather_weights, sum_gradients
 
 Pass = Callable[[Program, Signature], Program]
 PASSES: tuple[Pass, ...] = (

@@ -132,7 +132,7 @@ class Axes:
 
     @property
     def can_misplace_rows(self) -> bool:
-        """Whether XLA gets some matmuls wrong on this mesh. See `passes/safe_layouts.py`."""
+        """Whether XLA gets some matmuls wrong on this mesh. See `passes/guards/layouts.py`."""
         return bool(self.wide(self.replicas)) and len(self.wide(self.mesh.axis_names)) > 2
 
     @property

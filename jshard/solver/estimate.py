@@ -16,16 +16,16 @@ from jshard.nn.mixture.layout import travels_in_chunks
 from jshard.passes.weights import weights_of
 from jshard.sharding.context_method import choose_split, split_seconds
 from jshard.sharding.plan import Plan
+from jshard.sharding.plan.stages import on_one_stage
 from jshard.sharding.specs import shard_size
-from jshard.sharding.stages import on_one_stage
-from jshard.solver.costs import HOST_COPY, Charge, Stream, by_stream, step_seconds
 from jshard.solver.example_cost import ExampleCost, remat_of
-from jshard.solver.layouts import Cluster, Collective
-from jshard.solver.options import UNDECIDED
-from jshard.solver.report import Item, prediction_of
+from jshard.solver.ilp.costs import HOST_COPY, Charge, Stream, by_stream, step_seconds
+from jshard.solver.ilp.layouts import Cluster, Collective
+from jshard.solver.ilp.options import UNDECIDED
+from jshard.solver.ilp.report import Item, prediction_of
 from jshard.solver.request import Priced, Request
-from jshard.training.batch import check_batch
-from jshard.training.replicas import repeating_axes
+from jshard.step.batch import check_batch
+from jshard.step.replicas import repeating_axes
 from jshard.utils.patterns import fold
 
 # The shares that replays hide: of attention's exchanges, and of the optimizer's copies to the host

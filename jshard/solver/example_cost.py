@@ -13,16 +13,16 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jshard.sharding.context_method import Heads
 from jshard.sharding.plan import Plan
-from jshard.sharding.plan_rules import summarize
+from jshard.sharding.plan.as_rules import summarize
 from jshard.sharding.specs import dims_of, spec_of
-from jshard.solver.costs import Charge
-from jshard.solver.fusion import size_of
-from jshard.solver.graph import Node
-from jshard.solver.live_ranges import activation_live_ranges
-from jshard.solver.problem import Problem
-from jshard.solver.report import charges_of, without_rule
+from jshard.solver.graph.fusion import size_of
+from jshard.solver.graph.nodes import Node
+from jshard.solver.ilp.costs import Charge
+from jshard.solver.ilp.live_ranges import activation_live_ranges
+from jshard.solver.ilp.problem import Problem
+from jshard.solver.ilp.report import charges_of, without_rule
+from jshard.solver.ilp.table import table_of, weight_layouts
 from jshard.solver.request import Answer, Request
-from jshard.solver.table import table_of, weight_layouts
 from jshard.utils.patterns import fold
 
 # Two shards tell the arrays that grow with the batch from the rest. Two examples interleave.

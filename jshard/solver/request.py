@@ -12,15 +12,15 @@ from jshard.hardware.gpu import Hardware
 from jshard.sharding.abstract_params import AbstractParams
 from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.plan import Plan
-from jshard.sharding.planner import make_plan
+from jshard.sharding.plan.planner import make_plan
 from jshard.sharding.rules import Table
-from jshard.solver.conflicts import find_conflicts
-from jshard.solver.optimum import Optimum, find_optimum
-from jshard.solver.options import LEFT_OPEN, UNDECIDED
-from jshard.solver.problem import Problem
-from jshard.solver.report import predict, reasons
-from jshard.solver.table import table_of
-from jshard.solver.traced_graph import TracedGraph, trace_graph
+from jshard.solver.graph.tracing import TracedGraph, trace_graph
+from jshard.solver.ilp.conflicts import find_conflicts
+from jshard.solver.ilp.optimum import Optimum, find_optimum
+from jshard.solver.ilp.options import LEFT_OPEN, UNDECIDED
+from jshard.solver.ilp.problem import Problem
+from jshard.solver.ilp.report import predict, reasons
+from jshard.solver.ilp.table import table_of
 from jshard.utils.errors import ShardingWarning
 from jshard.utils.trees import PyTree
 

@@ -11,8 +11,8 @@ from jshard.sharding.axes import AXIS_NAMES
 from jshard.sharding.offload import OFFLOADABLE
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
-from jshard.solver.optimum import evaluate, find_optimum
-from jshard.solver.problem import Problem
+from jshard.solver.ilp.optimum import evaluate, find_optimum
+from jshard.solver.ilp.problem import Problem
 from jshard.solver.request import Answer, Request
 from jshard.solver.solve import batch_axis_choices
 from jshard.utils.errors import ShardingError

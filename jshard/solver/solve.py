@@ -29,7 +29,7 @@ from jshard.sharding.specs import axes_in, spec_of
 from jshard.solver.estimate import needs_estimate, price
 from jshard.solver.no_fit import no_fit
 from jshard.solver.request import Priced, Request
-from jshard.training.gradients import NoLayersError
+from jshard.step.gradients import NoLayersError
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import PyTree

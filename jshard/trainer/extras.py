@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
 from jshard.trainer.task import Extras
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.statics import Statics, find_statics
 from jshard.utils.trees import PyTree
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, Protocol
 
 from jshard.sharding.plan import Plan
+from jshard.step.batch import shard_batch
 from jshard.trainer import fingerprints
-from jshard.training.batch import shard_batch
-from jshard.utils import processes
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime import processes
 from jshard.utils.trees import PyTree
 
 _READING_THREADS, _BATCHES_AHEAD = 4, 8

@@ -11,8 +11,8 @@ from jax.extend import core
 
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
-from jshard.training.optimizer_update import update
-from jshard.training.state import TrainState
+from jshard.step.optimizer_update import update
+from jshard.step.state import TrainState
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 _PROJECTIONS, _TOLERANCE = 3, 1e-3

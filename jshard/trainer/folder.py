@@ -8,16 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jshard.step.state import TrainState
 from jshard.trainer import record
 from jshard.trainer.logs import Logs
 from jshard.trainer.settings import Caller, Row
 from jshard.trainer.task import Task
-from jshard.training.state import TrainState
-from jshard.utils import disk, processes
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.defaults import is_given
 from jshard.utils.errors import ShardingError
+from jshard.utils.files import disk
 from jshard.utils.log import log
+from jshard.utils.runtime import processes
 from jshard.utils.trees import PyTree
 
 

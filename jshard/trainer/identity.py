@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jshard.step.state import TrainState
 from jshard.trainer.record import Identity
-from jshard.training.state import TrainState
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import leaves_with_paths
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jshard.trainer.record import METRICS
 from jshard.trainer.settings import Row
-from jshard.utils import disk
+from jshard.utils.files import disk
 
 _MOST_CURVES, _BUCKETS = 16, 30
 _FIX = "Mend that, and start the run again to resume from its last save, if it made one."

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jshard.step.state import TrainState
 from jshard.trainer.folder import Position, RunFolder, diverged
 from jshard.trainer.metrics import for_json, on_host
 from jshard.trainer.profiling import Profile
@@ -22,12 +23,11 @@ from jshard.trainer.progress import Progress
 from jshard.trainer.requests import Requests
 from jshard.trainer.settings import Row, Settings
 from jshard.trainer.task import Extras, Step, Task
-from jshard.training.state import TrainState
-from jshard.utils import processes, watchdog
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
+from jshard.utils.runtime import processes, watchdog
+from jshard.utils.runtime.dispatch import paced
 
 SECONDS_BETWEEN_SAVES = 15 * 60
 _RATES_AT_ONCE = 4096

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jshard.utils import disk
+from jshard.utils.files import disk
 from jshard.utils.log import log
 
 _WARM_UP_STEPS, _TRACED_STEPS = 5, 3

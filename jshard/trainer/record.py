@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jshard.trainer.settings import Caller
-from jshard.utils import disk
 from jshard.utils.errors import ShardingError
+from jshard.utils.files import disk
 
 # Version 1 has `identity` and `flags`. Version 2 adds `made_by`, `begun_with` and `notes`.
 # Version 3 has the same fields, and its runs have dropout, decay on LoRA and `data.schema`.

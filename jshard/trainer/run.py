@@ -12,15 +12,15 @@ import jax
 
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.plan import Plan
+from jshard.step.state import TrainState
 from jshard.trainer.folder import Position, RunFolder
 from jshard.trainer.loop import Loop
 from jshard.trainer.settings import Settings
 from jshard.trainer.task import Task
-from jshard.training.state import TrainState
-from jshard.utils import processes, watchdog
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
+from jshard.utils.runtime import processes, watchdog
+from jshard.utils.runtime.dispatch import paced
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jshard.training.state import TrainState
+from jshard.step.state import TrainState
 from jshard.utils.errors import ShardingError, require_count
 
 Row = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import optax
 
 from jshard.sharding.plan import Plan
+from jshard.step.state import TrainState
 from jshard.trainer.feeds import Feed
-from jshard.training.state import TrainState
 from jshard.utils.trees import PyTree
 
 Extras = Mapping[str, PyTree]

@@ -14,6 +14,9 @@ import optax
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
+from jshard.step.state import TrainState, abstract_state, init_state
+from jshard.step.train_step import make_train_step
+from jshard.step.xla_options import jit_step
 from jshard.trainer import fingerprints
 from jshard.trainer.extras import as_given, extras_at
 from jshard.trainer.feeds import feed_of
@@ -25,14 +28,12 @@ from jshard.trainer.run import require_same_settings, run_task
 from jshard.trainer.settings import Callback, Caller, Settings
 from jshard.trainer.task import Extras, Step, Task
 from jshard.trainer.validation import Validation, values_of
-from jshard.training.state import TrainState, abstract_state, init_state
-from jshard.training.step import make_train_step
-from jshard.training.xla_options import jit_step
-from jshard.utils import compile_cache, disk, processes, watchdog
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.defaults import KEEP
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.files import disk
 from jshard.utils.log import silenced
+from jshard.utils.runtime import compile_cache, processes, watchdog
 from jshard.utils.trees import PyTree
 
 

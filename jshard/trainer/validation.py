@@ -12,15 +12,15 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
+from jshard.step.applied import apply
+from jshard.step.batch import check_batch, shard_batch
+from jshard.step.losses import Mean, Output, combined, is_metric, read_result
+from jshard.step.state import TrainState
+from jshard.step.xla_options import compiler_options
 from jshard.trainer.extras import as_given
 from jshard.trainer.task import Extras
-from jshard.training.applied import apply
-from jshard.training.batch import check_batch, shard_batch
-from jshard.training.losses import Mean, Output, combined, is_metric, read_result
-from jshard.training.state import TrainState
-from jshard.training.xla_options import compiler_options
-from jshard.utils import watchdog
 from jshard.utils.errors import ShardingError
+from jshard.utils.runtime import watchdog
 from jshard.utils.trees import PyTree
 
 _MAX_BATCHES = 2**20  # Grain gives a dataset that repeats for ever a length far above this.

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 import jshard
-from jshard.models.decoder import Decoder
 from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
 from jshard.models.generation.sampling import Sampling
+from jshard.models.layers.decoder import Decoder
 
 _SHORTEST_PREFILL, _FEWEST_SLOTS = 32, 128
 

@@ -9,10 +9,9 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.data.template import ChatTemplate, load_template
-from jshard.data.tokenizer import Tokenizer, load_tokenizer
-from jshard.models.decoder import Decoder
-from jshard.models.families import rules
+from jshard.data.chats.template import ChatTemplate, load_template
+from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from jshard.models.creation import rules
 from jshard.models.generation.decoding import new_tokens
 from jshard.models.generation.programs import weights_for_generation
 from jshard.models.generation.prompts import is_chat, read_prompts
@@ -20,6 +19,7 @@ from jshard.models.generation.sampling import make_sampling
 from jshard.models.generation.settings import penalties_of
 from jshard.models.generation.stopping import until_texts, until_tokens
 from jshard.models.generation.text_stream import TextStream
+from jshard.models.layers.decoder import Decoder
 from jshard.utils.current_mesh import no_mesh
 
 

@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec
 
 import jshard
 from jshard import ShardingError, manual
-from jshard.models.cache import LayerCache
-from jshard.models.decoder import Decoder, Reading
 from jshard.models.generation.sampling import Sampling
+from jshard.models.layers.cache import LayerCache
+from jshard.models.layers.decoder import Decoder, Reading
 from jshard.sharding.scope import following
-from jshard.utils.dispatch import paced
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import PyTree
 
 TP_PATHS = ("compiler", "manual")

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.data.tokenizer_config import end_tokens, read_optional
+from jshard.data.tokens.tokenizer_config import end_tokens, read_optional
 from jshard.utils.errors import ShardingError
-from jshard.utils.hub_files import Source
+from jshard.utils.files.hub import Source
 from jshard.utils.log import log
 
 # Each changes transformers' text unless it has one of these values.

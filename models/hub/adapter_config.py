@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jshard.models.family import Settings, require
-from jshard.utils import hub_files as files
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.files import hub as files
 
 FILE = "adapter_config.json"
 # PEFT has no field for an extended context. This one holds the changed fields of config.json.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jshard.models.decoder import Decoder
 from jshard.models.hub.adapter_config import settings_of_adapter
 from jshard.models.hub.adapter_places import (
     HEAD,
@@ -19,6 +18,7 @@ from jshard.models.hub.adapter_places import (
 )
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.weights import whole_tensors
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import adapter_of, has_lora, is_adapter
 from jshard.models.sharding import to_host
 from jshard.utils.errors import ShardingError

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.models.decoder import Decoder
-from jshard.models.families import find_family
+from jshard.models.creation import find_family
 from jshard.models.hub.adapter_config import BASE_OVERRIDES, AdapterConfig, read_adapter_config
 from jshard.models.hub.adapter_places import (
     HEAD,
@@ -27,14 +26,15 @@ from jshard.models.hub.config import with_overrides
 from jshard.models.hub.loading import read_slice
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.stored import DTYPES, Stored, listed, read_header
+from jshard.models.layers.decoder import Decoder
+from jshard.models.layers.projections import Adapter
 from jshard.models.lora import freeze, has_lora, owner_of
-from jshard.models.projections import Adapter
 from jshard.models.vocabulary import laid_out_like, with_tables
-from jshard.sharding.planner import float_dtype
-from jshard.utils import hub_files as files
+from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
 from jshard.utils.errors import ShardingError, ShardingWarning
+from jshard.utils.files import hub as files
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import describe_leaves
 
 

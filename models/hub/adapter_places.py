@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from jshard.models.decoder import Decoder
 from jshard.models.family import Tensor
 from jshard.models.hub.places import tensors_of
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import any_layer, input_dims, matrices_of
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import Leaf

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from jshard import ShardingError
-from jshard.models.decoder import Config
-from jshard.models.families import find_family
+from jshard.models.creation import find_family
 from jshard.models.family import Settings, require
-from jshard.utils import hub_files as files
+from jshard.models.layers.decoder import Config
+from jshard.utils.files import hub as files
 
 # What a new config.json must not inherit: other spellings of its fields, and code to run.
 _SUPERSEDED = (

@@ -14,9 +14,8 @@ import safetensors
 from safetensors.numpy import save_file
 
 from jshard import ShardingError
-from jshard.data.template import ChatTemplate
-from jshard.data.tokenizer import Tokenizer
-from jshard.models.decoder import Decoder
+from jshard.data.chats.template import ChatTemplate
+from jshard.data.tokens.tokenizer import Tokenizer
 from jshard.models.hub.adapter_config import BASE_OVERRIDES
 from jshard.models.hub.adapter_config import FILE as ADAPTER_CONFIG
 from jshard.models.hub.adapter_export import adapter_files
@@ -24,12 +23,14 @@ from jshard.models.hub.adapter_places import WEIGHTS as ADAPTER_WEIGHTS
 from jshard.models.hub.config import context_overrides, read_config, settings_for
 from jshard.models.hub.text_files import text_files
 from jshard.models.hub.weights import narrowed, whole_tensors
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import is_adapter
-from jshard.sharding.planner import float_dtype
-from jshard.utils import disk, processes
-from jshard.utils import hub_files as files
+from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
+from jshard.utils.files import disk
+from jshard.utils.files import hub as files
 from jshard.utils.log import log
+from jshard.utils.runtime import processes
 from jshard.utils.trees import describe_leaves
 
 _PARTIAL = ".partial"

@@ -13,19 +13,19 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.models.decoder import Config, Decoder, Origin
-from jshard.models.families import create, find_family, rules
+from jshard.models.creation import create, find_family, rules
 from jshard.models.family import Tensor
 from jshard.models.hub.config import read_config
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.stored import DTYPES, Stored, are_equal, check_tensors, find_tensors
+from jshard.models.layers.decoder import Config, Decoder, Origin
 from jshard.models.lora import is_adapter
 from jshard.sharding.layout import check_shapes
-from jshard.sharding.planner import float_dtype
+from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import one_layer
-from jshard.utils import hub_files as files
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.dispatch import paced
+from jshard.utils.files import hub as files
+from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import Leaf, describe_leaves
 
 _HEAD = "lm_head.weight"

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection
 
 from jshard import ShardingError
-from jshard.models.decoder import Config
-from jshard.models.families import find_family
+from jshard.models.creation import find_family
 from jshard.models.family import Tensor
+from jshard.models.layers.decoder import Config
 from jshard.models.lora import any_layer
 from jshard.utils.trees import Leaf
 

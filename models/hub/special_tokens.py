@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from jshard.data.tokenizer import Tokenizer, load_tokenizer
-from jshard.data.tokenizer_config import end_tokens
-from jshard.utils import hub_files as files
+from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from jshard.data.tokens.tokenizer_config import end_tokens
+from jshard.utils.files import hub as files
 
 
 class Vocabularies:

@@ -13,10 +13,10 @@ import numpy as np
 import safetensors
 
 from jshard import ShardingError
-from jshard.models.decoder import Config
-from jshard.models.families import find_family
+from jshard.models.creation import find_family
 from jshard.models.family import Family, Tensor
-from jshard.utils import hub_files as files
+from jshard.models.layers.decoder import Config
+from jshard.utils.files import hub as files
 
 DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16, "F64": jnp.float64}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jshard.data.template import ChatTemplate, load_template
-from jshard.data.tokenizer import Tokenizer, find_tokenizer, for_model, load_tokenizer
-from jshard.data.tokenizer_config import end_tokens, read_optional
-from jshard.models.decoder import Config
+from jshard.data.chats.template import ChatTemplate, load_template
+from jshard.data.tokens.tokenizer import Tokenizer, find_tokenizer, for_model, load_tokenizer
+from jshard.data.tokens.tokenizer_config import end_tokens, read_optional
 from jshard.models.hub.special_tokens import Vocabularies
-from jshard.utils import disk
-from jshard.utils import hub_files as files
+from jshard.models.layers.decoder import Config
 from jshard.utils.errors import ShardingError
+from jshard.utils.files import disk
+from jshard.utils.files import hub as files
 from jshard.utils.log import log
 
 _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jshard.models.decoder import Config
-from jshard.models.families import find_family
+from jshard.models.creation import find_family
 from jshard.models.hub.adapter_places import HEAD
 from jshard.models.hub.stored import find_tensors
-from jshard.utils.hub_files import Source
+from jshard.models.layers.decoder import Config
+from jshard.utils.files.hub import Source
 
 # Rows that were never a target get the same updates, and end up this alike. Learned ones do not.
 _ALIKE = 0.99

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.models.decoder import Decoder
 from jshard.models.family import Tensor
 from jshard.models.hub.places import tensors_of
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import adapter_of
 from jshard.models.sharding import to_host
 from jshard.utils.errors import ShardingError

@@ -29,7 +29,7 @@ from jshard.scripts.flags import AsJson, ClusterFlags, CpuDevices
 from jshard.scripts.launching import rank_or_launch
 from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import HostFlags
-from jshard.utils import disk
+from jshard.utils.files import disk
 from jshard.utils.log import log, silence
 from jshard.utils.text import format_table
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.hardware.profiles import find_hardware
-from jshard.models.decoder import Decoder
 from jshard.models.generation.decoding import new_tokens, slots_for
 from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
 from jshard.models.generation.sampling import Sampling
+from jshard.models.layers.decoder import Decoder
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.jobs import attached_job, compile_only_job, predicted
@@ -26,9 +26,9 @@ from jshard.scripts.bench.timing import (
     time_decoding,
     time_each,
 )
+from jshard.scripts.commands.tp_paths import inspect_inference
 from jshard.scripts.flags import ClusterFlags
 from jshard.scripts.job import Job
-from jshard.scripts.tp_paths import inspect_inference
 
 
 def measure_forward(case: Case, folder: Path) -> dict[str, Any]:

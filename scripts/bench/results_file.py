@@ -11,8 +11,8 @@ from typing import Any
 
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.bench.results import MFU_CONVENTION, format_results
-from jshard.utils import disk
 from jshard.utils.errors import ShardingError
+from jshard.utils.files import disk
 
 FORMAT, VERSION = "jshard-bench", 1
 MAX_FILE_BYTES = 2**28

@@ -4,7 +4,8 @@ To add one, write a module like these, give it a line here, and give it a fault 
 tests/scripts/check/test_checks.py. `pytest -m gpu` then runs it too.
 """
 
-from jshard.scripts.check import (
+from jshard.scripts.check.common import Check
+from jshard.scripts.check.kinds import (
     attention,
     checkpoint,
     collectives,
@@ -18,7 +19,6 @@ from jshard.scripts.check import (
     step,
     versions,
 )
-from jshard.scripts.check.common import Check
 
 CHECKS = {
     "versions": Check(versions.check, versions.ADVICE),

@@ -19,9 +19,9 @@ from jshard import ShardingError
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_per_host
-from jshard.scripts.check import checkpoint, collectives, versions
 from jshard.scripts.check.common import Check, Outcome, Setup
-from jshard.utils import processes
+from jshard.scripts.check.kinds import checkpoint, collectives, versions
+from jshard.utils.runtime import processes
 from jshard.utils.text import printable
 
 FORMAT, VERSION = "jshard-check", 1

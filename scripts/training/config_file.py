@@ -13,9 +13,9 @@ from jshard.models import PRESETS
 from jshard.scripts.empty_paths import require_named
 from jshard.trainer.record import FILE as RECORD_FILE
 from jshard.utils.defaults import is_given
-from jshard.utils.disk import explained
 from jshard.utils.errors import nearest
-from jshard.utils.settings_file import read_settings_text
+from jshard.utils.files.disk import explained
+from jshard.utils.files.settings import read_settings_text
 from jshard.utils.toml_text import parse_toml
 
 VERSION = 1

@@ -9,7 +9,7 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.data.dataset import check_weights
-from jshard.data.files import Format
+from jshard.data.sources.files import Format
 
 
 @dataclasses.dataclass(frozen=True)

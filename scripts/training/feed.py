@@ -14,22 +14,22 @@ import jshard
 import jshard.models
 from jshard import ShardingError
 from jshard.data import loading
+from jshard.data.chats.template import ANSWER, QUESTION, load_template
 from jshard.data.dataset import Dataset, mix
 from jshard.data.reader import Reader
-from jshard.data.schema import Schema, parse_columns
-from jshard.data.template import ANSWER, QUESTION, load_template
-from jshard.data.tokenizer import Tokenizer, for_model, load_tokenizer
-from jshard.scripts.data.preview import print_examples
+from jshard.data.sources.schema import Schema, parse_columns
+from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer
+from jshard.scripts.commands.preview import print_examples
 from jshard.scripts.flags import JobFlags
 from jshard.scripts.job import Job
 from jshard.scripts.recipe import default_tokenizer, model_config
 from jshard.scripts.training import record
 from jshard.scripts.training.flags import TrainFlags
+from jshard.step.batch import needed_rows, shard_needed_rows
 from jshard.trainer.record import begun_with
-from jshard.training.batch import needed_rows, shard_needed_rows
-from jshard.utils import processes, watchdog
 from jshard.utils.defaults import is_given
 from jshard.utils.log import log
+from jshard.utils.runtime import processes, watchdog
 
 _READING_THREADS, _BATCHES_AHEAD = 4, 8
 _VALIDATION_SEQUENCES = 1024

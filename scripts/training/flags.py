@@ -11,8 +11,8 @@ from jshard import ShardingError
 from jshard.scripts.compile_cache import CompileCache
 from jshard.scripts.optimizers import Optimizer, Schedule
 from jshard.scripts.training.data_flags import DataFlags
-from jshard.utils import watchdog
 from jshard.utils.defaults import KEEP, DefaultNumber, is_given
+from jshard.utils.runtime import watchdog
 
 _STEPS = DefaultNumber(300)  # --epochs may replace it.
 _HANG_TIMEOUT = DefaultNumber(watchdog.DEFAULT_SECONDS)

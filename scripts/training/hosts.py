@@ -17,8 +17,8 @@ from jshard.scripts.training.cluster import Rank
 from jshard.scripts.training.flags import TrainFlags
 from jshard.trainer.run import require_same_settings
 from jshard.trainer.settings import Caller
-from jshard.utils import compile_cache
 from jshard.utils.log import log, silence
+from jshard.utils.runtime import compile_cache
 from jshard.utils.text import printable
 
 _SECONDS_TO_LEAVE = 5

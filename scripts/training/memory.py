@@ -14,11 +14,11 @@ import psutil
 import jshard
 from jshard import ShardingError
 from jshard.hardware.memory import NVLS_VARIABLE, memory_share
-from jshard.inspection.memory import memory_by_kind
+from jshard.inspection.compiled.memory import memory_by_kind
 from jshard.scripts.job import Job, make_job
 from jshard.sharding.offload import is_on_host
-from jshard.utils import processes
 from jshard.utils.log import log
+from jshard.utils.runtime import processes
 from jshard.utils.text import format_bytes
 
 Changes = dict[str, Any]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jshard.trainer.logs import read_rows
-from jshard.utils import disk
+from jshard.utils.files import disk
 from jshard.utils.text import printable
 
 _MOST_POINTS = 2000

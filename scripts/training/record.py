@@ -6,14 +6,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jshard.models.decoder import Config
+from jshard.models.layers.decoder import Config
 from jshard.scripts.job import Job
 from jshard.scripts.training.config_file import saved_config_path
 from jshard.scripts.training.flags import TrainFlags
 from jshard.trainer import record
 from jshard.trainer.record import Identity
 from jshard.trainer.settings import Caller
-from jshard.utils import disk, hub_files
+from jshard.utils.files import disk
+from jshard.utils.files import hub as hub_files
 
 CHECKPOINTS = record.CHECKPOINTS
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14

@@ -27,8 +27,8 @@ from jshard.trainer.record import VERSION
 from jshard.trainer.run import run_task
 from jshard.trainer.settings import Caller, Settings
 from jshard.trainer.task import Task
-from jshard.utils import processes, watchdog
 from jshard.utils.log import log
+from jshard.utils.runtime import processes, watchdog
 
 
 def train(job: Job, run: TrainFlags, version: int = VERSION) -> dict[str, Any]:

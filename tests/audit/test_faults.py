@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jshard
-from jshard.training import step as step_module
+from jshard.step import train_step as step_module
 from tests.audit.machine import Audit
 from tests.inspection.gpus import array, h100s
 

@@ -12,9 +12,9 @@ import jshard
 import jshard.models
 from jshard.hardware import runtime
 from jshard.hardware.compile_only import kernel_cache_options
-from jshard.nn import attention_tiles
-from jshard.scripts.tp_paths import inspect_inference
-from jshard.training.xla_options import jit_step
+from jshard.nn.self_attention import tiles as attention_tiles
+from jshard.scripts.commands.tp_paths import inspect_inference
+from jshard.step.xla_options import jit_step
 from tests.audit.machine import Audit, fp8_accumulations
 from tests.inspection.gpus import h100s, job
 

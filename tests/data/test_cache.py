@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jshard
-from jshard.data import Tokenizer, cache
-from jshard.data.corpus import Corpus
+from jshard.data import Tokenizer
+from jshard.data.tokens import cache
+from jshard.data.tokens.corpus import Corpus
 from tests.data.samples import END, bytes_of, json_lines, write
 from tests.helpers import ROOT
 

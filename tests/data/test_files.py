@@ -19,7 +19,7 @@ import pytest
 from pyarrow import ipc, parquet
 
 import jshard
-from jshard.data import json_records, text
+from jshard.data.sources import json_records, text
 from tests.data.samples import DOCUMENTS, END, EXPECTED, JSONL, bytes_of, tokens_of, write
 
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(DOCUMENTS)]

@@ -8,8 +8,9 @@ import pytest
 from pyarrow import parquet
 
 import jshard
-from jshard.data import encode_chat, load_template, load_tokenizer, read, sandbox
-from jshard.data.chat_tokens import TARGET, TOKEN
+from jshard.data import encode_chat, load_template, load_tokenizer, read
+from jshard.data.chats import sandbox
+from jshard.data.chats.encoding import TARGET, TOKEN
 from tests.data.samples import TEMPLATE, chat, json_lines, marked, write, write_tokenizer
 
 USER, ANSWER, OTHER = *chat("Q", "A")["messages"], {"role": "assistant", "content": "B"}

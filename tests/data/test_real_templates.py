@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jshard
-from jshard.data import encode_chat, load_template, load_tokenizer, turns
+from jshard.data import encode_chat, load_template, load_tokenizer
+from jshard.data.chats import turns
 from tests.data.samples import chat, marked, write_tokenizer
 
 pytestmark = pytest.mark.hub

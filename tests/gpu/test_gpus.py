@@ -12,9 +12,10 @@ import jshard.models
 import jshard.nn
 import jshard.trainer
 from jshard.hardware.capabilities import default_dtype, lacks_fp8
-from jshard.scripts.check import attention, common, prediction, running, step
+from jshard.scripts.check import common, running
 from jshard.scripts.check.checks import CHECKS
-from jshard.scripts.check.llama import Llama
+from jshard.scripts.check.kinds import attention, prediction, step
+from jshard.scripts.check.kinds.llama import Llama
 from tests.helpers import assert_close, regression_batches
 
 pytestmark = pytest.mark.gpu

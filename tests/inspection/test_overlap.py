@@ -11,7 +11,7 @@ import pytest
 import jshard
 import jshard.models
 from jshard.hardware.runtime import WRITES_MATMULS_INTO_SLICES
-from jshard.inspection.hlo import Module
+from jshard.inspection.compiled.hlo import Module
 from tests.inspection.gpus import GIB, exposed_share, faults, h100s, job, report
 
 pytestmark = pytest.mark.cuda

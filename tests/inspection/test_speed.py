@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jshard
-from jshard.inspection.hlo import Module
+from jshard.inspection.compiled.hlo import Module
 from tests.inspection.gpus import GIB, job, report
 from tests.inspection.test_overlap import attention_calls
 

@@ -8,9 +8,9 @@ import pytest
 
 import jshard
 from jshard.hardware import costs
-from jshard.inspection.hlo import Module
+from jshard.inspection.compiled.hlo import Module
+from jshard.inspection.compiled.thunks import Dispatch, read_plan
 from jshard.inspection.replay import Replay
-from jshard.inspection.thunks import Dispatch, read_plan
 from tests.inspection.gpus import array, h100s, report
 from tests.inspection.test_replay import GPU, MATMUL, computation
 

@@ -8,7 +8,7 @@ import pytest
 
 from jshard.hardware import costs
 from jshard.models.generation.programs import TOKENS_A_CALL
-from jshard.scripts.tp_paths import inspect_inference
+from jshard.scripts.commands.tp_paths import inspect_inference
 from tests.helpers import python
 from tests.inspection.gpus import faults, job, report
 

@@ -6,7 +6,7 @@ import pytest
 
 import jshard
 import jshard.models
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.tokens.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.hub
 

@@ -7,8 +7,8 @@ import pytest
 
 import jshard
 import jshard.models
+from jshard.models.families.llama.model import rope_frequencies
 from jshard.models.hub.config import read_config, settings_for
-from jshard.models.llama.model import rope_frequencies
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR, ORIGINAL = {"type": "linear", "factor": 2.0}, "original_max_position_embeddings"

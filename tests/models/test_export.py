@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import jshard
 import jshard.models
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.tokens.tokenizer import load_tokenizer
 from jshard.models import export, load
 from tests.helpers import assert_close
 from tests.models.checkpoints import TENSORS, write_checkpoint

@@ -9,7 +9,7 @@ from hypothesis import strategies
 
 import jshard
 import jshard.models
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.tokens.tokenizer import load_tokenizer
 from jshard.models import generate
 from jshard.models.generation import decoding
 from jshard.models.generation.programs import programs_for, weights_for_generation

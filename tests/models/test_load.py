@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 
 import jshard
 import jshard.models
-from jshard.data.tokenizer import load_tokenizer
-from jshard.models.families import find_family
+from jshard.data.tokens.tokenizer import load_tokenizer
+from jshard.models.creation import find_family
 from jshard.models.hub.loading import read_slice
 from jshard.models.hub.stored import find_tensors
 from tests.helpers import assert_close, share

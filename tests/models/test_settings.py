@@ -16,7 +16,7 @@ from jshard import models
 from jshard.models.generation.stopping import until_texts
 from jshard.models.generation.text_stream import TextStream
 from jshard.models.hub import read_config
-from jshard.nn.attention_dropout import dropped_attention
+from jshard.nn.self_attention.dropout import dropped_attention
 from tests.data.samples import MARKUP, chat, json_lines, write, write_tokenizer
 from tests.helpers import random
 from tests.models.checkpoints import write_chat_tokenizer, write_checkpoint

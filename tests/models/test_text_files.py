@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jshard
-from jshard.data.template import load_template
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.chats.template import load_template
+from jshard.data.tokens.tokenizer import load_tokenizer
 from jshard.models import create, export, generate, load
 from jshard.models.generation.prompts import read_prompts
 from tests.models.checkpoints import TEMPLATE, write_chat_tokenizer, write_checkpoint

@@ -6,7 +6,8 @@ Whatever cuDNN leaves unwritten is NaN here, so a caller that reads it is found 
 import jax
 import jax.numpy as jnp
 
-from jshard.nn import cudnn, self_attention
+from jshard.nn import self_attention
+from jshard.nn.self_attention import cudnn
 
 
 def install(monkeypatch, *, takes_offsets=True):

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jshard
 from jshard.nn import attention, cross_entropy, self_attention
-from jshard.nn.attention_kernels import plain_attention
+from jshard.nn.self_attention.kernels import plain_attention
 from tests.helpers import assert_close, assert_matches_plain_run, random
 from tests.inspection.gpus import h100s
 

@@ -9,7 +9,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.nn import attention, attention_tiles, long_attention
+from jshard.nn import attention
+from jshard.nn.self_attention import long as long_attention
+from jshard.nn.self_attention import tiles as attention_tiles
 from tests.helpers import assert_close, random
 from tests.nn import fake_cudnn
 

@@ -12,7 +12,7 @@ import jshard.models
 from jshard.ir.tracing import trace
 from jshard.passes.constraints import weight_uses
 from jshard.sharding.scope import following
-from jshard.training.objective import Objective
+from jshard.step.objective import Objective
 from tests.helpers import assert_matches_plain_run, random
 
 MESH, TX = jshard.make_mesh(replica=2, data=2, model=2), optax.sgd(0.1)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jshard
-from jshard.passes import host_slices
+from jshard.passes.guards import host_slices
 from tests.helpers import assert_matches_plain_run, mlp, mlp_loss, regression_batches, stack
 
 PARAMS, BATCHES, SGD = stack(mlp(5)), regression_batches(2), optax.sgd(0.1)

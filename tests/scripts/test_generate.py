@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jshard.scripts import generate
+from jshard.scripts.commands import generate
 from tests.helpers import python
 from tests.models.checkpoints import TENSORS, write_checkpoint
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jshard
-from jshard.data.tokenizer import load_tokenizer
+from jshard.data.tokens.tokenizer import load_tokenizer
 from jshard.models import export, generate, load, load_adapter
 from jshard.scripts.main import app
 from tests.helpers import assert_close

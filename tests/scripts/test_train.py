@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jshard
 import jshard.models
 from jshard.checkpoints import load
+from jshard.scripts.commands.train import TrainFlags, train
 from jshard.scripts.optimizers import make_optimizer
-from jshard.scripts.train import TrainFlags, train
 from jshard.scripts.training import memory, record
 from jshard.scripts.training.plot import plot_loss
 from jshard.trainer import loop

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.sharding.rules_file import read_rules_file
+from jshard.sharding.plan.rules_file import read_rules_file
 from tests.helpers import ROOT
 from tests.solver.cases import mesh, mlp_loss, mlp_shapes, shape
 

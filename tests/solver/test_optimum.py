@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.solver import optimum
-from jshard.solver.ilp import Answer, Model
-from jshard.solver.problem import Problem
+from jshard.solver.ilp import optimum
+from jshard.solver.ilp.problem import Problem
+from jshard.solver.ilp.program import Answer, Model
 from jshard.solver.solve import make_request
 from tests.helpers import dense_layer
 from tests.solver.cases import KEEP_ROLES, SLOW_CHIP, mesh, mlp_loss, mlp_shapes, shape, split_dims

@@ -18,7 +18,7 @@ import json, os, signal, sys, types, jax
 address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.config.update("jax_num_cpu_devices", 1)
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-from jshard.utils import compile_cache
+from jshard.utils.runtime import compile_cache
 from tests.trainer import toy
 
 def is_cache_used(cache, platform="gpu"):

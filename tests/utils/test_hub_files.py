@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import jshard
 import jshard.data
 from jshard.models import export, generate, load
-from jshard.utils import hub_files
+from jshard.utils.files import hub as hub_files
 from tests.models.checkpoints import write_checkpoint
 from tests.released.surface import run
 

@@ -4,7 +4,7 @@ import types
 import jax
 import pytest
 
-from jshard.utils import activity, watchdog
+from jshard.utils.runtime import activity, watchdog
 from tests.helpers import python
 from tests.scripts.runs import saved_steps
 
@@ -12,7 +12,7 @@ LOGGER = -1  # a thread's id
 STUCK = """
 import sys, threading, time, jax
 jax.config.update("jax_num_cpu_devices", 8)
-from jshard.utils import watchdog
+from jshard.utils.runtime import watchdog
 from tests.trainer import toy
 
 def stuck_reader(step):
@@ -39,7 +39,7 @@ toy.train(stuck_reader, out=sys.argv[1], save_every=2, hang_timeout=600, callbac
 """
 KEEPS_THE_GIL = """
 import ctypes
-from jshard.utils import watchdog
+from jshard.utils.runtime import watchdog
 with watchdog.watching(2, "--flag"):
     ctypes.PyDLL(None).sleep(100)
 """

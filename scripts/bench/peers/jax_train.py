@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jshard.models.llama.model import LlamaConfig, rope_frequencies
+from jshard.models.families.llama.model import LlamaConfig, rope_frequencies
 from jshard.scripts.bench.peers.common import chunk_tokens, loss_scale, require_known
 
 Params = dict[str, jax.Array]

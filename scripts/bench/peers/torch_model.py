@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from jshard.models.llama.model import LlamaConfig, rope_frequencies
+from jshard.models.families.llama.model import LlamaConfig, rope_frequencies
 from jshard.scripts.bench.peers.common import require_known
 from jshard.scripts.bench.peers.torch_split import ALONE, Split
 

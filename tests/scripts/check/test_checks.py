@@ -12,11 +12,14 @@ import pytest
 
 import jshard
 import jshard.checkpoints
-from jshard.nn.attention_blocks import Partial
 from jshard.nn.mixture import operation
+from jshard.nn.self_attention.blocks import Partial
 from jshard.passes import fp8 as fp8_pass
 from jshard.passes import quantizing
-from jshard.scripts.check import (
+from jshard.scripts.check import running
+from jshard.scripts.check.checks import CHECKS
+from jshard.scripts.check.common import Check, Outcome, Setup
+from jshard.scripts.check.kinds import (
     attention,
     collectives,
     devices,
@@ -25,11 +28,8 @@ from jshard.scripts.check import (
     nccl_memory,
     offloading,
     prediction,
-    running,
     versions,
 )
-from jshard.scripts.check.checks import CHECKS
-from jshard.scripts.check.common import Check, Outcome, Setup
 from jshard.sharding.scope import current_scope
 from tests.hardware.fakes import GIB, attached
 from tests.helpers import ROOT

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import jshard
-from jshard.scripts.check import (
+from jshard.scripts.check import running
+from jshard.scripts.check.kinds import (
     attention,
     collectives,
     experts,
@@ -14,7 +15,6 @@ from jshard.scripts.check import (
     long_attention,
     offloading,
     prediction,
-    running,
 )
 from tests.audit.machine import Audit
 

@@ -1,0 +1,1 @@
+"""From a record to a chat, through its template to tokens and targets."""

@@ -1,0 +1,175 @@
+"""The files that --data names, and the format of each."""
+
+import dataclasses
+import glob
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Literal, get_args
+
+from jshard.data.sources import opening, schema
+from jshard.data.sources.dataset_folder import Split, files_of_split
+from jshard.data.sources.schema import Schema
+from jshard.data.sources.tables import MAX_TITLE_LINES
+from jshard.data.sources.token_files import raw_format
+from jshard.utils.errors import ShardingError
+from jshard.utils.files.disk import explained
+
+Format = Literal[
+    "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32", "uint64"
+]
+
+_TOKENS = ("npy", "uint16", "uint32", "uint64")
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".npy": "npy",
+}
+_BINARY: dict[Format, bytes] = {
+    "parquet": rb"PAR1\x15",
+    "arrow": rb"ARROW1\0\0|\xff{4}[\0-\xff]{2}\0\0",
+    "npy": rb"\x93NUMPY",
+}
+_RECORDS = rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFile:
+    name: str  # as the user knows it
+    path: Path  # for a pipe, a copy
+    format: Format
+    compression: opening.Compression | None = None
+    has_chats: bool = False  # or other examples that are packed whole
+    has_ids: bool = False  # Its examples are tokens already.
+
+    @property
+    def size(self) -> int:
+        with explained(f"read {self.name}"):
+            return self.path.stat().st_size
+
+    @property
+    def is_pipe(self) -> bool:
+        return Path(self.name) != self.path
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.format in _TOKENS
+
+    @property
+    def has_records(self) -> bool:
+        return not self.has_tokens and self.format != "text"
+
+    @property
+    def needs_template(self) -> bool:
+        return self.has_chats and not self.has_ids
+
+    @property
+    def is_read_in_place(self) -> bool:
+        return self.has_tokens and not self.compression
+
+    def open(self) -> AbstractContextManager[tuple[IO[bytes], IO[bytes]]]:
+        return opening.open_bytes(self.path, self.name, self.compression)
+
+
+def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[str]:
+    """The files in the order given, and those of one glob or folder by name."""
+    names = []
+    for pattern in (os.path.expanduser(pattern) for pattern in patterns):
+        found = [pattern]
+        if os.path.isdir(pattern):
+            found = [str(path) for path in files_of_split(Path(pattern), split, _is_data)]
+        elif not os.path.exists(pattern) and glob.escape(pattern) != pattern:
+            found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        if not found or not pattern:
+            raise ShardingError(f"Cannot read {pattern or repr('')}: no file matches it.")
+        names += found
+    return names
+
+
+def _suffix(name: str | Path) -> str:
+    return Path(opening.COMPRESSED_SUFFIX.sub("", str(name).lower())).suffix
+
+
+def _is_data(path: Path) -> str | None:
+    """The format that a folder's file has by its name, if that is one of data."""
+    suffix = _suffix(path)
+    return _SUFFIXES.get(suffix) or {".txt": "text", ".text": "text", ".bin": "bin"}.get(suffix)
+
+
+def identify(
+    name: str,
+    format: Format | None,
+    vocabulary: int,
+    scratch: Callable[[], Path],
+    how: Schema | None = None,
+) -> DataFile:
+    """The format is the one given, or else what the content or the suffix shows."""
+    if format is not None and format not in get_args(Format):
+        raise ShardingError(f"The format {format!r} is not one of {', '.join(get_args(Format))}.")
+    path, suffix = _regular_file(name, scratch), _suffix(name)
+    is_raw = format in _TOKENS[1:] or (format is None and suffix == ".bin")
+    # Raw tokens can begin with any bytes, so it takes a suffix to call them compressed.
+    is_named_plain = is_raw and path == Path(name) and not opening.COMPRESSED_SUFFIX.search(name)
+    compression = None if is_named_plain else opening.compression_of(path, name)
+    with opening.open_bytes(path, name, compression) as (content, _):
+        head = content.read(opening.HEAD_BYTES)
+        shown = next((kind for kind, magic in _BINARY.items() if re.match(magic, head)), None)
+        if format and shown and format != shown:
+            raise ShardingError(f"{name} is in the format {shown}. Leave out --data-format.")
+        found = format or shown or _SUFFIXES.get(suffix)
+        is_text = not is_raw and found not in _BINARY
+        opening.refuse_other_kinds(head, name, is_text=is_text)
+        if found is None and is_raw:
+            found = raw_format(head, content, name, vocabulary)
+    found = found or _kind_of_text(head, how or Schema())
+    return DataFile(name, path, "jsonl" if found == "json" else found, compression)
+
+
+def _kind_of_text(head: bytes, how: Schema) -> Format:
+    """It is a table only if its header has a chat's columns, or one that the user has named."""
+    if re.match(_RECORDS, head):
+        return "jsonl"
+    lines = head.decode("utf-8-sig", "replace").lstrip().split("\n")[: MAX_TITLE_LINES + 1]
+    rows = [[cell.strip().strip('"') for cell in re.split("[,;\t]", line)] for line in lines]
+    if how.is_literal:
+        return "csv" if how.field in rows[0] else "text"
+    named = {schema.folded(x) for x in (how.field, *how.columns.values()) if x}
+    names = [set(map(schema.folded, row)) for row in rows]
+    has_chats = any(x & {*schema.QUESTIONS, "input"} and x & {*schema.ANSWERS} for x in names)
+    return "csv" if has_chats or names[0] & named else "text"
+
+
+def identify_by_name(
+    name: str, format: Format | None, vocabulary: int, scratch: Callable[[], Path]
+) -> DataFile:
+    """As jshard 0.1 did, for the runs that it began."""
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if format is None and suffix == ".bin":
+        format = "uint16" if vocabulary <= 2**16 else "uint32"
+    elif format is None:
+        known = _SUFFIXES.get(suffix)
+        format = known if known in ("jsonl", "npy") else "text"
+    is_gzip = name.lower().endswith(".gz") and format not in _TOKENS
+    return DataFile(name, _regular_file(name, scratch), format, "gz" if is_gzip else None)
+
+
+def _regular_file(name: str, scratch: Callable[[], Path]) -> Path:
+    """A pipe can be read only once, and only forwards, so it is copied to disk."""
+    with explained(f"read {name}"):
+        mode = os.stat(name).st_mode
+        if stat.S_ISREG(mode):
+            return Path(name)
+        with open(name, "rb") as pipe:
+            if not (stat.S_ISFIFO(mode) or pipe.isatty() or os.path.samefile(name, os.devnull)):
+                raise ShardingError(f"{name} is a device. Give a file or a pipe.")
+            with tempfile.NamedTemporaryFile(dir=scratch(), delete=False) as copy:
+                shutil.copyfileobj(pipe, copy)
+    return Path(copy.name)

@@ -1,0 +1,1 @@
+"""Keep a program away from what XLA gets wrong."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism's collectives, as operations that can be scheduled."""

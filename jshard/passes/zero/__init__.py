@@ -1,0 +1,1 @@
+"""ZeRO: gather each weight where it is needed, and add each gradient up."""

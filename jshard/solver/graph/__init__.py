@@ -1,0 +1,1 @@
+"""A traced gradient as a graph, with all that does not depend on the choices."""

@@ -1,0 +1,200 @@
+"""A chunk of layers, forward and backward, on every stage at once.
+
+The stages run one program, so a chunk is a fixed row of slots, each for one kind of layer. A stage
+with no layer for a slot runs it on another's weights, and drops the result.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jshard.ir.on_stages import for_each_stage, update_in_place
+from jshard.sharding.plan import Plan
+from jshard.sharding.plan.stages import on_one_stage
+from jshard.step.pipeline.cut import Cut
+from jshard.step.pipeline.layer_loop import Kind, Slice
+from jshard.step.pipeline.segment import Arrays, Segment, weighted
+from jshard.step.pipeline.storage import Collector, to_stages
+
+
+class Turn(NamedTuple):
+    """What each stage does in one direction of a tick. Each has a dimension of stages."""
+
+    is_real: jax.Array
+    chunk: jax.Array  # a scalar where there is only one
+    buffer: jax.Array
+
+
+class Held(NamedTuple):
+    """What a stage keeps for a row of like slots. Each array is `[stage, ...]`."""
+
+    state: dict[int, jax.Array]  # the weights that its layers change
+    saved: Arrays  # `[stage, buffer, slot, ...]`
+    sums: Arrays
+
+
+class Layer:
+    """One kind of layer, as a segment that gives back all that travels with a microbatch."""
+
+    def __init__(self, plan: Plan, cut: Cut, kind: Kind) -> None:
+        self.kind, positions, count = kind, list(kind.weights), len(cut.travelling)
+        self.changing = [positions.index(position) for position in kind.written.values()]
+        carries = len(cut.loop.first)
+
+        def run(weights: Arrays, inputs: Arrays) -> Arrays:
+            load, number, fixed = inputs[:count], inputs[count], inputs[count + 1 :]
+            known = dict(zip([*cut.travelling, *cut.fixed], [*load, *fixed], strict=True))
+            # What a layer's input started as may also be read by every layer, and travel twice.
+            operands = dict(zip(positions, weights, strict=True))
+            operands |= {i: known[x] for i, x in kind.shared.items()}
+            operands |= {i: known[x][number] for i, x in kind.stacked.items()}
+            results = kind.call.run(*(operands[i] for i in sorted(operands)), *load[:carries])
+            return [*results[:carries], *load[carries:], *(results[i] for i in kind.written)]
+
+        placements = [
+            on_one_stage(
+                plan.placements[own[0].leaf], plan.axes, one_layer=own[0].layer is not None
+            )
+            for own in kind.weights.values()
+        ]
+        number = jax.ShapeDtypeStruct((), jnp.int32)
+        inputs = [*(x.abstract for x in cut.travelling), number, *(x.abstract for x in cut.fixed)]
+        ways = {"wanted": cut.differentiable, "seeds": cut.differentiable}
+        self.segment = Segment(
+            plan, placements, run, inputs, batch_arrays=carries, is_layer=True, **ways
+        )
+        self.forward, self.backward = self.segment.apart(len(cut.fixed), self.changing)
+
+
+@dataclasses.dataclass
+class Row:
+    """Neighbouring slots of one kind, which are scanned."""
+
+    plan: Plan
+    layer: Layer
+    members: np.ndarray  # `[stage, chunk, slot]`: which of the kind's layers, or -1 for none
+
+    def load(self, leaves: Sequence[jax.Array], fixed: Arrays, load: Sequence[Any]) -> Held:
+        """Once a step: fetch its weights, and make room. `load` has the shapes of what travels."""
+        segment, stages, self._fixed = self.layer.segment, self.plan.axes.stages, fixed
+        self._weights = [to_stages(self.plan, leaves, slices) for slices in self._slices]
+        self._largest: Arrays = []
+        for i, stack in enumerate(self._weights):
+            if fetch := segment.fetcher(i):
+                fetch_all = for_each_stage(functools.partial(jax.lax.map, fetch), stages)
+                self._weights[i], *largest = fetch_all(stack)
+                self._largest += largest
+        count, chunks, slots = self.members.shape
+        weights, largest = (
+            [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in stacks]
+            for stacks in (self._weights, self._largest)
+        )
+        made = jax.eval_shape(self.layer.forward, *weights, *load, jnp.int32(0), *fixed, *largest)
+        leading = count, self.plan.schedule.buffers, slots
+        saved = [jnp.zeros((*leading, *x.shape), x.dtype) for x in made[len(segment.results) :]]
+        state = {i: self._weights[i] for i in self.layer.changing}
+        return Held(state, saved, segment.zeros(chunks * slots))
+
+    def forward(self, load: Arrays, held: Held, turn: Turn) -> tuple[Arrays, Held]:
+        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
+            at, number, weights, largest = self._slot(own, held, turn, slot)
+            inputs = *load, jnp.maximum(number, 0), *self._fixed
+            results = self.layer.forward(*weights, *inputs, *largest)
+            new_load, rest = results[: len(load)], results[len(load) :]
+            state, is_real = {}, turn.is_real & (number >= 0)
+            for i, new in zip(self.layer.changing, rest, strict=False):
+                state[i] = self._put(held.state[i], jnp.where(is_real, new, weights[i]), at)
+            pairs = zip(held.saved, rest[len(state) :], strict=True)
+            saved = [self._put(buffers, x, turn.buffer, slot) for buffers, x in pairs]
+            return self._unless_empty(number, new_load, load), held._replace(
+                state=state, saved=saved
+            )
+
+        return self._scan(one, load, held, turn, reverse=False)
+
+    def backward(self, load: Arrays, held: Held, turn: Turn) -> tuple[Arrays, Held]:
+        """`load` is the cotangents, and last what the microbatch counts for."""
+
+        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
+            at, number, weights, largest = self._slot(own, held, turn, slot)
+            *cotangents, weight = load
+            saved = [_take(buffers, turn.buffer, slot) for buffers in held.saved]
+            results = self.layer.backward(*weights, *self._fixed, *saved, *cotangents, *largest)
+            is_real = turn.is_real & (number >= 0)
+            sums = [
+                self._put(total, weighted(x, weight, is_real, total.dtype), at, add=True)
+                for total, x in zip(held.sums, results, strict=False)
+            ]
+            cotangents = self._unless_empty(number, results[len(sums) :], cotangents)
+            return [*cotangents, weight], held._replace(sums=sums)
+
+        return self._scan(one, load, held, turn, reverse=True)
+
+    def collect(self, held: Held, count: jax.Array, gradients: Collector, state: Collector) -> None:
+        segment, is_real = self.layer.segment, self.members.ravel() >= 0
+        means = segment.means(held.sums, count, by_layer=True)
+        for i, mean in zip(segment.trained, means, strict=True):
+            gradients.add_stack(mean, self._slices[i], is_real)
+        for i, stack in held.state.items():
+            state.add_stack(stack, self._slices[i], is_real)
+
+    @property
+    def _slices(self) -> list[list[Slice]]:
+        return [[own[i] for i in self.members.ravel()] for own in self.layer.kind.weights.values()]
+
+    def _slot(self, own: Any, held: Held, turn: Turn, slot: Any) -> tuple[Any, Any, Arrays, Arrays]:
+        """Where it is in a stage's stacks, which of the kind's layers is there, and its weights."""
+        (members, stacks, largest), at = own, turn.chunk * self.members.shape[2] + slot
+        weights = [_take(held.state.get(i, stack), at) for i, stack in enumerate(stacks)]
+        return at, _take(members, at), weights, [_take(x, at) for x in largest]
+
+    def _put(self, stack: jax.Array, x: jax.Array, *index: Any, add: bool = False) -> jax.Array:
+        return update_in_place(stack, x, index, self.plan.mesh, self.plan.axes.stages, add)
+
+    def _unless_empty(self, number: jax.Array, new: Arrays, old: Arrays) -> Arrays:
+        if self.members.min() >= 0:
+            return new
+        return [jnp.where(number >= 0, x, y) for x, y in zip(new, old, strict=True)]
+
+    def _scan(self, one: Any, load: Arrays, held: Held, turn: Turn, *, reverse: bool) -> Any:
+        members = jnp.asarray(self.members.reshape(len(self.members), -1), jnp.int32)
+        own = members, self._weights, self._largest
+        in_axes = None, 0, Turn(0, 0 if turn.chunk.ndim else None, 0), 0, 0  # type: ignore[arg-type]
+        on_all = for_each_stage(one, self.plan.axes.stages, in_axes)
+        slots = self.members.shape[2]
+
+        def step(i: jax.Array, carry: Any) -> Any:
+            return on_all(slots - 1 - i if reverse else i, own, turn, *carry)
+
+        return jax.lax.fori_loop(0, slots, step, (load, held))
+
+
+def rows_of(plan: Plan, cut: Cut) -> list[Row]:
+    layers, schedule = [Layer(plan, cut, kind) for kind in cut.loop.kinds], plan.schedule
+    places = {n: (k, i) for k, x in enumerate(layers) for i, n in enumerate(x.kind.layers)}
+    waiting = [[places[n] for n in chunk] for chunk in schedule.layers_by_chunk(len(places))]
+    slots = []
+    while any(waiting):  # The next slot is of the kind for which most layers wait.
+        votes = collections.Counter(queue[0][0] for queue in waiting for _ in queue)
+        [(kind, _)] = votes.most_common(1)
+        slots.append((kind, [x.pop(0)[1] if x and x[0][0] == kind else -1 for x in waiting]))
+    rows = []
+    for kind, alike in itertools.groupby(slots, key=lambda slot: slot[0]):
+        members = np.array([own for _, own in alike]).reshape(
+            -1, schedule.virtual_stages, schedule.stages
+        )
+        rows.append(Row(plan, layers[kind], members.T))
+    return rows
+
+
+def _take(stack: jax.Array, *index: Any) -> jax.Array:
+    rest = stack.shape[len(index) :]
+    starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * len(rest))]
+    return jax.lax.dynamic_slice(stack, starts, (*[1] * len(index), *rest)).reshape(rest)

@@ -1,0 +1,1 @@
+"""The running program: its processes, its watchdog and JAX's queues and caches."""

@@ -1,0 +1,1 @@
+"""The model families: each one's mathematics, rules and checkpoint."""

@@ -1,0 +1,77 @@
+"""The Llama family and its presets."""
+
+import dataclasses
+from typing import Any
+
+from jshard.models.families.llama.model import LlamaConfig
+from jshard.models.families.llama.relatives import llama_like
+from jshard.models.families.llama.rope_scaling import RopeScaling
+from jshard.models.family import Settings
+
+_LLAMA3_8B = LlamaConfig(
+    vocabulary=128_256,
+    width=4096,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    mlp_width=14_336,
+    context=8192,
+    rope_theta=500_000.0,
+)
+
+
+def _read_biases(settings: Settings) -> dict[str, Any]:
+    attention, mlp = (bool(settings.get(name)) for name in ("attention_bias", "mlp_bias"))
+    return {"qkv_bias": attention, "out_bias": attention, "mlp_bias": mlp}
+
+
+LLAMA = llama_like(
+    "llama",
+    "LlamaForCausalLM",
+    read=_read_biases,
+    write=lambda config: {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias},
+    presets={
+        "llama-tiny": LlamaConfig(
+            vocabulary=256,
+            width=128,
+            layers=2,
+            heads=8,
+            kv_heads=2,
+            head_dim=16,
+            mlp_width=384,
+            context=512,
+        ),
+        "llama3.2-1b": dataclasses.replace(
+            _LLAMA3_8B,
+            width=2048,
+            layers=16,
+            head_dim=64,
+            mlp_width=8192,
+            context=131_072,
+            tied=True,
+            rope_scaling=RopeScaling(32.0),
+        ),
+        "llama2-7b": dataclasses.replace(
+            _LLAMA3_8B,
+            vocabulary=32_000,
+            kv_heads=32,
+            mlp_width=11_008,
+            context=4096,
+            rope_theta=10_000.0,
+        ),
+        "llama3-8b": _LLAMA3_8B,
+        "llama3-70b": dataclasses.replace(
+            _LLAMA3_8B, width=8192, layers=80, heads=64, mlp_width=28_672
+        ),
+        "llama3.1-405b": dataclasses.replace(
+            _LLAMA3_8B,
+            width=16_384,
+            layers=126,
+            heads=128,
+            mlp_width=53_248,
+            context=131_072,
+            rope_scaling=RopeScaling(8.0),
+        ),
+    },
+)

@@ -1,0 +1,179 @@
+"""Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jshard
+from jshard.models.families.llama.rope_scaling import RopeScaling, Yarn
+from jshard.models.layers.decoder import Attend, Config, Decoder, Reading
+from jshard.models.layers.projections import add, dense, narrow, widen
+from jshard.models.layers.sequence_chunks import by_token, in_chunks
+from jshard.utils.errors import require_count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LlamaConfig(Config):
+    model_type: str = "llama"
+    kv_heads: int
+    head_dim: int
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | Yarn | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None  # how many tokens one sees, itself included
+    full_layers: tuple[int, ...] = ()  # those that see past the window
+    pad_token: int | None = None  # whose lookups, as in transformers, give the table no gradient
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("kv_heads", self.kv_heads)
+        require_count("head_dim", self.head_dim)
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise jshard.ShardingError(
+                f"kv_heads={self.kv_heads} must divide heads={self.heads}, and "
+                f"head_dim={self.head_dim} must be even."
+            )
+        if self.window is not None:
+            require_count("window", self.window)
+        if not self.rope_theta > 0 or (self.rope_scaling and not self.rope_scaling.factor > 0):
+            raise jshard.ShardingError("rope_theta, and a RoPE scaling's factor, must be positive.")
+
+    def extended_to(self, context: int) -> "LlamaConfig":
+        factor, scaling = context / self.context, self.rope_scaling
+        if isinstance(scaling, Yarn):
+            scaling = scaling.extended(self.context, context)
+        elif scaling:
+            scaling = dataclasses.replace(scaling, factor=scaling.factor * factor)
+        return dataclasses.replace(
+            self, context=context, rope_scaling=scaling or Yarn(factor, self.context)
+        )
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.window
+
+
+def rope_frequencies(config: LlamaConfig) -> np.ndarray:
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if scaling := config.rope_scaling:
+        frequencies = scaling.stretched(frequencies, config.rope_theta)
+    return frequencies.astype(np.float32)
+
+
+def rotation_of(config: LlamaConfig, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines for `rotate`."""
+    angles = positions[..., None, None] * rope_frequencies(config)
+    if config.rope_scaling and (amplitude := config.rope_scaling.amplitude) != 1:
+        return amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turn each pair (i, i + head_dim / 2) of `[batch, seq, heads, head_dim]` by its angle."""
+    if (part := 2 * cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :part], cos, sin), x[..., part:]], axis=-1)
+    # A flip fuses into one elementwise kernel each way, which a split and a concatenation do not.
+    pairs = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.promote_types(x.dtype, jnp.float32))
+    turned = pairs * cos[..., None, :] + jnp.flip(pairs, -2) * jnp.stack([-sin, sin], axis=-2)
+    return turned.astype(x.dtype).reshape(x.shape)
+
+
+@by_token
+class Attention(nnx.Module):
+    norm_type: ClassVar[Any] = nnx.RMSNorm
+
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.q = dense(c.width, (c.heads, c.head_dim), rngs, bias=c.qkv_bias)
+        self.k = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
+        self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
+        scale = (2 * c.layers) ** -0.5
+        self.o = dense((c.heads, c.head_dim), c.width, rngs, bias=c.out_bias, scale=scale)
+        self.window, self.is_normalized = c.window_of(0), c.qk_norm
+        if c.qk_norm:
+            self.q_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
+            self.k_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
+
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        q, k, v = widen(x, self.q, self.k, self.v)
+        if self.is_normalized:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        return narrow(attend(q, k, v, window=self.window), self.o)
+
+
+@by_token
+class SwiGLU(nnx.Module):
+    activation: ClassVar[Any] = staticmethod(jax.nn.silu)
+
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.hidden_width = c.mlp_width
+        self.gate = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
+        self.up = dense(c.width, c.mlp_width, rngs, bias=c.mlp_bias)
+        self.down = dense(c.mlp_width, c.width, rngs, bias=c.mlp_bias, scale=(2 * c.layers) ** -0.5)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return in_chunks(self, x, self.hidden_width)
+
+    def at_once(self, x: jax.Array) -> jax.Array:
+        gate, up = widen(x, self.gate, self.up)
+        return narrow(jshard.constrain(self.activation(gate) * up, "mlp"), self.down)
+
+
+@by_token
+class Block(nnx.Module):
+    norm_type: ClassVar[Any] = nnx.RMSNorm
+    attention_type: ClassVar[Any] = Attention
+    mlp_type: ClassVar[Any] = SwiGLU
+
+    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+        self.attn_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.attn = self.attention_type(c, rngs)
+        self.mlp_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
+        self.mlp = self.mlp_type(c, rngs)
+
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        x = self.attended(x, cos, sin, attend)
+        return add(x, self.mlp(self.mlp_norm(x)))
+
+    def attended(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+        return add(x, self.attn(self.attn_norm(x), cos, sin, attend))
+
+
+class Llama(Decoder):
+    block_type: ClassVar[Any] = Block
+
+    def __init__(self, config: LlamaConfig, rngs: nnx.Rngs, *, scan: bool = False) -> None:
+        super().__init__(config, self.block_type, rngs, scan)
+        self.norm = self.block_type.norm_type(config.width, epsilon=config.norm_eps, rngs=rngs)
+        windows = [config.window_of(i) for i in range(config.layers)]
+        if scan and len(set(windows)) > 1:
+            raise jshard.ShardingError(
+                "Only some layers have a sliding window (layer_types, max_window_layers), so they "
+                "cannot be scanned. Leave them unrolled."
+            )
+        for layer, window in zip(() if scan else self.layers, windows, strict=False):
+            layer.attn.window = window
+
+    def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
+        def run(block: Block, x: jax.Array, attend: Attend, *rotation: jax.Array) -> jax.Array:
+            return block(x, rotation[0], rotation[1], attend)
+
+        rotation = self.rotation(reading.positions_of(tokens))
+        x = self.run_blocks(run, self.start(tokens), reading, rotation)
+        return jshard.constrain(self.norm(x), "residual")
+
+    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return rotation_of(self.config, positions)
+
+    def start(self, tokens: jax.Array) -> jax.Array:
+        """What the first layer reads."""
+        x = jshard.constrain(self.embed_tokens(tokens), "residual")
+        if self.config.pad_token is None:
+            return x
+        return jnp.where(tokens[..., None] == self.config.pad_token, jax.lax.stop_gradient(x), x)

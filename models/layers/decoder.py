@@ -1,0 +1,316 @@
+"""What every family shares: the vocabulary, the stack of layers and the next-token loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+import jshard
+from jshard.models.layers.any_mesh import under_any_mesh
+from jshard.models.layers.batch import Rows, as_tokens, read_batch
+from jshard.models.layers.cache import LayerCache
+from jshard.models.layers.projections import (
+    Dense,
+    dense,
+    look_up,
+    normal,
+    project_to_logits,
+    weight_of,
+    widen,
+)
+from jshard.models.layers.sequence_chunks import join, run_chunks, split, stretches_to_halve
+from jshard.nn.head import head_loss
+from jshard.nn.logits import cross_entropy
+from jshard.nn.self_attention import causal_attention
+from jshard.nn.self_attention.dropout import dropped_attention
+from jshard.utils.errors import require_count
+
+Attend = Callable[..., jax.Array]  # attend(q, k, v, window=None)
+
+# The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
+VOCABULARY_MULTIPLE = 128
+MAX_LAYERS = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    model_type: str  # which finds its policy
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    context: int
+    tied: bool = False
+    norm_eps: float = 1e-5
+    attention_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("vocabulary", "width", "layers", "heads", "mlp_width", "context"):
+            require_count(name, getattr(self, name))
+        for name, rate in self.dropouts.items():
+            if not 0 <= rate < 1:
+                raise jshard.ShardingError(f"{name}={rate} must be at least 0 and below 1.")
+        if self.layers > MAX_LAYERS:
+            raise jshard.ShardingError(f"layers={self.layers} is over the limit of {MAX_LAYERS:,}.")
+
+    @property
+    def dropouts(self) -> dict[str, float]:
+        """The rates that are not zero, by field. They apply only where the model is given a key."""
+        return {name: x for name, x in vars(self).items() if name.endswith("dropout") and x}
+
+    def check_length(self, length: int) -> None:
+        """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
+
+    def extended_to(self, context: int) -> "Config":
+        raise jshard.ShardingError(
+            f"A {self.model_type} model has no rotary positions, so its context cannot be extended."
+        )
+
+    @property
+    def reads_every_token(self) -> bool:
+        """Whether a row's last token, which predicts nothing, still changes the loss."""
+        return False
+
+    def share_used(self, path: str) -> float:
+        """How much of that weight each token uses."""
+        return 1
+
+    def stages_of_generation(self, length: int, count: int) -> list[tuple["Config", int]]:
+        """Which config makes how many of `count` new tokens. Each reads the whole text anew."""
+        return [(self, count)]
+
+    @property
+    def padded_vocabulary(self) -> int:
+        return -(-self.vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a model was loaded from. Models of any origin are the same pytree."""
+
+    source: str | None = dataclasses.field(default=None, compare=False)
+    # By a tensor's full name: how its file spelt that, and its dtype there.
+    tensors: Mapping[str, tuple[str, Any]] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+
+class Reading(NamedTuple):
+    """How a batch of tokens is read. By default each row is one text, from its start."""
+
+    # For each token, the position at which its own document starts, or -1 for padding.
+    documents: jax.Array | None = None
+    caches: list[LayerCache] | None = None  # what each layer keeps of the tokens before these
+    positions: jax.Array | None = None  # of each token, if they are not its column
+    key: jax.Array | None = None  # for attention's dropout
+
+    def positions_of(self, tokens: jax.Array) -> jax.Array:
+        return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
+
+
+class Decoder(nnx.Module):
+    """A family defines `features`; the logits and the loss follow from it."""
+
+    activation_names = ("residual", "hidden", "heads", "mlp", "logits")
+
+    def __init__(
+        self, config: Any, block: Callable[[Any, nnx.Rngs], nnx.Module], rngs: nnx.Rngs, scan: bool
+    ) -> None:
+        self.config, self.origin = config, Origin()
+        self.deterministic = False  # NNX's `eval` sets it, and dropout is then off.
+        rows, width = config.padded_vocabulary, config.width
+        self.embed = nnx.Embed(rows, width, embedding_init=normal(), rngs=rngs)
+        self.embed.embedding[...] *= _is_token(config)[:, None]
+        self.layers = _layers(lambda key: block(config, nnx.Rngs(key)), config.layers, rngs, scan)
+        if not config.tied:
+            self.lm_head = dense(width, rows, rngs)
+            self.lm_head.kernel[...] *= _is_token(config)
+
+    @property
+    def attention_heads(self) -> tuple[int, int, int]:
+        """Heads, KV heads and head_dim, from which a plan can tell how attention will be split."""
+        c = self.config
+        return c.heads, getattr(c, "kv_heads", c.heads), getattr(c, "head_dim", c.width // c.heads)
+
+    @property
+    def unpadded_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What a checkpoint keeps of each padded weight."""
+        vocabulary, width = self.config.vocabulary, self.config.width
+        head = {} if self.config.tied else {"lm_head/kernel": (width, vocabulary)}
+        return {"embed/embedding": (vocabulary, width), **head}
+
+    def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
+        """The last, normalized hidden state: `[batch, seq] -> [batch, seq, width]`."""
+        raise NotImplementedError
+
+    def __call__(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """Logits: `[batch, seq] -> [batch, seq, vocabulary]`. A `key` turns dropout on."""
+
+        def logits(model: Decoder, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+            x = model.features(as_tokens(tokens), *model.with_key(key, Reading()))
+            return model.padded_logits(x)[..., : model.config.vocabulary]
+
+        return under_any_mesh(logits, self, tokens, key)
+
+    def hidden_states(self, tokens: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """What the head reads, for a head of your own: `[batch, seq] -> [batch, seq, width]`."""
+
+        def hidden(model: Decoder, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
+            return model.features(as_tokens(tokens), *model.with_key(key, Reading()))
+
+        return under_any_mesh(hidden, self, tokens, key)
+
+    def with_key(self, key: jax.Array | None, reading: Reading) -> tuple[jax.Array | None, Reading]:
+        """The last two arguments of `features`."""
+        if key is None or self.deterministic:
+            return None, reading
+        if not self.config.attention_dropout:
+            return key, reading
+        key, for_attention = jax.random.split(key)
+        return key, reading._replace(key=for_attention)
+
+    def embed_tokens(self, tokens: jax.Array) -> jax.Array:
+        """The start of the residual stream. A token outside the vocabulary gives NaN."""
+        x = look_up(weight_of(self.embed), tokens)
+        is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
+        return jnp.where(is_known[..., None], x, jnp.nan)
+
+    def run_blocks(
+        self,
+        block: Callable[..., Any],
+        x: Any,
+        reading: Reading,
+        by_position: Sequence[jax.Array] | None = None,
+    ) -> Any:
+        """`x = block(layer, x, attend, *by_position)` for each layer.
+
+        A random key in `x` couples its rows. Giving `by_position`, arrays `[..., seq, _, _]`,
+        promises that `block` calls `attend` once and otherwise treats each token alone.
+        """
+        tables = by_position or ()
+        if reading.caches:
+
+            def cached(pair: Any, x: Any) -> Any:
+                layer, cache = pair
+                attend = functools.partial(cache.attend, positions=reading.positions)
+                return block(layer, x, attend, *tables)
+
+            pairs = list(zip(self.layers, reading.caches, strict=True))
+            return jshard.run_layers(cached, pairs, x, remat="none", trace_once=True)
+
+        if reading.key is not None:
+
+            def dropping(layer: Any, carry: Any) -> Any:
+                (x, documents, key), rate = carry, self.config.attention_dropout
+                key, own = jax.random.split(key)
+                attend = functools.partial(
+                    dropped_attention, key=own, rate=rate, documents=documents
+                )
+                return block(layer, x, attend, *tables), documents, key
+
+            carry = x, reading.documents, reading.key
+            return jshard.run_layers(dropping, self.layers, carry, trace_once=True)[0]
+
+        [first, *others], structure = jax.tree.flatten(x)
+        may_chunk = by_position is not None and not others
+        if stretches := may_chunk and stretches_to_halve(self.layers, first):
+            chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first, stretches)]
+            cut = [split(table, stretches, -3) for table in tables]
+
+            def by_chunks(layer: Any, chunks: Any) -> Any:
+                def call(i: int, attend: Attend) -> Any:
+                    return block(layer, chunks[i], attend, *(table[i] for table in cut))
+
+                attend = functools.partial(causal_attention, documents=reading.documents)
+                calls = [functools.partial(call, i) for i in range(len(chunks))]
+                return run_chunks(calls, attend, stretches)
+
+            chunks = jshard.run_layers(by_chunks, self.layers, chunks, trace_once=True)
+            return jax.tree.unflatten(structure, [join(jax.tree.leaves(chunks), stretches)])
+
+        def whole(layer: Any, rows: Any) -> Any:
+            x, documents = rows
+            attend = functools.partial(causal_attention, documents=documents)
+            return block(layer, x, attend, *tables), documents
+
+        # What is derived from given positions has all of the rows.
+        is_apart = all(y.ndim > 1 for y in jax.tree.leaves(x)) and reading.positions is None
+        rows = x, reading.documents
+        halves = is_apart and self.gains_from_half_batches()
+        return jshard.run_layers(
+            whole, self.layers, rows, independent_rows=halves, trace_once=True
+        )[0]
+
+    def gains_from_half_batches(self) -> bool:
+        return True
+
+    def padded_logits(self, x: jax.Array) -> jax.Array:
+        if self.config.tied:
+            return project_to_logits(x, weight_of(self.embed).T)
+        return jshard.constrain(widen(x, self.lm_head)[0], "logits")
+
+    def mean_loss(self, rows: Rows, key: jax.Array | None, options: Mapping[str, Any]) -> Any:
+        for name in options:
+            raise jshard.ShardingError(f"{name} is for a mixture of experts, and this is none.")
+        reading = Reading(rows.documents, positions=rows.positions)
+        x = self.features(rows.tokens, *self.with_key(key, reading))
+        return jshard.Mean(self.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+
+    def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        vocabulary, is_tied = self.config.vocabulary, self.config.tied
+        if not is_tied and type(self.lm_head) is not Dense:
+            return (cross_entropy(self.padded_logits(x), targets, vocabulary)[0] * weights).sum()
+        head = weight_of(self.embed if is_tied else self.lm_head)
+        return head_loss(x, head, targets, weights, vocabulary=vocabulary, is_table=is_tied)
+
+
+def loss(
+    model: Decoder,
+    batch: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    balancing: ArrayLike | None = None,
+    z_loss: ArrayLike | None = None,
+    headroom: float | None = None,
+) -> jshard.Mean:
+    """The mean loss of predicting each of `batch["tokens"]` from those before it.
+
+    `batch["mask"]`, of the same shape, weights each token as a target. With `batch["segments"]`,
+    each run of equal values is a document that is read alone. `input_ids`, `labels`,
+    `attention_mask` and `position_ids` mean what they do in transformers. A `key` turns dropout on.
+
+    A mixture of experts adds its router's losses times `balancing` (by default, the config's) and
+    `z_loss` (by default, 0), and reports them. `headroom` is that of `jshard.nn.experts`.
+    """
+    given = {"balancing": balancing, "z_loss": z_loss, "headroom": headroom}
+    options = {name: x for name, x in given.items() if x is not None}
+
+    def mean(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None) -> jshard.Mean:
+        rows = read_batch(batch, every_token=model.config.reads_every_token)
+        return model.mean_loss(rows, key, options)
+
+    return under_any_mesh(mean, model, batch, key)
+
+
+def _is_token(config: Config) -> jax.Array:
+    return jnp.arange(config.padded_vocabulary) < config.vocabulary
+
+
+def _layers(
+    build: Callable[[jax.Array], nnx.Module], count: int, rngs: nnx.Rngs, scan: bool
+) -> Any:
+    """The same weights either way: a list of layers, or one whose arrays are stacks."""
+    keys = jax.random.split(rngs.params(), count)
+    if not scan:
+        build = jax.jit(build)
+        return nnx.List([build(key) for key in keys])
+    stack = jax.vmap(build)(keys)
+    for variable in jax.tree.leaves(stack, lambda node: isinstance(node, nnx.Variable)):
+        variable.set_metadata(stacked=True)
+    return stack

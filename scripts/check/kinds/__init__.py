@@ -1,0 +1,1 @@
+"""The checks, one kind in each file."""

@@ -1,0 +1,98 @@
+"""`jshard inspect`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+import jshard
+from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
+from jshard.scripts.commands.tp_paths import format_comparison, inspect_inference
+from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware
+from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
+from jshard.scripts.job import Job, make_job, with_saved_layout
+from jshard.scripts.optimizers import Optimizer
+from jshard.utils.files import disk
+from jshard.utils.log import log
+
+
+@dataclasses.dataclass(frozen=True)
+class InspectFlags:
+    hlo: Annotated[Path | None, Option(dir_okay=False, help="Save the scheduled HLO here.")] = None
+    trace: Annotated[
+        Path | None, Option(dir_okay=False, help="Save the predicted timeline, for Perfetto.")
+    ] = None
+    fail_on_findings: Annotated[
+        bool, Option("--fail-on-findings", help="Exit with 1 if anything is wrong.")
+    ] = False
+    program: Annotated[
+        Literal["train", "forward", "prefill", "decode"], Option(help="What to compile.")
+    ] = "train"
+    expert_imbalance: Annotated[
+        float, Option(min=1, help="The busiest expert's load over the mean, to price a mixture at.")
+    ] = 1.0
+    optimizer: Annotated[Optimizer, Option(help="As in jshard train.")] = "adamw"
+    compare_tp: Annotated[
+        bool, Option("--compare-tp", help="Set both paths of tensor parallelism side by side.")
+    ] = False
+
+
+def inspect_command(
+    flags: JobFlags, cluster: ClusterFlags, output: InspectFlags, as_json: AsJson = False
+) -> None:
+    """Compile the train step without running it: will it fit, what travels and what waits."""
+    check_writable(output.hlo, output.trace)
+    flags, hardware = with_saved_layout(flags), target_hardware(cluster)
+    mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
+    job = make_job(flags, mesh, hardware=hardware, optimizer=output.optimizer)
+    log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
+    paths = TP_PATHS if output.compare_tp else [flags.tp]
+    reports = {tp: _inspect(job, output, tp) for tp in paths}
+    report = reports[flags.tp]
+
+    tokens = job.batch * (TOKENS_A_CALL if output.program == "decode" else job.seq)
+    speed = report.step_ms and tokens / report.step_ms * 1e3 / mesh.size
+    if as_json:
+        settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": job.plan.zero}
+        found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed}
+        both = (
+            {"paths": {tp: x.to_dict() for tp, x in reports.items()}} if output.compare_tp else {}
+        )
+        print(json.dumps({**found, "program": output.program, "tp": flags.tp, **both}))
+    elif output.compare_tp:
+        print(format_comparison(reports))
+    else:
+        print(report)
+        if speed and report.step_ms and report.sustained_step_ms:
+            expected = speed * report.step_ms / report.sustained_step_ms
+            print(
+                f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted, "
+                f"and {expected:,.0f} in a long run."
+            )
+    if output.hlo:
+        save(output.hlo, report.hlo)
+    if output.trace:
+        save(output.trace, json.dumps(report.to_trace()))
+    if output.fail_on_findings and any(each.findings for each in reports.values()):
+        raise typer.Exit(1)
+
+
+def _inspect(job: Job, output: InspectFlags, tp: Any) -> jshard.Report:
+    if output.program != "train":
+        return inspect_inference(job, output.program, tp)
+    job = dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp))
+    return job.inspect(output.expert_imbalance)
+
+
+def check_writable(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.parent.is_dir():
+            raise jshard.ShardingError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
+def save(path: Path, text: str) -> None:
+    with disk.explained(f"write {path}"):
+        path.write_text(text, encoding="utf-8")
