@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
 from jshard.models.layers.decoder import Decoder
-from jshard.models.layers.projections import Adapter, Dense
+from jshard.models.layers.linear import Adapter, Dense, lora_of
 from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import no_mesh
@@ -117,7 +117,7 @@ def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[st
 
 def adapter_of(model: Decoder, leaf: Leaf) -> Adapter | None:
     is_matrix = leaf.path.endswith(("/kernel", "/embedding"))
-    return getattr(owner_of(model, leaf.path), "lora", None) if is_matrix else None
+    return lora_of(owner_of(model, leaf.path)) if is_matrix else None
 
 
 def has_lora(model: Decoder) -> bool:

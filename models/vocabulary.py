@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from jshard.models.creation import create
 from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.linear import base_weight
 from jshard.models.lora import has_lora
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, require_count
@@ -32,8 +33,8 @@ def grow_vocabulary(model: Decoder, size: int) -> Decoder:
         raise ShardingError("This model has LoRA. Grow its vocabulary first, and then add that.")
     before = model.config.vocabulary
     config = dataclasses.replace(model.config, vocabulary=max(int(size), before))
-    table = _grown(model.embed.embedding[...], before, config, axis=0)
-    head = None if config.tied else _grown(model.lm_head.kernel[...], before, config, axis=1)
+    table = _grown(base_weight(model.embed), before, config, axis=0)
+    head = None if config.tied else _grown(base_weight(model.lm_head), before, config, axis=1)
     return with_tables(model, config, table, head)
 
 

@@ -18,7 +18,6 @@ from jshard.models.families.llama.rope_scaling import Yarn
 from jshard.models.hub import read_config
 from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.models.hub.adapter_loading import adapter_weights
-from jshard.models.hub.config import unread_dropouts
 from jshard.models.hub.untrained_tokens import untrained_tokens
 from jshard.models.layers.decoder import Config, Decoder
 from jshard.models.lora import DEFAULT_RANK, LAYERS
@@ -89,7 +88,7 @@ class Recipe:
 
     def unused_dropout(self) -> dict[str, Any]:
         """The rates, by field, that the checkpoint and the adapter ask for in vain."""
-        rates = {} if self.is_preset else unread_dropouts(self.flags.model)
+        rates: dict[str, Any] = {}
         if self.flags.adapter:
             settings = read_adapter_config(self.flags.adapter).settings
             rates |= {name: x for name, x in settings.items() if name == "lora_dropout" and x}

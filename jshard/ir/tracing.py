@@ -11,7 +11,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jshard.ir import explicit
-from jshard.ir.marks import is_mark
+from jshard.ir.marks import LAYER, RANGES, role_in
 from jshard.ir.program import Loop, Op, Program, Value, barrier, single
 from jshard.utils.trees import PyTree
 
@@ -59,7 +59,7 @@ class Traced:
     @property
     def has_marks(self) -> bool:
         calls = (e for e in _equations(self.jaxpr) if e.primitive is core.primitives.jit_p)
-        return any(is_mark(e.params["name"]) for e in calls)
+        return any(role_in(e.params["name"]) == LAYER for e in calls)
 
     @property
     def names(self) -> set[str]:
@@ -211,7 +211,7 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
     for equation in jaxpr.eqns:
         inputs, params = [read(x) for x in equation.invars], equation.params
         context, name = outer.enter(equation.source_info.name_stack), equation.primitive.name
-        if _is_plain_jit(equation) and not (outer.keeps_marks and is_mark(params["name"])):
+        if _is_plain_jit(equation) and not _stays_a_call(params["name"], outer.keeps_marks):
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
             inputs = _fence(program, inputs, params["prevent_cse"])
@@ -258,6 +258,11 @@ def _constrained(program: Program, x: Value, sharding: NamedSharding) -> Value:
     program.ops.append(single("sharding_constraint", [x], Value(x.shape, x.dtype), constrain))
     program.ops[-1].params = {"sharding": sharding}
     return program.ops[-1].outputs[0]
+
+
+def _stays_a_call(name: str, keeps_marks: bool) -> bool:
+    role = role_in(name)
+    return role == RANGES or (keeps_marks and role is not None)
 
 
 def _is_plain_jit(equation: Any) -> bool:

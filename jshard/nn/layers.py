@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jshard.ir.marks import LAYER, RESTACK, UNSTACK, marked
+from jshard.nn.layer_scans import Step, scan_layers
 from jshard.nn.layer_state import Written, watching, write
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.remat import (
@@ -28,18 +29,17 @@ from jshard.utils.statics import Statics, split_arrays
 from jshard.utils.trees import PyTree
 
 Carry = TypeVar("Carry")
-Step = Callable[[Any, PyTree], tuple[Any, Written]]
-Runs = list[tuple[Step, int]]  # each with its number of layers
 
 
 def run_layers(
-    block: Callable[[Any, Carry], Carry],
+    block: Callable[..., Carry],
     layers: PyTree,
     x: Carry,
     *,
     remat: str | None = None,
     independent_rows: bool = False,
     trace_once: bool = False,
+    kinds: Sequence[Hashable] | None = None,
 ) -> Carry:
     """Compute `x = block(layer, x)` for each layer in turn.
 
@@ -58,23 +58,30 @@ def run_layers(
 
     `trace_once` promises that `block` has no Python side effects. Like layers of a list then share
     one trace, as a stack's do, which shortens every start.
+
+    `kinds` has a static value for each layer, such as its window, which `block` gets as a third
+    argument. A stack whose kinds repeat is scanned a whole period at a time.
     """
     check_remat(remat)
     scope = current_scope()
     if independent_rows and scope and _gains_from_interleaving(scope, x):
         with contextlib.suppress(_Sows):  # Each half would sow a value of its own.
-            return _interleaved(block, layers, x, remat=remat, trace_once=trace_once)
+            return _interleaved(block, layers, x, remat=remat, trace_once=trace_once, kinds=kinds)
     is_list = isinstance(layers, list | nnx.List)
     is_pipelined = bool(scope and scope.axes.stages)
     offloads = bool(scope and scope.offloads_activations)
     default = "full" if offloads else "none" if is_list and not is_pipelined else "matmuls"
+    depth = len(layers) if is_list else _depth(layers)
+    if kinds is not None and len(kinds) != depth:
+        raise ShardingError(f"kinds= has {len(kinds)} entries, and there are {depth} layers.")
 
-    def body(x: Carry, layer: PyTree) -> tuple[Carry, Written]:
-        written = watching(layer)
-        return block(layer, jax.tree.map(_named_input, x) if offloads else x), written()
+    @functools.cache
+    def step_of(remat: str, *kind: Hashable) -> Step:
+        def body(x: Carry, layer: PyTree) -> tuple[Carry, Written]:
+            written = watching(layer)
+            return block(layer, jax.tree.map(_named_input, x) if offloads else x, *kind), written()
 
-    def step_with(name: str) -> Step:
-        if (policy := REMAT_POLICIES[name]) is None:
+        if (policy := REMAT_POLICIES[remat]) is None:
             return body
         policy = offloading(policy) if offloads else policy
         prevent_cse = is_list and not is_pipelined
@@ -87,24 +94,31 @@ def run_layers(
 
         return step
 
-    depth = len(layers) if is_list else _depth(layers)
     runs = remat_by_layer(remat or (scope.remat if scope else None), default, depth)
-    steps = [(step_with(name), count) for name, count in runs]
-    if is_pipelined and steps:
+    remats = [name for name, count in runs for _ in range(count)]
+    steps = list(map(step_of, remats) if kinds is None else map(step_of, remats, kinds))
+    if not steps:
+        return x
+    if is_pipelined:
         run = functools.partial(_run_marked, block, layers, is_list=is_list, trace_once=trace_once)
         try:
-            return run([(_refusing_to_sow(step), count) for step, count in steps], x)
+            return run(_wrapped(_refusing_to_sow, steps), x)
         except _Sows as first:
             shapes = first.args[0]
         return _carrying_sown(run, steps, layers, x, shapes)
     if not is_list:
-        return _scan(steps or [(body, 0)], layers, x)
+        return scan_layers(steps, layers, x)
     if scope and (trace_once or scope.for_solver):
-        steps = [(_traced_once(step), count) for step, count in steps]
-    for step, layer in zip(_by_layer(steps), layers, strict=True):
+        steps = _wrapped(_traced_once, steps)
+    for step, layer in zip(steps, layers, strict=True):
         x, written = step(x, layer)
         write(layer, written)
     return x
+
+
+def _wrapped(wrap: Callable[[Step], Step], steps: list[Step]) -> list[Step]:
+    """Layers that shared a step still do, and so share its trace."""
+    return list(map(functools.cache(wrap), steps))
 
 
 class _Sows(Exception):
@@ -112,10 +126,10 @@ class _Sows(Exception):
 
 
 def _interleaved(block: Any, layers: PyTree, x: Carry, **options: Any) -> Carry:
-    def both(layer: PyTree, xs: list[Carry]) -> list[Carry]:
+    def both(layer: PyTree, xs: list[Carry], *kind: Hashable) -> list[Carry]:
         own = jax.tree.map(lambda leaf: leaf, layer)
         written = watching(own)
-        xs = [block(own, x) for x in xs]
+        xs = [block(own, x, *kind) for x in xs]
         if (found := written()).sown:
             raise _Sows
         write(layer, found)
@@ -139,7 +153,7 @@ def _refusing_to_sow(step: Step) -> Step:
     return checked
 
 
-def _carrying_sown(run: Any, steps: Runs, layers: PyTree, x: Carry, shapes: PyTree) -> Carry:
+def _carrying_sown(run: Any, steps: list[Step], layers: PyTree, x: Carry, shapes: PyTree) -> Carry:
     """Only the carry passes from stage to stage, so what is sown moves through it as in a queue."""
     expected: Any = jax.tree.structure(shapes)
 
@@ -157,9 +171,8 @@ def _carrying_sown(run: Any, steps: Runs, layers: PyTree, x: Carry, shapes: PyTr
 
         return pushed
 
-    depth = sum(count for _, count in steps)
-    empty = jax.tree.map(lambda s: jnp.zeros((depth, *s.shape), s.dtype), shapes)
-    x, sown = run([(pushing(step), count) for step, count in steps], (x, empty))
+    empty = jax.tree.map(lambda s: jnp.zeros((len(steps), *s.shape), s.dtype), shapes)
+    x, sown = run(_wrapped(pushing, steps), (x, empty))
     if not isinstance(layers, list | nnx.List):
         write(layers, Written({}, sown))
         return x
@@ -178,33 +191,13 @@ def _depth(stack: PyTree) -> int:
     return shapes.pop()[0]
 
 
-def _by_layer(steps: Runs) -> list[Step]:
-    return [step for step, count in steps for _ in range(count)]
-
-
 def _named_input(x: jax.Array) -> jax.Array:
     is_large = jnp.ndim(x) > 1 and jnp.issubdtype(x.dtype, jnp.inexact)
     return checkpoint_name(x, INPUT_NAME) if is_large else x
 
 
-def _scan(steps: Runs, layers: PyTree, x: Carry) -> Carry:
-    """One scan for each run of layers."""
-    if len(steps) == 1:
-        x, written = jax.lax.scan(steps[0][0], x, layers)
-        write(layers, written)
-        return x
-    stacks, structure = jax.tree.flatten(layers)
-    cut = [jax.lax.split(stack, [count for _, count in steps]) for stack in stacks]
-    each = []
-    for (step, _), *parts in zip(steps, *cut, strict=True):
-        x, written = jax.lax.scan(step, x, jax.tree.unflatten(structure, parts))
-        each.append(written)
-    write(layers, jax.tree.map(lambda *parts: jnp.concatenate(parts), *each))
-    return x
-
-
 def _run_marked(
-    block: Any, layers: PyTree, steps: Runs, x: Carry, *, is_list: bool, trace_once: bool
+    block: Any, layers: PyTree, steps: list[Step], x: Carry, *, is_list: bool, trace_once: bool
 ) -> Carry:
     """Each layer as a call of its own, for the pipeline to find and hand to a stage."""
     each, kinds, calls, written = layers, list[Any](), dict[Any, Any](), []
@@ -212,7 +205,7 @@ def _run_marked(
         stacks, structure = jax.tree.flatten(layers)
         cut = [marked(jnp.unstack, UNSTACK)(stack) for stack in stacks]
         each = [jax.tree.unflatten(structure, own) for own in zip(*cut, strict=True)]
-    for step, layer in zip(_by_layer(steps), each, strict=True):
+    for step, layer in zip(steps, each, strict=True):
         arrays, statics = split_arrays(layer)
         kind = jax.tree.structure(arrays), statics
         kinds += [kind] * (kind not in kinds)

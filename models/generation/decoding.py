@@ -65,12 +65,14 @@ def _stage(
     def slots_after(made: int) -> int:
         return slots_for(longest + min(made + TOKENS_A_CALL, count) - 1, context)
 
-    caches, cursor = programs.prefill(model, padded, lengths, sampling, slots_after(1), done)
+    slots = slots_after(1)
+    caches, cursor = programs.prefill(model, padded, lengths, sampling, slots, done)
     yield np.asarray(cursor.tokens)[None, : len(prompts)]
     waiting = None
     for made in range(1, count, TOKENS_A_CALL):
-        if caches[0].slots < slots_after(made):
-            caches = programs.grow(caches, slots_after(made))
+        if slots < slots_after(made):
+            slots = slots_after(made)
+            caches = programs.grow(caches, slots)
         caches, cursor, tokens = programs.decode(model, caches, cursor, sampling)
         # Tokens are read only once the next are queued, so that the devices never wait.
         if waiting is not None:

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec
 import jshard
 from jshard import ShardingError, manual
 from jshard.models.generation.sampling import Sampling
-from jshard.models.layers.cache import LayerCache
 from jshard.models.layers.decoder import Decoder, Reading
 from jshard.sharding.scope import following
 from jshard.utils.runtime.dispatch import paced
@@ -21,6 +20,8 @@ from jshard.utils.trees import PyTree
 TP_PATHS = ("compiler", "manual")
 # A loop of known length runs with no word to the host, which hears of its tokens all at once.
 TOKENS_A_CALL = 8
+
+Caches = list[nnx.Cache[Any]]  # Each holds what its layer's mixer keeps.
 
 
 class Cursor(NamedTuple):
@@ -63,9 +64,9 @@ class Programs:
         sampling: Sampling,
         slots: int,
         made: Any = 0,
-    ) -> tuple[list[LayerCache], Cursor]:
+    ) -> tuple[Caches, Cursor]:
         """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
-        caches = [LayerCache.empty() for _ in range(model.config.layers)]
+        caches = [nnx.Cache(None) for _ in range(model.config.layers)]
         x = model.features(prompts, None, Reading(caches=caches))
         is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
         last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
@@ -76,8 +77,8 @@ class Programs:
         return self._grow(caches, slots), cursor
 
     def _decode(
-        self, model: Decoder, caches: list[LayerCache], cursor: Cursor, sampling: Sampling
-    ) -> tuple[list[LayerCache], Cursor, jax.Array]:
+        self, model: Decoder, caches: Caches, cursor: Cursor, sampling: Sampling
+    ) -> tuple[Caches, Cursor, jax.Array]:
         def next_token(carry: Any, _: None) -> tuple[Any, jax.Array]:
             caches, (tokens, positions, made, texts) = carry
             reading = Reading(caches=caches, positions=positions[:, None])
@@ -106,8 +107,8 @@ class Programs:
             texts = texts.at[jnp.arange(len(texts)), positions].set(tokens)
         return self._everywhere(Cursor(tokens, positions, made + 1, texts))
 
-    def _grow(self, caches: list[LayerCache], slots: int) -> list[LayerCache]:
-        return [cache.with_slots(slots) for cache in caches]
+    def _grow(self, caches: Caches, slots: int) -> Caches:
+        return [nnx.Cache(cache.get_raw_value().with_slots(slots)) for cache in caches]
 
     def _everywhere(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: self._plan.axes.constrain(x, PartitionSpec()), tree)

@@ -27,7 +27,7 @@ from jshard.models.hub.loading import read_slice
 from jshard.models.hub.places import tensors_of
 from jshard.models.hub.stored import DTYPES, Stored, listed, read_header
 from jshard.models.layers.decoder import Decoder
-from jshard.models.layers.projections import Adapter
+from jshard.models.layers.linear import Adapter, base_weight
 from jshard.models.lora import freeze, has_lora, owner_of
 from jshard.models.vocabulary import laid_out_like, with_tables
 from jshard.sharding.plan.planner import float_dtype
@@ -112,7 +112,7 @@ class _Reader:
         if new == config:
             return model
         embedding = model.embed.embedding[...]
-        kernel = paced(embedding.T) if config.tied else model.lm_head.kernel[...]
+        kernel: Any = paced(embedding.T) if config.tied else base_weight(model.lm_head)
         if vocabulary != config.vocabulary:  # Both are about to be read, so only layout matters.
             shape = (new.padded_vocabulary, new.width)
             embedding = laid_out_like(np.zeros(shape, embedding.dtype), embedding)

@@ -30,13 +30,6 @@ def read_config(source: files.Source) -> Config:
         raise ShardingError(f"Cannot load {source}: in config.json, {error}") from error
 
 
-def unread_dropouts(source: files.Source) -> dict[str, Any]:
-    """The rates that transformers would train with, and jshard does not."""
-    settings = files.read_json(files.require_file(source, "config.json"))
-    rate = settings.get("resid_pdrop") if settings.get("model_type") == "phi3" else None
-    return {"resid_pdrop": rate} if rate else {}
-
-
 def _parse(settings: Settings) -> Config:
     require(settings, "quantization_config", None)
     require(settings, "per_layer_config", None, {})

@@ -13,24 +13,17 @@ from jax.typing import ArrayLike
 import jshard
 from jshard.models.layers.any_mesh import under_any_mesh
 from jshard.models.layers.batch import Rows, as_tokens, read_batch
-from jshard.models.layers.cache import LayerCache
+from jshard.models.layers.linear import dense, is_open, normal, weight_of
+from jshard.models.layers.mixers import Mixer, Mixing, SoftmaxAttention
 from jshard.models.layers.projections import (
-    Dense,
-    dense,
     look_up,
-    normal,
     project_to_logits,
-    weight_of,
     widen,
 )
-from jshard.models.layers.sequence_chunks import join, run_chunks, split, stretches_to_halve
+from jshard.models.layers.sequence_chunks import gains_from_chunks, join, run_chunks, split
 from jshard.nn.head import head_loss
 from jshard.nn.logits import cross_entropy
-from jshard.nn.self_attention import causal_attention
-from jshard.nn.self_attention.dropout import dropped_attention
 from jshard.utils.errors import require_count
-
-Attend = Callable[..., jax.Array]  # attend(q, k, v, window=None)
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
@@ -63,6 +56,14 @@ class Config:
     def dropouts(self) -> dict[str, float]:
         """The rates that are not zero, by field. They apply only where the model is given a key."""
         return {name: x for name, x in vars(self).items() if name.endswith("dropout") and x}
+
+    @property
+    def drops_in_layers(self) -> bool:
+        """Whether each layer needs a random key of its own."""
+        return bool(self.attention_dropout)
+
+    def mixer_of(self, layer: int) -> Mixer:
+        return SoftmaxAttention(dropout=self.attention_dropout)
 
     def check_length(self, length: int) -> None:
         """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
@@ -106,9 +107,9 @@ class Reading(NamedTuple):
 
     # For each token, the position at which its own document starts, or -1 for padding.
     documents: jax.Array | None = None
-    caches: list[LayerCache] | None = None  # what each layer keeps of the tokens before these
+    caches: list[nnx.Cache[Any]] | None = None  # each layer's, which holds None before a prompt
     positions: jax.Array | None = None  # of each token, if they are not its column
-    key: jax.Array | None = None  # for attention's dropout
+    key: jax.Array | None = None  # for dropout in the layers
 
     def positions_of(self, tokens: jax.Array) -> jax.Array:
         return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
@@ -170,10 +171,10 @@ class Decoder(nnx.Module):
         """The last two arguments of `features`."""
         if key is None or self.deterministic:
             return None, reading
-        if not self.config.attention_dropout:
+        if not self.config.drops_in_layers:
             return key, reading
-        key, for_attention = jax.random.split(key)
-        return key, reading._replace(key=for_attention)
+        key, for_layers = jax.random.split(key)
+        return key, reading._replace(key=for_layers)
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The start of the residual stream. A token outside the vocabulary gives NaN."""
@@ -188,64 +189,53 @@ class Decoder(nnx.Module):
         reading: Reading,
         by_position: Sequence[jax.Array] | None = None,
     ) -> Any:
-        """`x = block(layer, x, attend, *by_position)` for each layer.
+        """`x = block(layer, x, mixing, *by_position)` for each layer.
 
         A random key in `x` couples its rows. Giving `by_position`, arrays `[..., seq, _, _]`,
-        promises that `block` calls `attend` once and otherwise treats each token alone.
+        promises that `block` treats each token alone, but for one call of `mixing`.
         """
-        tables = by_position or ()
+        tables, mixers = (
+            by_position or (),
+            list(map(self.config.mixer_of, range(self.config.layers))),
+        )
+        run_layers = functools.partial(jshard.run_layers, trace_once=True, kinds=mixers)
         if reading.caches:
 
-            def cached(pair: Any, x: Any) -> Any:
-                layer, cache = pair
-                attend = functools.partial(cache.attend, positions=reading.positions)
-                return block(layer, x, attend, *tables)
+            def cached(pair: Any, x: Any, mixer: Mixer) -> Any:
+                run = functools.partial(_mix_with_cache, mixer, pair[1], reading.positions)
+                return block(pair[0], x, Mixing(mixer, run), *tables)
 
             pairs = list(zip(self.layers, reading.caches, strict=True))
-            return jshard.run_layers(cached, pairs, x, remat="none", trace_once=True)
-
-        if reading.key is not None:
-
-            def dropping(layer: Any, carry: Any) -> Any:
-                (x, documents, key), rate = carry, self.config.attention_dropout
-                key, own = jax.random.split(key)
-                attend = functools.partial(
-                    dropped_attention, key=own, rate=rate, documents=documents
-                )
-                return block(layer, x, attend, *tables), documents, key
-
-            carry = x, reading.documents, reading.key
-            return jshard.run_layers(dropping, self.layers, carry, trace_once=True)[0]
+            return run_layers(cached, pairs, x, remat="none")
 
         [first, *others], structure = jax.tree.flatten(x)
-        may_chunk = by_position is not None and not others
-        if stretches := may_chunk and stretches_to_halve(self.layers, first):
-            chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first, stretches)]
-            cut = [split(table, stretches, -3) for table in tables]
+        is_by_token = by_position is not None and not others and reading.key is None
+        if is_by_token and gains_from_chunks(self.layers, first):
+            cut = [split(table, -3) for table in tables]
 
-            def by_chunks(layer: Any, chunks: Any) -> Any:
-                def call(i: int, attend: Attend) -> Any:
-                    return block(layer, chunks[i], attend, *(table[i] for table in cut))
+            def by_chunks(layer: Any, chunks: Any, mixer: Mixer) -> Any:
+                def call(i: int, run: Callable[..., jax.Array]) -> Any:
+                    return block(layer, chunks[i], Mixing(mixer, run), *(x[i] for x in cut))
 
-                attend = functools.partial(causal_attention, documents=reading.documents)
                 calls = [functools.partial(call, i) for i in range(len(chunks))]
-                return run_chunks(calls, attend, stretches)
+                mix = functools.partial(mixer, documents=reading.documents, key=None)
+                return run_chunks(calls, mix)
 
-            chunks = jshard.run_layers(by_chunks, self.layers, chunks, trace_once=True)
-            return jax.tree.unflatten(structure, [join(jax.tree.leaves(chunks), stretches)])
+            chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first)]
+            chunks = run_layers(by_chunks, self.layers, chunks)
+            return jax.tree.unflatten(structure, [join(jax.tree.leaves(chunks))])
 
-        def whole(layer: Any, rows: Any) -> Any:
-            x, documents = rows
-            attend = functools.partial(causal_attention, documents=documents)
-            return block(layer, x, attend, *tables), documents
+        def whole(layer: Any, carry: Any, mixer: Mixer) -> Any:
+            x, documents, key = carry
+            key, own = (None, None) if key is None else jax.random.split(key)
+            run = functools.partial(mixer, documents=documents, key=own)
+            return block(layer, x, Mixing(mixer, run, own), *tables), documents, key
 
+        carry = x, reading.documents, reading.key
         # What is derived from given positions has all of the rows.
-        is_apart = all(y.ndim > 1 for y in jax.tree.leaves(x)) and reading.positions is None
-        rows = x, reading.documents
+        is_apart = all(y.ndim > 1 for y in jax.tree.leaves(carry)) and reading.positions is None
         halves = is_apart and self.gains_from_half_batches()
-        return jshard.run_layers(
-            whole, self.layers, rows, independent_rows=halves, trace_once=True
-        )[0]
+        return run_layers(whole, self.layers, carry, independent_rows=halves)[0]
 
     def gains_from_half_batches(self) -> bool:
         return True
@@ -264,7 +254,7 @@ class Decoder(nnx.Module):
 
     def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         vocabulary, is_tied = self.config.vocabulary, self.config.tied
-        if not is_tied and type(self.lm_head) is not Dense:
+        if not is_tied and not is_open(self.lm_head):
             return (cross_entropy(self.padded_logits(x), targets, vocabulary)[0] * weights).sum()
         head = weight_of(self.embed if is_tied else self.lm_head)
         return head_loss(x, head, targets, weights, vocabulary=vocabulary, is_table=is_tied)
@@ -296,6 +286,17 @@ def loss(
         return model.mean_loss(rows, key, options)
 
     return under_any_mesh(mean, model, batch, key)
+
+
+def _mix_with_cache(
+    mixer: Mixer, cache: nnx.Cache[Any], positions: Any, *arrays: jax.Array
+) -> jax.Array:
+    if (held := cache.get_raw_value()) is None:
+        mixed, held = mixer.prefill(*arrays)
+    else:
+        mixed, held = mixer.step(held, *arrays, positions=positions)
+    cache.set_raw_value(held)
+    return mixed
 
 
 def _is_token(config: Config) -> jax.Array:

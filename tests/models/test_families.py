@@ -129,8 +129,8 @@ def test_logits_and_gradients_on_one_device_and_on_4x2(tmp_path, case):
 def test_the_family_that_the_docs_add(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_policies", dict(registry._policies))
     exec(code_blocks("docs/new-family.md")[0], {})
-    settings = {**LLAMA, "sliding_window": 9, "pad_token_id": 3, "eos_token_id": 3}
-    reference = written_by_transformers(tmp_path / "theirs", "phi3", settings)
+    settings = {**LLAMA, "head_dim": 12, "pad_token_id": 3}
+    reference = written_by_transformers(tmp_path / "theirs", "ernie4_5", settings)
     model = assert_agrees(tmp_path, reference, jshard.make_mesh(data=4, model=2))
     assert_survives_a_round_trip(tmp_path, model, reference)
 
@@ -145,8 +145,8 @@ def test_a_sliding_window_in_generation(tmp_path):
         jshard.models.generate(jshard.models.load(tmp_path), TOKENS[:1, :8], max_tokens=20)
         == expected
     )
-    with pytest.raises(jshard.ShardingError, match="max_window_layers"):
-        jshard.models.load(tmp_path, scan=True)
+    scanned = jshard.models.load(tmp_path, scan=True)
+    assert jshard.models.generate(scanned, TOKENS[:1, :8], max_tokens=20) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

@@ -8,7 +8,7 @@ import pytest
 import jshard
 import jshard.models
 from jshard.models import add_lora, export, load, loss, rules
-from jshard.models.layers.projections import Adapter
+from jshard.models.layers.linear import Adapter
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import assert_close, sharded_run, share, token_batches
 from tests.models.test_training import VOCABULARY, expected, model

@@ -125,7 +125,7 @@ def _is_long(
         return False
     # With no plan, XLA can split one call of cuDNN over devices, but not a loop of them.
     is_unplanned = scope is None and _is_flash(scope, q)
-    tile = tiles.FLASH_TILE if is_unplanned else attention_tiles.PLAIN_TILE
+    tile = tiles.FLASH_TILE if is_unplanned else tiles.PLAIN_TILE
     return q.shape[1] * k.shape[1] > tile**2
 
 

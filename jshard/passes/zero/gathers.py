@@ -82,7 +82,7 @@ def _gather_in_loop(
     for slot, stack in stacks.items():
         weight = sources[stack].weight.layer
         assert weight is not None
-        layers[body.inputs[slot]] = Source(weight, Value(), index, sources[stack].start)
+        layers[body.inputs[slot]] = Source(weight, Value(), index, sources[stack].layers)
         masters[body.inputs[slot]] = sources[stack].master
         if not weight.is_freed:
             body.outputs.append(body.inputs[slot])

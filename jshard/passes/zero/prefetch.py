@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 
 from jshard.ir.program import Op, Program, Value, single
 from jshard.passes.fallbacks import give_up
+from jshard.passes.layer_ranges import take_layers
 from jshard.passes.scheduling.work import TOUCHED, Prices
 from jshard.passes.views import Views, origin
 from jshard.passes.weights import Weight
@@ -27,13 +27,11 @@ class Source:
     weight: Weight
     master: Value
     index: Value | None = None
-    start: int = 0  # the layer of `master` at which a run of layers begins
+    layers: range | None = None  # those of `master` that it has, if not all
 
-    def part(self, layers: slice) -> "Source":
-        shape = layers.stop - layers.start, *self.weight.shape[1:]
-        return Source(
-            dataclasses.replace(self.weight, shape=shape), self.master, start=layers.start
-        )
+    def part(self, layers: range) -> "Source":
+        shape = len(layers), *self.weight.shape[1:]
+        return Source(dataclasses.replace(self.weight, shape=shape), self.master, layers=layers)
 
     def fetch(self, target: Value) -> Op:
         # The scheduler holds the last input. Holding the index lets the slice fuse with the cast.
@@ -53,11 +51,10 @@ class Source:
 
     def _gather(self, master: jax.Array, index: jax.Array | None = None) -> jax.Array:
         def own(stack: jax.Array) -> jax.Array:
-            if index is not None:
-                at = index + self.start if self.start else index
-                return jax.lax.dynamic_index_in_dim(stack, at, keepdims=False)
-            is_part = self.weight.shape != jnp.shape(master)
-            return stack[self.start :][: self.weight.shape[0]] if is_part else stack
+            if index is None:
+                return take_layers(self.layers, stack) if self.layers else stack
+            at = index * self.layers.step + self.layers.start if self.layers else index
+            return jax.lax.dynamic_index_in_dim(stack, at, keepdims=False)
 
         largest = self.weight.largest
         if largest is not None and largest.ndim:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping
 
 import jax
@@ -46,14 +45,10 @@ def place_reductions(
         for i, x in zip(positions, parts, strict=True):
             if i in partial and not is_partial:
                 program.ops.append(single("sum", [x], x, each[i].reduce))
-        join_runs = functools.partial(_concatenate, int(is_partial))
-        program.ops.append(single("concatenate", parts, program.outputs[index], join_runs))
+        run = jax.vmap(joins[index].run) if is_partial else joins[index].run
+        program.ops.append(Op("concatenate", parts, [program.outputs[index]], run))
     del program.outputs[count:]
     return {index for index in partial if index < count}
-
-
-def _concatenate(dim: int, *runs: jax.Array) -> jax.Array:
-    return jax.lax.concatenate(runs, dim)
 
 
 def _joins_of_runs(program: Program, gradients: Mapping[int, Weight]) -> dict[int, Op]:

@@ -1,7 +1,6 @@
 """Gemma 3: Llama with a norm on both sides of each sublayer, and local and global attention."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jshard.models.families.llama.model import (
     SwiGLU,
     rotation_of,
 )
-from jshard.models.layers.decoder import Attend
+from jshard.models.layers.mixers import Mixing, SoftmaxAttention
 from jshard.models.layers.projections import add
 from jshard.models.layers.sequence_chunks import by_token
 
@@ -56,14 +55,15 @@ class GemmaAttention(Attention):
         super().__init__(c, rngs)
         self.query_scale = (c.head_dim / c.query_scalar) ** 0.5
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
         """`cos` and `sin` hold the global layers' rotation, and then the local ones'."""
-        kind = int(self.window is not None)
+        assert isinstance(mixing.mixer, SoftmaxAttention)
+        kind = 0 if mixing.mixer.window is None else 1
 
-        def scaled(q: jax.Array, *others: jax.Array, **options: Any) -> jax.Array:
-            return attend(q * self.query_scale, *others, **options)
+        def scaled(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            return mixing(q * self.query_scale, k, v)
 
-        return super().__call__(x, cos[kind], sin[kind], scaled)
+        return super().__call__(x, cos[kind], sin[kind], mixing._replace(run=scaled))
 
 
 @by_token
@@ -80,8 +80,8 @@ class GemmaBlock(Block):
         self.attn_out_norm = OffsetNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
         self.mlp_out_norm = OffsetNorm(c.width, epsilon=c.norm_eps, rngs=rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
-        x = add(x, self.attn_out_norm(self.attn(self.attn_norm(x), cos, sin, attend)))
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
+        x = add(x, self.attn_out_norm(self.attn(self.attn_norm(x), cos, sin, mixing)))
         return add(x, self.mlp_out_norm(self.mlp(self.mlp_norm(x))))
 
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jshard
-from jshard.models.layers.decoder import Attend, Config, Decoder, Reading
-from jshard.models.layers.projections import add, dense, narrow, normal, weight_of, widen
+from jshard.models.layers.decoder import Config, Decoder, Reading
+from jshard.models.layers.linear import dense, normal, weight_of
+from jshard.models.layers.mixers import Mixing
+from jshard.models.layers.projections import add, drop, narrow, widen
 from jshard.models.layers.sequence_chunks import by_token
 from jshard.nn.embedding import embed
 
@@ -63,13 +65,6 @@ class LayerNorm(nnx.Module):
         return (normalized * self.scale[...] + self.bias[...]).astype(dtype)
 
 
-def drop(x: jax.Array, key: jax.Array | None, rate: float) -> Carry:
-    if key is None or rate == 0:
-        return x, key
-    key, now = jax.random.split(key)
-    return jnp.where(jax.random.bernoulli(now, rate, x.shape), 0, x / (1 - rate)), key
-
-
 @by_token
 class Attention(nnx.Module):
     def __init__(self, c: GPT2Config, rngs: nnx.Rngs) -> None:
@@ -79,8 +74,8 @@ class Attention(nnx.Module):
         self.v = dense(c.width, heads, rngs, bias=True)
         self.o = dense(heads, c.width, rngs, bias=True, scale=(2 * c.layers) ** -0.5)
 
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        return narrow(attend(*widen(x, self.q, self.k, self.v)), self.o)
+    def __call__(self, x: jax.Array, mixing: Mixing) -> jax.Array:
+        return narrow(mixing(*widen(x, self.q, self.k, self.v)), self.o)
 
 
 @by_token
@@ -105,8 +100,8 @@ class Block(nnx.Module):
         self.mlp_norm = LayerNorm(c, rngs)
         self.mlp = MLP(c, rngs)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None, attend: Attend) -> Carry:
-        update, key = drop(self.attn(self.attn_norm(x), attend), key, self.dropout)
+    def __call__(self, x: jax.Array, key: jax.Array | None, mixing: Mixing) -> Carry:
+        update, key = drop(self.attn(self.attn_norm(x), mixing), key, self.dropout)
         x = add(x, update)
         update, key = drop(self.mlp(self.mlp_norm(x)), key, self.dropout)
         return add(x, update), key
@@ -131,5 +126,5 @@ class GPT2(Decoder):
             x = jnp.where(is_known[..., None], x, jnp.nan)
         x, key = drop(jshard.constrain(x, "residual"), key, self.config.embedding_rate)
         carry = x, key if self.config.dropout else None
-        x, _ = self.run_blocks(lambda block, x, attend: block(*x, attend), carry, reading, ())
+        x, _ = self.run_blocks(lambda block, x, mixing: block(*x, mixing), carry, reading, ())
         return jshard.constrain(self.norm(x), "residual")

@@ -10,8 +10,10 @@ from flax import nnx
 
 import jshard
 from jshard.models.families.llama.rope_scaling import RopeScaling, Yarn
-from jshard.models.layers.decoder import Attend, Config, Decoder, Reading
-from jshard.models.layers.projections import add, dense, narrow, widen
+from jshard.models.layers.decoder import Config, Decoder, Reading
+from jshard.models.layers.linear import dense
+from jshard.models.layers.mixers import Mixer, Mixing, SoftmaxAttention
+from jshard.models.layers.projections import add, narrow, widen
 from jshard.models.layers.sequence_chunks import by_token, in_chunks
 from jshard.utils.errors import require_count
 
@@ -58,6 +60,9 @@ class LlamaConfig(Config):
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.window
 
+    def mixer_of(self, layer: int) -> Mixer:
+        return SoftmaxAttention(self.window_of(layer), self.attention_dropout)
+
 
 def rope_frequencies(config: LlamaConfig) -> np.ndarray:
     frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
@@ -94,17 +99,17 @@ class Attention(nnx.Module):
         self.v = dense(c.width, (c.kv_heads, c.head_dim), rngs, bias=c.qkv_bias)
         scale = (2 * c.layers) ** -0.5
         self.o = dense((c.heads, c.head_dim), c.width, rngs, bias=c.out_bias, scale=scale)
-        self.window, self.is_normalized = c.window_of(0), c.qk_norm
+        self.is_normalized = c.qk_norm
         if c.qk_norm:
             self.q_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
             self.k_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
         q, k, v = widen(x, self.q, self.k, self.v)
         if self.is_normalized:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        return narrow(attend(q, k, v, window=self.window), self.o)
+        return narrow(mixing(q, k, v), self.o)
 
 
 @by_token
@@ -137,12 +142,12 @@ class Block(nnx.Module):
         self.mlp_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
         self.mlp = self.mlp_type(c, rngs)
 
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
-        x = self.attended(x, cos, sin, attend)
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
+        x = self.attended(x, cos, sin, mixing)
         return add(x, self.mlp(self.mlp_norm(x)))
 
-    def attended(self, x: jax.Array, cos: jax.Array, sin: jax.Array, attend: Attend) -> jax.Array:
-        return add(x, self.attn(self.attn_norm(x), cos, sin, attend))
+    def attended(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
+        return add(x, self.attn(self.attn_norm(x), cos, sin, mixing))
 
 
 class Llama(Decoder):
@@ -151,18 +156,10 @@ class Llama(Decoder):
     def __init__(self, config: LlamaConfig, rngs: nnx.Rngs, *, scan: bool = False) -> None:
         super().__init__(config, self.block_type, rngs, scan)
         self.norm = self.block_type.norm_type(config.width, epsilon=config.norm_eps, rngs=rngs)
-        windows = [config.window_of(i) for i in range(config.layers)]
-        if scan and len(set(windows)) > 1:
-            raise jshard.ShardingError(
-                "Only some layers have a sliding window (layer_types, max_window_layers), so they "
-                "cannot be scanned. Leave them unrolled."
-            )
-        for layer, window in zip(() if scan else self.layers, windows, strict=False):
-            layer.attn.window = window
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
-        def run(block: Block, x: jax.Array, attend: Attend, *rotation: jax.Array) -> jax.Array:
-            return block(x, rotation[0], rotation[1], attend)
+        def run(block: Block, x: jax.Array, mixing: Mixing, *rotation: jax.Array) -> jax.Array:
+            return block(x, rotation[0], rotation[1], mixing)
 
         rotation = self.rotation(reading.positions_of(tokens))
         x = self.run_blocks(run, self.start(tokens), reading, rotation)

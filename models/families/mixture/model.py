@@ -11,8 +11,10 @@ from flax import nnx
 import jshard
 from jshard.models.families.llama.model import Block, Llama, LlamaConfig, SwiGLU
 from jshard.models.layers.batch import Rows
-from jshard.models.layers.decoder import Attend, Reading
-from jshard.models.layers.projections import add, normal
+from jshard.models.layers.decoder import Reading
+from jshard.models.layers.linear import Matrix, weight_of
+from jshard.models.layers.mixers import Mixing
+from jshard.models.layers.projections import add
 from jshard.nn import Routing, experts
 from jshard.nn.mixture.layout import travels_in_chunks
 from jshard.nn.mixture.operation import HEADROOM
@@ -45,11 +47,6 @@ class MixtureConfig(LlamaConfig):
         return self.top_k / self.experts if "/experts/" in path else 1
 
 
-class Matrix(nnx.Module):
-    def __init__(self, shape: tuple[int, ...], rngs: nnx.Rngs, scale: float = 1.0) -> None:
-        self.kernel = nnx.Param(normal(scale)(rngs.params(), shape, jnp.float32))
-
-
 class Experts(nnx.Module):
     def __init__(self, c: MixtureConfig, rngs: nnx.Rngs) -> None:
         self.gate = Matrix((c.experts, c.width, c.expert_width), rngs)
@@ -64,7 +61,7 @@ class Mixture(nnx.Module):
 
     def __call__(self, x: jax.Array, **options: Any) -> tuple[jax.Array, Routing]:
         matrices = self.router, self.experts.gate, self.experts.up, self.experts.down
-        kernels = (matrix.kernel[...] for matrix in matrices)
+        kernels = map(weight_of, matrices)
         x = jshard.constrain(x, "residual")
         return experts(x, *kernels, top_k=self.top_k, normalize=self.normalize, **options)
 
@@ -105,11 +102,11 @@ class MixtureOfExperts(Llama):
         """`features`, and the routing as `[batch, layer with experts, ...]`, of those in `mask`."""
         cos, sin = self.rotation(reading.positions_of(tokens))
 
-        def run(block: Any, carry: Any, attend: Attend) -> Any:
+        def run(block: Any, carry: Any, mixing: Mixing) -> Any:
             x, mask, history = carry
             if not isinstance(block.mlp, Mixture):
-                return block(x, cos, sin, attend), mask, history
-            x = block.attended(x, cos, sin, attend)
+                return block(x, cos, sin, mixing), mask, history
+            x = block.attended(x, cos, sin, mixing)
             y, routing = block.mlp(block.mlp_norm(x), mask=mask, headroom=headroom)
             return add(x, y), mask, jax.tree.map(_pushed, history, routing)
 

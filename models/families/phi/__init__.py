@@ -23,6 +23,7 @@ def _respell(settings: Settings) -> Settings:
 def _read(settings: Settings) -> dict[str, Any]:
     rope = {"rope_type": settings["rope"].get("type", "default"), **settings["rope"]}
     fields = {"window": settings.get("sliding_window"), "rotary_share": float(rope[_SHARE])}
+    fields["residual_dropout"] = float(settings.get("resid_pdrop") or 0)
     if require(rope, "rope_type", "default", "longrope", "su", "yarn") == "default":
         return fields  # To Phi-3, the other three are all names of LongRoPE.
     require_count(_ORIGINAL_CONTEXT, original := settings[_ORIGINAL_CONTEXT])
@@ -35,7 +36,11 @@ def _read(settings: Settings) -> dict[str, Any]:
 
 
 def _write(c: PhiConfig) -> dict[str, Any]:
-    settings = {"sliding_window": c.window, _SHARE: c.rotary_share}
+    settings = {
+        "sliding_window": c.window,
+        _SHARE: c.rotary_share,
+        "resid_pdrop": c.residual_dropout,
+    }
     if not (rope := c.long_rope):
         return settings
     scaling = {

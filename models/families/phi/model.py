@@ -5,10 +5,14 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import jshard
-from jshard.models.families.llama.model import Llama, LlamaConfig
+from jshard.models.families.llama.model import Block, Llama, LlamaConfig
 from jshard.models.layers.decoder import Config
+from jshard.models.layers.mixers import Mixing
+from jshard.models.layers.projections import add, drop
+from jshard.models.layers.sequence_chunks import by_token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,7 @@ class PhiConfig(LlamaConfig):
     model_type: str = "phi3"
     rotary_share: float = 1.0  # of each head's dimensions
     long_rope: LongRope | None = None
+    residual_dropout: float = 0.0  # of each addition to the residual stream
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +55,10 @@ class PhiConfig(LlamaConfig):
         )
 
     @property
+    def drops_in_layers(self) -> bool:
+        return bool(self.dropouts)
+
+    @property
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rotary_share)
 
@@ -66,7 +75,23 @@ class PhiConfig(LlamaConfig):
         return [(dataclasses.replace(self, long_rope=each), n) for each, n in fixed if n]
 
 
+@by_token
+class PhiBlock(Block):
+    def __init__(self, c: PhiConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(c, rngs)
+        self.dropout = c.residual_dropout
+
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
+        # Attention's dropout folds small numbers into the same key.
+        key = None if mixing.key is None else jax.random.fold_in(mixing.key, 2**31)
+        update, key = drop(self.attn(self.attn_norm(x), cos, sin, mixing), key, self.dropout)
+        x = add(x, update)
+        return add(x, drop(self.mlp(self.mlp_norm(x)), key, self.dropout)[0])
+
+
 class Phi(Llama):
+    block_type = PhiBlock
+
     def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         c, rope = self.config, self.config.long_rope
         frequencies = c.rope_theta ** -(np.arange(0, c.rotary_dim, 2) / c.rotary_dim)
