@@ -4,8 +4,10 @@ from jshard.models.context import extend_context
 from jshard.models.creation import create, rules
 from jshard.models.families.llama import llama_like
 from jshard.models.family import Tensor
+from jshard.models.finetuning.runs import load
+from jshard.models.finetuning.training import finetune
 from jshard.models.generation.generate import generate
-from jshard.models.hub import export, load, load_adapter
+from jshard.models.hub import export, load_adapter
 from jshard.models.layers.decoder import loss
 from jshard.models.lora import add_lora
 from jshard.models.optimizers import muon
@@ -24,6 +26,7 @@ __all__ = [
     "create",
     "export",
     "extend_context",
+    "finetune",
     "generate",
     "grow_vocabulary",
     "llama_like",

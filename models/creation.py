@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
 from jshard.models.family import Family
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.decoder import Config, Decoder, Origin
 from jshard.models.lora import adapter_rules
 from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
@@ -27,6 +27,7 @@ def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes
         raise ShardingError(f"{unknown[0]!r} is not one of this model's {', '.join(fields)}.")
     config = dataclasses.replace(config, **changes)
     model = find_family(config).model(config, nnx.Rngs(seed), scan=scan)
+    model.origin = Origin(seed=seed)
     return replace_modules(model, find_policy(config).replacements)
 
 

@@ -41,6 +41,7 @@ class Tensor:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     model: Callable[..., Decoder]
+    config: type[Config]
     architecture: str  # its class in transformers
     read_config: Callable[[Settings], Config]
     write_config: Callable[[Any], Settings]

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
 from jshard.models.layers.decoder import Decoder
-from jshard.models.layers.linear import Adapter, Dense, lora_of
+from jshard.models.layers.linear import Adapter, Dense, lora_of, weight_of
 from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import no_mesh
@@ -68,7 +68,7 @@ def add_lora(
     frozen = freeze(model, dtype, whole)
     for path in model.unpadded_shapes if tokens else ():
         if path not in whole and all(leaf.path != path for leaf in chosen):
-            owner_of(frozen, path).lora = _of_rows(model, tokens, path, dtype)
+            owner_of(frozen, path).lora = adapter_of_rows(model, tokens, path, dtype)
     for leaf in chosen:
         a, b = paced(_initial(leaf, input_dims(model, leaf), rank, seed))
         scale = (alpha or 2 * rank) / rank
@@ -76,13 +76,13 @@ def add_lora(
     return frozen
 
 
-def _of_rows(model: Decoder, tokens: list[int], path: str, dtype: Any) -> Adapter:
+def adapter_of_rows(model: Decoder, tokens: list[int], path: str, dtype: Any) -> Adapter:
     """LoRA in which one factor only picks these tokens, and so is not trained."""
     picks = jax.nn.one_hot(jnp.array(tokens), model.config.padded_vocabulary, dtype=dtype or "f4")
     rows = jnp.zeros((len(tokens), model.config.width))
     is_table = path.endswith("/embedding")
     adapter = Adapter(*(picks.T, rows) if is_table else (rows.T, picks), 1.0, stacked=False)
-    name = "a" if is_table else "b"
+    name, adapter.tokens = "a" if is_table else "b", tuple(tokens)
     setattr(adapter, name, Frozen(getattr(adapter, name)[...]))
     return adapter
 
@@ -100,6 +100,24 @@ def freeze(model: Decoder, dtype: Any, trained: Collection[str]) -> Decoder:
         return (nnx.Param if is_trained else Frozen)(value, **variable.get_metadata())
 
     return jax.tree.map_with_path(convert, model, is_leaf=is_variable)
+
+
+def merged(model: Decoder) -> Decoder:
+    """A copy with its adapters added to its weights, and nothing frozen."""
+    copy = jax.tree.map(lambda x: x, model)
+    for leaf, _ in _adapted(copy):
+        owner, (*_, name) = owner_of(copy, leaf.path), leaf.path.split("/")
+        getattr(owner, name).set_raw_value(paced(_merged_weight(owner, leaf.stacked)))
+        del owner.lora
+    return jax.tree.map(
+        lambda x: nnx.Param(x.get_raw_value(), **x.get_metadata()), copy, is_leaf=is_variable
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _merged_weight(owner: Any, is_stack: bool) -> jax.Array:
+    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), owner)
+    return jax.vmap(weight_of)(wide) if is_stack else weight_of(wide)
 
 
 def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[str, PartitionSpec]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import typer
 
 from jshard import ShardingError
+from jshard.models.finetuning.devices import simulate_by_default
+from jshard.models.finetuning.parsing import NoEmptyPaths, with_flags
 from jshard.scripts.bench.command import bench_command
 from jshard.scripts.check.command import check_command
 from jshard.scripts.commands.export import export_command
@@ -15,8 +17,6 @@ from jshard.scripts.commands.inspect import inspect_command
 from jshard.scripts.commands.measure import measure_command
 from jshard.scripts.commands.plan import plan_command
 from jshard.scripts.commands.train import train_command
-from jshard.scripts.empty_paths import NoEmptyPaths
-from jshard.scripts.flags import with_flags
 from jshard.utils.text import printable
 
 app = typer.Typer(
@@ -45,6 +45,7 @@ def _tell(kind: str, message: object) -> None:
 
 
 def main() -> None:
+    simulate_by_default()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
         try:

@@ -20,13 +20,12 @@ def with_contents(
     is_chat, has_text = layouts.is_chat(first, how), isinstance(first.get("text"), str)
     has_ids = how.own_field in (None, "input_ids") and token_records.has_ids(first)
     are_ids_best = how.field or token_records.has_targets(first) or not (is_chat or has_text)
-    if has_ids and are_ids_best and not how.is_literal:
+    if has_ids and are_ids_best:
         if is_chat and not how.field:
             log(f"{place} has a chat and its input_ids. The ids are read as they are.")
         return dataclasses.replace(file, has_chats=True, has_ids=True)
     if not is_chat:
-        if not how.is_literal:
-            _tell_what_is_unread(place, first, how)
+        _tell_what_is_unread(place, first, how)
         return file
     # Some datasets have each chat as finished text too, which serves a model with no template.
     if how.field is None and has_text:

@@ -26,6 +26,7 @@ class Dataset:
         held_out: The part that `read` was told to hold out, or None.
         ends: The tokens that end its documents and its assistant's turns.
         counts: How many tokens, chats and targets it has, and what was cut or left out.
+        notes: Its tokenizer and chat template, which a run's folder remembers.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Dataset:
     held_out: "Dataset | None" = None
     ends: tuple[int, ...] = ()
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -46,11 +48,44 @@ class Dataset:
         `segments`. Without `epochs` there is no end to them. With it, each sequence comes exactly
         that often, and sequences with no target fill each epoch's last batch.
         """
-        return self.rows_of_batches(batch, range(batch), seed=seed, epochs=epochs)
+        if epochs is not None and self.weights:
+            raise ShardingError("A mixture by weight has no epochs. Give it a number of steps.")
+        padded, count, order = self.steps(batch) * batch, len(self), self._order(seed)
 
-    def validation_batches(self, batch: int) -> Any:
-        """Each sequence once and in order, as a Grain `MapDataset`. The last batch is padded."""
-        return self.rows_of_validation(batch, range(batch))
+        def index(place: int) -> int | None:
+            epoch, within = divmod(place, padded)
+            return order[epoch * count + within] if within < count else None
+
+        if epochs is None:
+            found = self._batches(order.__getitem__, range(0, sys.maxsize, batch), is_padded=False)
+        else:
+            starts = range(0, self.steps(batch, epochs) * batch, batch)
+            found = self._batches(index, starts, is_padded=True)
+        found.notes = {"ends": list(self.ends), **self.notes}
+        found.identity = {
+            "--seq": self.seq,
+            "--seed": seed,
+            "tokens": self.counts.get("tokens"),
+            "digest": self.digest[:16],
+            "sequences to train on": count,
+            "--data-weights": self.weights and [round(share, 12) for share in self.weights],
+            # Padding ends each epoch, so a position means one thing only for one size of batch.
+            "the --batch of --epochs": batch if epochs else None,
+        }
+        return found
+
+    def validation_batches(self, batch: int, limit: int | None = None) -> Any:
+        """Each sequence once and in order, or `limit` of them evenly spread, as `batches` are.
+
+        The last batch is padded.
+        """
+        require_count("batch", batch)
+        count = min(limit or len(self), len(self))
+
+        def index(place: int) -> int | None:
+            return place * len(self) // count if place < count else None
+
+        return self._batches(index, range(0, count, batch), is_padded=True)
 
     def steps(self, batch: int, epochs: int = 1) -> int:
         """How many batches that many epochs take."""
@@ -68,40 +103,6 @@ class Dataset:
         first, *others = (source.tokens.digest for source in self.sources)
         return hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
 
-    def _keys(self, *, is_padded: bool) -> list[str]:
-        """What a batch holds."""
-        has_segments = self.has_chats or any(x.separator is not None for x in self.sources)
-        return ["tokens", *["mask"] * (is_padded or self.has_chats), *["segments"] * has_segments]
-
-    def rows_of_batches(
-        self, batch: int, rows: Sequence[int], *, seed: int, epochs: int | None, position: int = 0
-    ) -> Any:
-        """Only these `rows` of `batches`, for one host, and after `position` sequences."""
-        if epochs is not None and self.weights:
-            raise ShardingError("A mixture by weight has no epochs. Give it a number of steps.")
-        padded, count, order = self.steps(batch) * batch, len(self), self._order(seed)
-        if epochs is None:
-            return self._batches(
-                order.__getitem__, range(position, sys.maxsize, batch), rows, False
-            )
-
-        def index(place: int) -> int | None:
-            epoch, within = divmod(place, padded)
-            return order[epoch * count + within] if within < count else None
-
-        starts = range(position, self.steps(batch, epochs) * batch, batch)
-        return self._batches(index, starts, rows, True)
-
-    def rows_of_validation(self, batch: int, rows: Sequence[int], limit: int | None = None) -> Any:
-        """Only these `rows` of `validation_batches`, of up to `limit` sequences, evenly spread."""
-        require_count("batch", batch)
-        count = min(limit or len(self), len(self))
-
-        def index(place: int) -> int | None:
-            return place * len(self) // count if place < count else None
-
-        return self._batches(index, range(0, count, batch), rows, True)
-
     @functools.cached_property
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self.sources))]
@@ -118,18 +119,13 @@ class Dataset:
         ]
         return grain.MapDataset.mix(orders, self.weights) if len(orders) > 1 else orders[0]
 
-    def _batches(
-        self, index: Callable[[int], Any], starts: range, rows: Sequence[int], is_padded: bool
-    ) -> Any:
-        import grain
+    def _batches(self, index: Callable[[int], Any], starts: range, *, is_padded: bool) -> Any:
+        from jshard.data.batches import Batches  # Grain is slow to import.
 
-        keys = self._keys(is_padded=is_padded)
-
-        def batch(start: int) -> Batch:
-            found = [self._sequence(index(start + row)) for row in rows]
-            return {key: np.stack([sequence[key] for sequence in found]) for key in keys}
-
-        return grain.MapDataset.range(starts.start, starts.stop, starts.step).map(batch)
+        keys = ["tokens", "mask"] if is_padded or self.has_chats else ["tokens"]
+        if self.has_chats or any(x.separator is not None for x in self.sources):
+            keys.append("segments")
+        return Batches(lambda place: self._sequence(index(place)), starts, keys)
 
     def _sequence(self, index: int | None) -> Batch:
         if index is None:
@@ -159,6 +155,7 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
         mix(held) if held else None,
         tuple(dict.fromkeys(end for dataset in datasets for end in dataset.ends)),
         {key: sum(dataset.counts.get(key, 0) for dataset in datasets) for key in keys},
+        {key: x for dataset in reversed(datasets) for key, x in dataset.notes.items()},
     )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from jshard.data.sources.files import DataFile
 from jshard.data.tokens.cache import Notes, Part
 from jshard.data.tokens.corpus import Corpus
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.hub import absolute
 from jshard.utils.log import log
 
 _COUNTS = ("chats", "tokens", "targets", "cut", "lost_targets", "no_target")
@@ -23,8 +25,10 @@ _COUNTS = ("chats", "tokens", "targets", "cut", "lost_targets", "no_target")
 
 def require_use(reader: Reader, found: Sequence[DataFile]) -> None:
     """Refuse an option that none of the files has a use for."""
+    if not reader.is_strict:
+        return
     name = name_of(found)
-    has_records = reader.by_name or any(file.has_records for file in found)
+    has_records = any(file.has_records for file in found)
     field = reader.schema.field
     for new, old in reader.schema.columns.items():
         if not has_records or (old and not reader.has_column(found, old)):
@@ -41,17 +45,33 @@ def require_use(reader: Reader, found: Sequence[DataFile]) -> None:
         raise ShardingError(f"--chat-template is for chats, and {name} has none.")
 
 
-def separator(reader: Reader, found: Sequence[DataFile], end_of_text: int | None) -> int | None:
+def separator(reader: Reader, found: Sequence[DataFile]) -> int | None:
     """The token at which --mask-documents parts documents."""
     if found and all(file.has_chats for file in found):
         return None
     # Files of tokens did not come from the tokenizer that a preset falls back on.
+    end_of_text = reader.end_of_text
     has_text = not found or not all(file.has_tokens for file in found)
     if end_of_text is None and (has_text or reader.tokenizer.source != "bytes"):
         end_of_text = reader.tokenizer.end_of_text
     if end_of_text is None:
         raise ShardingError("--mask-documents needs the token that ends one: give --end-of-text.")
     return end_of_text
+
+
+def notes_of(reader: Reader, found: Sequence[DataFile]) -> dict[str, Any]:
+    """What those who later generate from a run on these files, or export it, need to know."""
+    if found and all(file.has_tokens or file.has_ids for file in found):
+        return {}
+    tokenizer = reader.tokenizer
+    notes: dict[str, Any] = {
+        "tokenizer": absolute(tokenizer.source) if tokenizer.backend else "bytes"
+    }
+    if any(file.needs_template for file in found):
+        notes["date"] = reader.template.shown_date
+        if reader.chat_template or tokenizer.templates:
+            notes["chat_template"] = dict(reader.template.sources)
+    return notes
 
 
 def name_of(found: Sequence[DataFile]) -> str:
@@ -83,7 +103,7 @@ def _documents(
         tokenizer = reader.tokenizer
         if tokenizer.end_of_text is None:
             is_one = len(found) <= 1 and not any(file.has_records for file in found)
-            if not (is_one or reader.schema.is_literal):
+            if reader.is_strict and not is_one:
                 raise ShardingError(
                     f"{tokenizer.source} has no end-of-text token, so the documents of {name} "
                     "would run together. Name one with --end-of-text."

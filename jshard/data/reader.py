@@ -3,17 +3,16 @@
 import dataclasses
 import datetime
 import functools
-import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 import numpy as np
 
-from jshard.data.chats import encoding as chat_tokens
 from jshard.data.chats import token_records
-from jshard.data.chats.template import ChatTemplate, load_template, stored_templates
+from jshard.data.chats.encoding import VERSION, ChatEncoder
+from jshard.data.chats.template import ChatTemplate, load_template, own_templates
 from jshard.data.contents import with_contents
 from jshard.data.progress import Progress
 from jshard.data.sources import files
@@ -24,9 +23,9 @@ from jshard.data.sources.records import documents_of, records_of
 from jshard.data.sources.schema import Record, Schema, folded
 from jshard.data.sources.text import Place, text_document
 from jshard.data.sources.token_files import scan_tokens
-from jshard.data.tokens.cache import Cache, Notes, Part
+from jshard.data.tokens.cache import Cache, Make, Notes, Part
 from jshard.data.tokens.corpus import Corpus
-from jshard.data.tokens.tokenizer import Tokenizer, require_whole
+from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer, require_whole
 from jshard.data.tokens.tokenizing import tokenize
 from jshard.utils.errors import ShardingError
 from jshard.utils.files.hub import Source
@@ -40,13 +39,16 @@ class Reader:
     """The tokenizer is loaded only if there is text, and the template only if there are chats."""
 
     vocabulary: int
-    load_tokenizer: Callable[[], Tokenizer]
+    given_tokenizer: Tokenizer | Source
     format: Format | None = None
     schema: Schema = dataclasses.field(default_factory=Schema)
     cache_folder: Path | None = None
     chat_template: ChatTemplate | Source | None = None
     date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
-    by_name: bool = False  # Take files for what their names say, as jshard 0.1 did.
+    end_of_text: int | None = None  # if the user has named it
+
+    encoder: ClassVar[type[ChatEncoder]] = ChatEncoder
+    is_strict: ClassVar[bool] = True  # whether to refuse an idle option, or documents with no end
 
     @functools.cached_property
     def cache(self) -> Cache:
@@ -54,10 +56,14 @@ class Reader:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = self.load_tokenizer()
-        if not self.schema.is_literal:
-            require_whole(tokenizer)
-        return tokenizer
+        given = self.given_tokenizer
+        loaded = given if isinstance(given, Tokenizer) else self._load_tokenizer(given)
+        if self.is_strict:
+            require_whole(loaded)
+        return for_model(loaded, self.vocabulary, self.end_of_text)
+
+    def _load_tokenizer(self, source: Source) -> Tokenizer:
+        return load_tokenizer(source)
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -67,14 +73,13 @@ class Reader:
         return dataclasses.replace(template, date=self.date)
 
     def find(self, patterns: Sequence[str | Path], split: Split = "train") -> list[DataFile]:
-        names = files.find_names(patterns, split)
-        options = self.format, self.vocabulary, lambda: self.cache.scratch
-        if self.by_name:
-            return [files.identify_by_name(name, *options) for name in names]
-        return [self._with_kind(files.identify(name, *options, self.schema)) for name in names]
+        return list(map(self._identify, files.find_names(patterns, split)))
 
-    def _with_kind(self, file: DataFile) -> DataFile:
+    def _identify(self, name: str) -> DataFile:
         """A file holds chats if its first record is one."""
+        file = files.identify(
+            name, self.format, self.vocabulary, lambda: self.cache.scratch, self.schema
+        )
         if not file.has_records:
             return file
         with file.open() as (content, _):
@@ -82,13 +87,16 @@ class Reader:
             place, first = next(records, (None, {}))
         if place is None:
             return file
-        file = with_contents(file, place, first, self.schema, self._has_template)
+        file = self._with_contents(file, place, first)
         try:
             if file.needs_template:
                 self.template  # noqa: B018
         except ShardingError as error:
             raise ShardingError(f"{place} is a chat. {error}") from None
         return file
+
+    def _with_contents(self, file: DataFile, place: Place, first: Record) -> DataFile:
+        return with_contents(file, place, first, self.schema, self._has_template)
 
     def has_column(self, found: Sequence[DataFile], name: str) -> bool:
         """Whether any record has one. It reads on only while none does."""
@@ -101,8 +109,7 @@ class Reader:
         return False
 
     def _has_template(self) -> bool:
-        folder = self.tokenizer.folder
-        return bool(self.chat_template or (folder and stored_templates(folder)))
+        return bool(self.chat_template or own_templates(self.tokenizer))
 
     def records(self, file: DataFile, content: IO[bytes]) -> Iterator[tuple[Place, Record]]:
         return records_of(file, content, self.schema, self.schema.reads)
@@ -113,7 +120,7 @@ class Reader:
         """One array for each record of a file of chats."""
         if file.has_ids:
             return token_records.flagged_tokens(records, self.vocabulary)
-        return chat_tokens.ChatEncoder(self.template, self.vocabulary, self.schema)(records, notes)
+        return self.encoder(self.template, self.vocabulary, self.schema)(records, notes)
 
     def place_of(self, found: Sequence[DataFile], number: int) -> Place:
         """Of a record, counting from 0 through all of the files."""
@@ -141,9 +148,11 @@ class Reader:
         for group in _entries(found):
             format = "int32" if group[0].has_chats else self.cache.format
             make = functools.partial(sources, group)
-            part = self.cache.part(group, self.recipe(group[0]), make, format)
-            parts.append(_with_old_digest(part) if self.by_name and group[0].is_pipe else part)
+            parts.append(self._part(group, make, format))
         return parts
+
+    def _part(self, group: list[DataFile], make: Make, format: str) -> Part:
+        return self.cache.part(group, self.recipe(group[0]), make, format)
 
     def recipe(self, file: DataFile) -> list[object] | None:
         """All but the file that its tokens depend on."""
@@ -151,13 +160,13 @@ class Reader:
             return None
         field, how = self.schema.field, self.schema.recipe
         if file.has_ids:
-            return ["ids", chat_tokens.VERSION, *how]
+            return ["ids", VERSION, *how]
         if not file.has_chats:
             how = how if file.has_records else []
             return [self.tokenizer.identity, self.tokenizer.end_of_text, field or "text", *how]
         template, named = self.template, dict(self.tokenizer.named)
         written = [dict(template.sources), named, template.shown_date]
-        return ["chats", chat_tokens.VERSION, self.tokenizer.identity, field, *written, *how]
+        return ["chats", VERSION, self.tokenizer.identity, field, *written, *how]
 
     def tokens(
         self, file: DataFile, notes: Notes, progress: Progress | None = None
@@ -189,11 +198,3 @@ def _entries(found: Sequence[DataFile]) -> list[list[DataFile]]:
         groups[-1].append(file)
         room -= file.size
     return groups
-
-
-def _with_old_digest(part: Part) -> Part:
-    """jshard 0.1 kept a pipe's tokens in memory, and took their digest as 32-bit numbers."""
-    digest = hashlib.sha256()
-    for _, tokens in Corpus([part]).chunks():
-        digest.update(tokens.data)
-    return dataclasses.replace(part, digests=[digest.hexdigest()])

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jshard.hardware.startup import widen_thread_pool
 from jshard.hardware.topology import by_host
@@ -79,3 +79,10 @@ def _in_order(sizes: dict[str, int]) -> dict[str, int]:
 
 def describe_sizes(sizes: dict[str, int]) -> str:
     return ",".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def reshaped(mesh: Mesh | AbstractMesh, sizes: dict[str, int]) -> Mesh | AbstractMesh:
+    """The same devices in another shape."""
+    if isinstance(mesh, AbstractMesh):
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return make_mesh(**sizes, devices=list(mesh.devices.flat))

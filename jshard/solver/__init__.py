@@ -1,7 +1,5 @@
 """Choose a Plan from a loss function's traced forward and backward computation.
 
-`traced_graph` traces it into a `graph`. `batch_dims` settles the batch's axes, `folding` ties
-repeated layers, and `options` lists what a node may do on the tensor axes. `costs` and
-`live_ranges` price that in time and memory, `problem` gathers the prices, and `ilp` finds the
-optimum, which `table` writes as rules. See docs/solver.md.
+`graph` traces it. `ilp` chooses each operation's layout on one mesh's tensor axes. `search` ranks
+meshes and settings by an estimate, and has `ilp` and the compiler confirm the best few.
 """

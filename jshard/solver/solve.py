@@ -1,13 +1,9 @@
 """`jshard.solve`."""
 
-import dataclasses
-import functools
 import inspect
 import math
 import numbers
-import operator
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,35 +15,34 @@ from jax.sharding import AbstractMesh, Mesh
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.memory import planned_memory, usable_memory
 from jshard.hardware.profiles import find_hardware
+from jshard.hardware.startup import attached_devices
 from jshard.hardware.topology import devices_of
 from jshard.sharding.abstract_params import abstract_params
-from jshard.sharding.axes import ALL_AXES, BATCH_KEY, Axes
+from jshard.sharding.axes import ALL_AXES, Axes
+from jshard.sharding.mesh import make_mesh
 from jshard.sharding.plan import Plan
-from jshard.sharding.remat import REMAT_POLICIES
-from jshard.sharding.rules import Table, read_table
-from jshard.sharding.specs import axes_in, spec_of
-from jshard.solver.estimate import needs_estimate, price
-from jshard.solver.no_fit import no_fit
-from jshard.solver.request import Priced, Request
-from jshard.step.gradients import NoLayersError
+from jshard.sharding.rules import Table
+from jshard.solver.search.choice import Search, choose_layout
+from jshard.solver.search.layouts import mesh_of
+from jshard.solver.search.one_mesh import solve_request
+from jshard.solver.search.request import Request
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.errors import ShardingError
+from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.trees import PyTree
-
-# A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
-WORTH_NEW_ROLES = 0.05
 
 
 def solve(
     loss_fn: Callable[..., Any],
     params: PyTree | Callable[[], PyTree],
     batch: PyTree,
-    mesh: Mesh | AbstractMesh,
+    mesh: Mesh | AbstractMesh | None = None,
     tx: optax.GradientTransformation | None = None,
     hardware: str | Hardware = "h100",
     memory: float | None = None,
     overrides: Table | None = None,
     *,
+    devices: int | Sequence[Any] | None = None,
+    shortlist: int | None = None,
     rules: Table | None = None,
     time_limit: float = 60,
     rng: jax.Array | None = None,
@@ -66,6 +61,10 @@ def solve(
       memory: bytes on each device. By default, a little under what JAX may use: that is read from
         attached GPUs, and otherwise comes to 85% of the hardware's.
       overrides: hard constraints. The rest is solved round them.
+      devices: in place of `mesh`, a list of devices or their number. The solver then chooses the
+        mesh too, and each of ZeRO's stage, remat, microbatches and offloading that is not given.
+        If JAX does not have that number of devices, the plan's mesh is abstract.
+      shortlist: with `devices`, how many of the best layouts to compile and replay. By default 3.
       rules: like `overrides`, but as lenient as `make_plan`'s. This prices a model's own table.
       time_limit: seconds of search, after which the best plan so far is given, with its gap.
       rng: any key, if the step will give `loss_fn` one that it does not insist on.
@@ -73,22 +72,35 @@ def solve(
       **settings: `zero`, `microbatches`, `compute_dtype`, `remat` and the rest of `make_plan`'s.
         With no `remat`, the solver has `run_layers` recompute as much as the limit calls for.
     """
-    request = make_request(
-        loss_fn,
-        params,
-        batch,
-        mesh,
-        hardware,
-        memory,
-        overrides,
-        rules,
-        rng,
-        extras,
-        tx=tx,
-        **settings,
-    )
+    if (mesh is None) == (devices is None):
+        raise ShardingError("Give solve a mesh, or devices= to have it choose one, but not both.")
+    if devices is None and shortlist is not None:
+        raise ShardingError("shortlist= needs devices=, since one mesh has no rivals to compile.")
+    if not _is_number(time_limit) or time_limit < 0:
+        raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
+    mesh = mesh or _flat_mesh(devices)
+    given = hardware, memory, overrides, rules, rng, extras
+    request = make_request(loss_fn, params, batch, mesh, *given, tx=tx, **settings)
     with no_mesh():
-        return solve_request(request, time_limit)
+        if devices is None:
+            return solve_request(request, time_limit)
+        search = Search(
+            time_limit=time_limit,
+            shortlist=Search.shortlist if shortlist is None else shortlist,
+            is_memory_given=memory is not None,
+            # Simulated devices only stand in for that many of the hardware's.
+            is_hardware_absent=isinstance(devices, numbers.Integral),
+        )
+        return choose_layout(request, search)[0]
+
+
+def _flat_mesh(devices: Any) -> Mesh | AbstractMesh:
+    if not isinstance(devices, Sequence | np.ndarray):
+        require_count("devices", devices)
+        if devices != len(attached_devices()):
+            return mesh_of(int(devices))
+        devices = attached_devices()
+    return make_mesh(data=-1, devices=list(np.ravel(devices)))
 
 
 def make_request(
@@ -125,62 +137,6 @@ def make_request(
         overrides={} if overrides is None else overrides,
         settings=settings,
     )
-
-
-def solve_request(request: Request, time_limit: float) -> Plan:
-    if not _is_number(time_limit) or time_limit < 0:
-        raise ShardingError(f"time_limit={time_limit!r} is not a number of seconds.")
-    deadline = functools.cache(lambda: time.monotonic() + time_limit)
-    rank = operator.attrgetter("rank")
-    ways = [min(_with_remats(way, deadline), key=rank) for way in batch_axis_choices(request)]
-    best, notes = ways[0], []
-    for other in ways[1:]:
-        gain = 1 - other.seconds / best.seconds
-        if other.rank < best.rank and (gain > WORTH_NEW_ROLES or not best.fits):
-            best, other = other, best
-        names = "+".join(other.outline.axes.wide(other.outline.axes.batch)) or "no axis"
-        cost = f"take {other.seconds * 1e3:.2f} ms" if other.fits else "not fit"
-        notes.append(f"With the batch split over {names}, a step would {cost}.")
-    if not best.fits:
-        raise no_fit(best, request, deadline)
-    if best.outline.remat != request.settings.get("remat"):
-        notes.append(f"The solver chose remat={best.outline.remat!r} to fit in memory.")
-    return best.plan(tuple(notes))
-
-
-def batch_axis_choices(request: Request) -> Iterator[Request]:
-    """The mesh as it is, and then with its other axes given to the batch too, as in plain FSDP."""
-    plan = request.plan()
-    yield request
-    axes, free = plan.axes, plan.axes.tensor
-    given = read_table(request.overrides, "override", axes)
-    given += read_table(request.rules, "rule", axes)
-    if not free or needs_estimate(plan):
-        return
-    if any(r.pattern == BATCH_KEY or set(axes_in(r.spec)) & set(free) for r in given):
-        return
-    sizes = [x.shape[0] for x in jax.tree.leaves(request.batch) if x.shape]
-    # ZeRO would spread a weight over these axes too, where an override has said that it is not.
-    is_constrained = any(not rule.is_activation for rule in given)
-    if sizes and sizes[0] % (plan.mesh.size * plan.microbatches) == 0 and not is_constrained:
-        rules = {BATCH_KEY: spec_of([(*axes.batch, *free)]), **request.rules}
-        yield dataclasses.replace(request, rules=rules)
-
-
-def _with_remats(request: Request, deadline: Callable[[], float]) -> Iterator[Priced]:
-    """The request as it is, and then with more recomputed for as long as memory is short."""
-    answer = price(request, deadline)
-    yield answer
-    if request.settings.get("remat") is not None:
-        return
-    for remat in list(REMAT_POLICIES)[1:]:
-        if answer.fits and not answer.is_squeezed:
-            return
-        try:
-            answer = price(request.changed(remat=remat), deadline)
-        except NoLayersError:
-            return
-        yield answer
 
 
 def _is_number(value: Any) -> bool:

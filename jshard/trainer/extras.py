@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
-from jshard.trainer.task import Extras
+from jshard.trainer.run import Extras
 from jshard.utils.errors import ShardingError
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.statics import Statics, find_statics

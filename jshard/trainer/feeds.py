@@ -2,14 +2,18 @@
 
 import abc
 import contextlib
+import inspect
 import json
 import sys
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import jax
 
 from jshard.sharding.plan import Plan
-from jshard.step.batch import shard_batch
-from jshard.trainer import fingerprints
+from jshard.step.batch import check_batch, needed_rows, shard_batch, shard_needed_rows
+from jshard.step.state import TrainState
+from jshard.trainer import identity
 from jshard.utils.errors import ShardingError
 from jshard.utils.runtime import processes
 from jshard.utils.trees import PyTree
@@ -17,18 +21,23 @@ from jshard.utils.trees import PyTree
 _READING_THREADS, _BATCHES_AHEAD = 4, 8
 
 
-class Feed(Protocol):
+class Feed(abc.ABC):
+    reads_state = False
+    state: TrainState | None = None  # that which the next batch is for
+
+    @abc.abstractmethod
     def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
         """The sharded batches that follow `step` steps. `position` is empty for a new run."""
 
+    @abc.abstractmethod
     def position(self) -> dict[str, Any]:
         """Where the last batch ended, as JSON holds it."""
 
-    def require_same_data(self, position: Mapping[str, Any]) -> None:
-        """Refuse a `position` that was reached in other data."""
+    def require_same_data(self, position: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse a `position` that was reached in other data, unless the run's record tells."""
 
 
-def feed_of(batches: Any, plan: Plan, steps: int) -> Feed:
+def feed_of(batches: Any, plan: Plan, steps: int, position: Mapping[str, Any]) -> Feed:
     grain = sys.modules.get("grain")  # It is slow to import, and a dataset's maker has done so.
     if grain and isinstance(batches, grain.MapDataset):
         if len(batches) < steps:
@@ -36,7 +45,9 @@ def feed_of(batches: Any, plan: Plan, steps: int) -> Feed:
                 f"The dataset has {len(batches):,} batches, fewer than steps={steps}. Lower "
                 "steps=, or call .repeat() on it."
             )
-        batches = batches.to_iter_dataset(grain.ReadOptions(_READING_THREADS, _BATCHES_AHEAD))
+        if are_own(batches) and (not position or "sequences" in position):
+            return _SequenceFeed(batches, plan)
+        batches = _read_ahead(batches)
     if grain and isinstance(batches, grain.IterDataset):
         return _DatasetFeed(batches, plan)
     if callable(batches):
@@ -48,7 +59,45 @@ def feed_of(batches: Any, plan: Plan, steps: int) -> Feed:
     )
 
 
-class _Fingerprinted(abc.ABC):
+def are_own(batches: Any) -> bool:
+    """Whether they are just as a `jshard.data.Dataset` gave them."""
+    module = sys.modules.get("jshard.data.batches")
+    return module is not None and isinstance(batches, module.Batches)
+
+
+def sharded(batches: Any, plan: Plan, sequences: int = 0) -> Iterator[PyTree]:
+    """Of jshard's own, each host reads only its rows, and may start after some `sequences`."""
+    if not are_own(batches):
+        return (shard_batch(batch, plan) for batch in batches)
+    size = batches.batch_size
+    check_batch(jax.ShapeDtypeStruct((size,), int), plan.axes, plan.microbatches)
+    own = _read_ahead(batches.part(needed_rows(size, plan), sequences))
+    return (shard_needed_rows(rows, size, plan) for rows in own)
+
+
+def _read_ahead(batches: Any) -> Any:
+    import grain
+
+    return batches.to_iter_dataset(grain.ReadOptions(_READING_THREADS, _BATCHES_AHEAD))
+
+
+class _SequenceFeed(Feed):
+    """Its position counts sequences, so that a resumed run may change its batch's size."""
+
+    def __init__(self, batches: Any, plan: Plan) -> None:
+        self._batches, self._plan, self._sequences = batches, plan, 0
+
+    def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
+        self._sequences = position.get("sequences", 0)
+        for batch in sharded(self._batches, self._plan, self._sequences):
+            self._sequences += self._batches.batch_size
+            yield batch
+
+    def position(self) -> dict[str, Any]:
+        return {"sequences": self._sequences}
+
+
+class _Fingerprinted(Feed):
     """A feed whose position also says what the run's first batch was."""
 
     _plan: Plan
@@ -59,19 +108,19 @@ class _Fingerprinted(abc.ABC):
 
     def require_same_data(self, position: Mapping[str, Any]) -> None:
         self._first = before = position.get("first_batch")
-        if before is None:
+        if before is None or self.reads_state:
             return
-        now = fingerprints.of_batch(self._first_batch())
-        difference = fingerprints.batch_difference(before, now)
+        now = identity.of_batch(self._first_batch())
+        difference = identity.batch_difference(before, now)
         if difference:
-            again = fingerprints.of_batch(self._first_batch())
-            if fingerprints.batch_difference(now, again):  # It is drawn anew at each start.
+            again = identity.of_batch(self._first_batch())
+            if identity.batch_difference(now, again):  # It is drawn anew at each start.
                 shapes = {
                     path: {"shape": x["shape"]}
                     for path, x in now.items()
                     if x["shape"] == again.get(path, {}).get("shape")
                 }
-                difference = fingerprints.batch_difference(before, shapes)
+                difference = identity.batch_difference(before, shapes)
         if difference := max(processes.gather(difference or "")):
             raise ShardingError(
                 f"The run in out= began with another first batch: {difference}. Give it the data "
@@ -81,16 +130,19 @@ class _Fingerprinted(abc.ABC):
     def _sharded(self, batch: PyTree, is_first: bool) -> PyTree:
         sharded = shard_batch(batch, self._plan)
         if is_first:
-            self._first = fingerprints.of_batch(batch)
+            self._first = identity.of_batch(batch)
         return sharded
 
 
 class _FunctionFeed(_Fingerprinted):
-    def __init__(self, batch_at: Callable[[int], PyTree], plan: Plan) -> None:
-        self._batch_at, self._plan = batch_at, plan
+    def __init__(self, function: Callable[..., PyTree], plan: Plan) -> None:
+        self._function, self._plan, self.reads_state = function, plan, _needs_state(function)
+
+    def _batch_at(self, step: int) -> PyTree:
+        return self._function(step, self.state) if self.reads_state else self._function(step)
 
     def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
-        if "grain" in position:
+        if "grain" in position or "sequences" in position:
             raise ShardingError(
                 "The run began with a dataset for its batches, whose order a function would not "
                 "continue. Give it that dataset, or choose a new out=."
@@ -111,8 +163,8 @@ class _DatasetFeed(_Fingerprinted):
     def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
         if step and "grain" not in position:
             raise ShardingError(
-                "The run began with a function for its batches, so has no position in a dataset. "
-                "Give it that function, or choose a new out=."
+                "The run began with a function or other batches, so has no position in a dataset "
+                "like this. Give it those, or choose a new out=."
             )
         self._iterator = iter(self._dataset)
         try:
@@ -139,6 +191,13 @@ class _DatasetFeed(_Fingerprinted):
                 yield self._sharded(batch, number == 0)
         finally:
             self._iterator.close()
+
+
+def _needs_state(function: Callable[..., Any]) -> bool:
+    with contextlib.suppress(ValueError):  # It may have no signature to read.
+        _, *others = inspect.signature(function).parameters.values()
+        return any(x.name == "state" and x.default is x.empty for x in others[:1])
+    return False
 
 
 def _as_number(x: Any) -> Any:

@@ -4,22 +4,20 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from jshard.step.state import TrainState
 from jshard.trainer import record
-from jshard.trainer.logs import Logs
-from jshard.trainer.settings import Caller, Row
-from jshard.trainer.task import Task
+from jshard.trainer.reporting.logs import Logs
+from jshard.trainer.run import Description, Row, Run
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.defaults import is_given
 from jshard.utils.errors import ShardingError
 from jshard.utils.files import disk
 from jshard.utils.log import log
 from jshard.utils.runtime import processes
-from jshard.utils.trees import PyTree
 
 
 @dataclasses.dataclass
@@ -42,75 +40,50 @@ class Position:
 
 
 class RunFolder(contextlib.ExitStack):
-    """Nothing that was in it changes until `begin`, so a run that is refused leaves no trace.
+    """Nothing that was in it changes until `begin`, so a run that is refused leaves no trace."""
 
-    `advice` ends the message that refuses another run's folder.
-    """
-
-    def __init__(
-        self, out: Path, keep: int, identity: record.Identity, caller: Caller, advice: str = ""
-    ) -> None:
+    def __init__(self, run: Run, out: Path, keep: int) -> None:
         from jshard.checkpoints.writing import Checkpoints  # Orbax is slow to import.
 
         super().__init__()
-        self.out, self._caller, self._advice = out, caller, advice
+        self.out, self._run, self._about = out, run, run.description
         self.logs: Logs | None = None  # on process 0
-        self._identity: record.Identity = {}
         self._record: record.Record = {}
         self._frozen: dict[str, int] = {}
         self._saved_row: Row | None = None
-        self.describe({}, {}, {})
-        self.require(identity)
+        processes.on_first(lambda: record.require_same_run(out, self._about))
         if not is_given(keep):  # Checkpoints of earlier releases do not record it.
-            before = processes.on_first(lambda: record.read_record(out, caller))
+            before = processes.on_first(lambda: record.read_record(out, self._about))
             keep = before["flags"].get("keep", keep) if before else keep
         self.checkpoints = self.enter_context(Checkpoints(out / record.CHECKPOINTS, keep=keep))
 
-    def require(self, identity: record.Identity) -> None:
-        self._identity.update(identity)
-        processes.on_first(
-            lambda: record.require_same_run(self.out, self._identity, self._caller, self._advice)
-        )
-
-    def describe(
-        self, flags: dict[str, Any], notes: dict[str, Any], files: Mapping[Path, str]
-    ) -> None:
-        """What the record holds beside the identity, and more files to write at the start."""
-        self._flags, self._notes, self._files = flags, notes, files
-
-    def restore(self, task: Task, *, save_frozen: bool) -> tuple[TrainState | None, Position]:
-        def base() -> PyTree:
-            state = task.initial_state()
-            if not save_frozen:
-                self.leave_out_frozen(state, task)
-            return state.params
-
-        restored = self.checkpoints.restore(task.abstract_state, frozen=base)
+    def restore(
+        self, like: TrainState, initial: Callable[[], TrainState]
+    ) -> tuple[TrainState | None, Position]:
+        restored = self.checkpoints.restore(like, frozen=lambda: initial().params)
         if restored is None:
             return None, Position()
         self._saved_row = restored.info.get("row")
         return restored.state, Position.from_json(restored.info["position"])
 
-    def leave_out_frozen(self, initial: TrainState, task: Task) -> None:
+    def leave_out_frozen(self, initial: TrainState) -> None:
         """From now on, an untrained weight is saved only if it differs from that of `initial`."""
         from jshard.checkpoints.frozen import fingerprint
 
-        untrained = [p.path for p in task.plan.placements if not p.trainable]
-        self._frozen = fingerprint(initial, [x for x in untrained if x not in task.always_saved])
+        untrained = {p.path for p in self._run.plan.placements if not p.trainable}
+        self._frozen = fingerprint(initial, untrained - set(self._about.always_saved))
 
-    def begin(self, step: int, *, is_done: bool, tensorboard: bool) -> None:
+    def begin(self, step: int, *, is_done: bool) -> None:
         """Open the logs after `step` and, if there are steps to take, write the record."""
 
         def write() -> record.Record:
-            before = record.read_record(self.out, self._caller)
-            now = record.make_record(
-                self._caller, self._identity, self._flags, self._notes, before if step else None
-            )
+            before = record.read_record(self.out, self._about)
+            now = record.make_record(self._about, before if step else None)
             if not is_done:
-                self._write({self.out / record.FILE: json.dumps(now), **self._files})
+                self._write({self.out / record.FILE: json.dumps(now), **self._about.files})
             elif before:
-                record.require_same_result(self.out, before, now, self._caller)
-            self.logs = Logs(self.out, step, tensorboard=tensorboard)
+                record.require_same_result(self.out, before, now, self._about)
+            self.logs = Logs(self.out, step, tensorboard=self._run.tensorboard)
             if self._saved_row and self.logs.last.get("step") != step:
                 self.logs.write(self._saved_row)
                 self.logs.first, self.logs.last = (
@@ -119,22 +92,23 @@ class RunFolder(contextlib.ExitStack):
                 )
             if not is_done:
                 _tell_of_resuming(step, self.logs.last_step_reached)
-                if step and before and (changes := _changes(before["flags"], self._flags)):
+                if step and before and (changes := _changes(before["flags"], now["flags"])):
                     log(f"Changed since then: {changes}.")
             return now
 
         self._record = processes.on_first(write)
 
-    def save(self, state: TrainState, position: Position, task: Task, row: Row | None) -> float:
+    def save(self, state: TrainState, position: Position, row: Row | None) -> float:
         """Start a checkpoint, and give the seconds for which that held training up.
 
         `row` is the step's, if it is not in the logs yet. A resumed run then finds it here.
         """
         from jshard.checkpoints.checksums import are_finite
 
-        started, leaves = time.perf_counter(), task.plan.flatten(state.params)
+        started, plan = time.perf_counter(), self._run.plan
+        leaves = plan.flatten(state.params)
         with no_mesh():
-            if not are_finite([leaves[i] for i in task.plan.trained]):
+            if not are_finite([leaves[i] for i in plan.trained]):
                 raise self.diverged(f"The weights are not finite after step {position.step}")
         if self.logs:
             self.logs.sync()
@@ -146,7 +120,7 @@ class RunFolder(contextlib.ExitStack):
 
     def diverged(self, fault: str) -> ShardingError:
         self.checkpoints.wait()
-        return diverged(fault, self.checkpoints.steps, self._caller)
+        return diverged(fault, self.checkpoints.steps, self._about)
 
     def _write(self, texts: Mapping[Path, str]) -> None:
         for path, text in texts.items():
@@ -154,10 +128,9 @@ class RunFolder(contextlib.ExitStack):
                 file.write(text.encode(errors="replace"))
 
 
-def diverged(fault: str, saved: list[int], caller: Caller) -> ShardingError:
+def diverged(fault: str, saved: list[int], about: Description) -> ShardingError:
     kept = f" The last good checkpoint is of step {saved[-1]}." if saved else ""
-    is_command = caller is Caller.COMMAND
-    rate, dtype = ("--learning-rate", "--dtype") if is_command else ("learning rate", "dtype")
+    rate, dtype = ("--learning-rate", "--dtype") if about.flags else ("learning rate", "dtype")
     return ShardingError(f"{fault}.{kept} Try a lower {rate}, or a wider {dtype}.")
 
 

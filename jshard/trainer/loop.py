@@ -16,13 +16,13 @@ import numpy as np
 import optax
 
 from jshard.step.state import TrainState
+from jshard.trainer.feeds import Feed
 from jshard.trainer.folder import Position, RunFolder, diverged
-from jshard.trainer.metrics import for_json, on_host
-from jshard.trainer.profiling import Profile
-from jshard.trainer.progress import Progress
+from jshard.trainer.reporting.metrics import for_json, on_host
+from jshard.trainer.reporting.profiling import Profile
+from jshard.trainer.reporting.progress import Progress
 from jshard.trainer.requests import Requests
-from jshard.trainer.settings import Row, Settings
-from jshard.trainer.task import Extras, Step, Task
+from jshard.trainer.run import Extras, Row, Run, Step
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
@@ -41,36 +41,32 @@ class _Queued:
 
 
 class Loop:
-    def __init__(
-        self, task: Task, settings: Settings, position: Position, folder: RunFolder | None
-    ) -> None:
-        self._task, self._settings = task, settings
+    def __init__(self, run: Run, feed: Feed, position: Position, folder: RunFolder | None) -> None:
+        self._run, self._feed = run, feed
         self._position, self._folder = position, folder
         self._logs = folder.logs if folder else None
         self._first_row = self._logs.first if self._logs else {}
         self._last_row = self._logs.last if self._logs else {}
         self.signal = 0  # one that was caught, even too late to stop anything
         self._resumed_from, self._signal, self._save_pause = position.step, 0, 0.0
-        self._rate_at = _rate_reader(task.learning_rate) if task.learning_rate else None
+        self._rate_at = _rate_reader(run.learning_rate) if run.learning_rate else None
         if self._rate_at:
             # Compiled between two steps, it would make the second look as if it took no time.
             self._rate_at(position.step - position.skipped)
-        self._progress = Progress(task, settings.steps)
+        self._progress = Progress(run)
         self._last_save, self._owes_save = time.monotonic(), False
 
     def train(self, step: Step, state: TrainState, batches: Iterator[Any]) -> TrainState:
-        settings, start, every = self._settings, self._position.step, self._settings.save_every
-        is_traced = settings.profile and processes.is_first()
-        profile = Profile(
-            (settings.out or Path()) / "profile" if is_traced else None, settings.steps - start
-        )
+        run, start, every = self._run, self._position.step, self._run.save_every
+        is_traced = run.profile and processes.is_first()
+        profile = Profile((run.out or Path()) / "profile" if is_traced else None, run.steps - start)
         previous = None
-        with profile, Requests(self._task.plan.mesh) as asked:
-            for number in range(start + 1, settings.steps + 1):
-                started = time.perf_counter()
+        with profile, Requests(self._run.plan.mesh) as asked:
+            for number in range(start + 1, run.steps + 1):
+                started, self._feed.state = time.perf_counter(), state
                 if (batch := next(batches, None)) is None:
                     raise self._out_of_data(previous, state)
-                extras, waited = self._task.extras(number - 1), time.perf_counter() - started
+                extras, waited = self._run.extras(number - 1), time.perf_counter() - started
                 poll = asked.poll(time.monotonic() - self._last_save >= SECONDS_BETWEEN_SAVES)
                 state, metrics = profile.run(step, state, batch, **extras)
                 # A step's loss is read only once the next is queued, so the devices never wait.
@@ -78,20 +74,21 @@ class Loop:
                     self._record(previous)
                 previous = _Queued(paced(metrics), extras, waited)
                 self._signal, is_time = poll()
-                is_last = number == settings.steps or bool(self._signal)
+                is_last = number == run.steps or bool(self._signal)
                 self._owes_save |= bool(is_time if every is None else every and number % every == 0)
                 if is_last or self._owes_save or self._validates(number) or self._calls(number):
                     is_last = self._pause(previous, state, is_last)
                     previous = None
                 if is_last:
                     break
+            self._feed.state = None
             self._finish()
             self.signal = self._signal or asked.signal
         return state
 
     def summary(self) -> dict[str, Any]:
         last = self._last_row
-        is_stopped = self._signal and self._position.step < self._settings.steps
+        is_stopped = self._signal and self._position.step < self._run.steps
         return {
             "steps": self._position.step,
             "first_loss": self._first_row.get("loss"),
@@ -105,14 +102,14 @@ class Loop:
         }
 
     def _validates(self, number: int) -> bool:
-        steps = self._settings.steps
-        every = self._settings.validate_every or math.ceil(steps / 10)
-        return self._task.validate is not None and (number % every == 0 or number == steps)
+        steps = self._run.steps
+        every = self._run.validate_every or math.ceil(steps / 10)
+        return self._run.validate is not None and (number % every == 0 or number == steps)
 
     def _calls(self, number: int) -> bool:
-        settings = self._settings
-        is_due = number % settings.callback_every == 0 or number == settings.steps
-        return bool(settings.callbacks) and is_due
+        run = self._run
+        is_due = number % run.callback_every == 0 or number == run.steps
+        return bool(run.callbacks) and is_due
 
     def _pause(self, queued: _Queued, state: TrainState, is_last: bool) -> bool:
         """Save first, since the user's code may fail. It returns whether the run ends here."""
@@ -162,9 +159,9 @@ class Loop:
             )
 
     def _validate(self, state: TrainState, extras: Extras) -> Row:
-        assert self._task.validate
+        assert self._run.validate
         with self._progress.paused():
-            found = on_host(self._task.validate(state, extras))
+            found = on_host(self._run.validate(state, extras))
         watchdog.note_progress()
         found = {name.removeprefix("validation_"): x for name, x in found.items()}
         shown = (
@@ -178,19 +175,19 @@ class Loop:
     def _call_back(self, state: TrainState) -> bool:
         """Whether a callback, on any process, has asked the run to stop."""
         with self._progress.paused(), watchdog.computing():
-            answers = [f(state, copy.deepcopy(self._last_row)) for f in self._settings.callbacks]
+            answers = [f(state, copy.deepcopy(self._last_row)) for f in self._run.callbacks]
         is_asked = any(isinstance(x, bool | np.bool_) and x for x in answers)
         return any(processes.gather(is_asked))
 
     def _report_skip(self, what: str) -> None:
         step, count = self._position.step, self._position.skipped_in_a_row
         log(f"Step {step} is skipped: its {what} is not finite.")
-        ends_diverged = step == self._settings.steps and count > 1 and what == "loss"
-        if count >= self._settings.max_skipped or ends_diverged:
+        ends_diverged = step == self._run.steps and count > 1 and what == "loss"
+        if count >= self._run.max_skipped or ends_diverged:
             fault = f"The {what} is not finite at step {step}, and {count} in a row were skipped"
             if self._folder:
                 raise self._folder.diverged(fault)
-            raise diverged(fault, [], self._settings.caller)
+            raise diverged(fault, [], self._run.description)
 
     def _out_of_data(self, previous: _Queued | None, state: TrainState) -> ShardingError:
         if previous:
@@ -198,24 +195,24 @@ class Loop:
         self._save(state, is_last=True)
         self._finish()
         return ShardingError(
-            f"The data ended after step {self._position.step} of {self._settings.steps}. Repeat "
-            f"it, or lower {self._settings.caller.option(self._settings.steps_option)}."
+            f"The data ended after step {self._position.step} of {self._run.steps}. Repeat "
+            f"it, or lower {self._run.description.option('steps')}."
         )
 
     def _save(self, state: TrainState, is_last: bool, row: Row | None = None) -> bool:
         """While steps are being skipped, a save would push good checkpoints out, so it waits."""
         if not is_last and (not self._owes_save or self._position.skipped_in_a_row):
             return False
-        if self._folder and self._settings.save_every != 0:
-            self._position.data = self._task.feed.position()
+        if self._folder and self._run.save_every != 0:
+            self._position.data = self._feed.position()
             with self._progress.paused():
-                self._save_pause += self._folder.save(state, self._position, self._task, row)
+                self._save_pause += self._folder.save(state, self._position, row)
             watchdog.note_progress()
         self._last_save, self._owes_save = time.monotonic(), False
         return True
 
     def _finish(self) -> None:
-        if self._folder and self._settings.save_every != 0:
+        if self._folder and self._run.save_every != 0:
             self._folder.checkpoints.wait()
             log(f"Saved step {self._position.step} in {self._folder.checkpoints.folder}.")
 

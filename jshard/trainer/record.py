@@ -1,11 +1,11 @@
-"""Whose folder it is: what a run trains and reads, which no resume may change."""
+"""A run's record: its maker, and what it trains and reads, which no resume may change."""
 
 import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
-from jshard.trainer.settings import Caller
+from jshard.trainer.run import Description
 from jshard.utils.errors import ShardingError
 from jshard.utils.files import disk
 
@@ -20,26 +20,22 @@ _DECISIVE_FLAGS = (
     *("mask-documents", "balancing", "z-loss"),
 )
 
-Identity = dict[str, dict[str, Any]]
 Record = dict[str, Any]
 
 
-def make_record(
-    caller: Caller,
-    identity: Identity,
-    flags: dict[str, Any],
-    notes: dict[str, Any],
-    before: Record | None,
-) -> Record:
-    """`notes` are facts for whoever reads the weights later, such as the end-of-text token."""
+def make_record(about: Description, before: Record | None) -> Record:
     return {
         "version": VERSION,
         "begun_with": begun_with(before),
-        "made_by": caller.value,
-        "identity": identity,
-        "flags": flags,
-        "notes": notes,
+        "made_by": about.maker,
+        "identity": about.identity,
+        "flags": dict(about.flags or {}),
+        "notes": dict(about.notes),
     }
+
+
+def maker_of(record: Record) -> str:
+    return record.get("made_by", "jshard train")
 
 
 def begun_with(record: Record | None) -> int:
@@ -47,21 +43,20 @@ def begun_with(record: Record | None) -> int:
     return (record.get("begun_with") or record.get("version", 1)) if record else VERSION
 
 
-def read_record(out: Path, caller: Caller) -> Record | None:
+def read_record(out: Path, about: Description) -> Record | None:
     """That of the newest checkpoint that can be read, or else of a run that has none yet."""
     from jshard.checkpoints.manifest import Damaged, list_steps, read_manifest, step_path
 
     for step in reversed(list_steps(out / CHECKPOINTS)):
         with contextlib.suppress(Damaged):
             info = read_manifest(step_path(out / CHECKPOINTS, step)).info
-            record = _checked(info.get("run") if isinstance(info, dict) else None, out, caller)
-            return _made_by(caller, record, out)
+            return _checked(info.get("run") if isinstance(info, dict) else None, out, about)
     with disk.explained(f"read {out}"):
         has_rows = (out / METRICS).is_file() and (out / METRICS).stat().st_size > 0
         text = (out / FILE).read_bytes() if (out / FILE).exists() else None
     if text is None and has_rows:
         raise ShardingError(
-            f"{out / METRICS} holds another run's metrics. Choose a new {caller.option('out')}."
+            f"{out / METRICS} holds another run's metrics. Choose a new {about.option('out')}."
         )
     if text is None:
         return None
@@ -69,26 +64,36 @@ def read_record(out: Path, caller: Caller) -> Record | None:
         content = json.loads(text)
     except (ValueError, RecursionError):
         content = None
-    record = _checked(content, out, caller)
+    record = _checked(content, out, about)
     # A run that never took a step has no claim.
-    return _made_by(caller, record, out) if has_rows else None
+    return record if has_rows else None
 
 
-def require_same_run(out: Path, identity: Identity, caller: Caller, advice: str = "") -> None:
-    if (record := read_record(out, caller)) is None:
+def read_own_record(out: Path, about: Description) -> Record | None:
+    record = read_record(out, about)
+    if record and maker_of(record) != about.maker:
+        raise ShardingError(
+            f"The run in {out} was made by {maker_of(record)}, and only that can resume it. "
+            f"Choose a new {about.option('out')}."
+        )
+    return record
+
+
+def require_same_run(out: Path, about: Description) -> None:
+    if (record := read_own_record(out, about)) is None:
         return
-    for kind, here in json.loads(json.dumps(identity)).items():
+    for kind, here in json.loads(json.dumps(about.identity or {})).items():
         there = record["identity"].get(kind, {})
         # A later jshard may know more about a model than the one that began the run.
         if changed := [key for key in here if key in there and here[key] != there[key]][:3]:
             listed = "; ".join(f"{key}: {there[key]} there, {here[key]} here" for key in changed)
             raise ShardingError(
                 f"{out} belongs to a run with a different {kind} ({listed}). Choose a new "
-                f"{caller.option('out')}{advice}."
+                f"{about.option('out')}{about.advice}."
             )
 
 
-def require_same_result(out: Path, before: Record, now: Record, caller: Caller) -> None:
+def require_same_result(out: Path, before: Record, now: Record, about: Description) -> None:
     """Of a run that has no step left to take."""
     there, here = (x["flags"] for x in (before, now))
     changed = [
@@ -102,12 +107,12 @@ def require_same_result(out: Path, before: Record, now: Record, caller: Caller) 
     if changed:
         raise ShardingError(
             f"{out} holds a finished run with other settings ({'; '.join(changed[:3])}). Choose a "
-            f"new {caller.option('out')}, or train for longer to go on with these."
+            f"new {about.option('out')}, or train for longer to go on with these."
         )
 
 
-def _checked(record: Any, out: Path, caller: Caller) -> Record:
-    new_out = f"new {caller.option('out')}"
+def _checked(record: Any, out: Path, about: Description) -> Record:
+    new_out = f"new {about.option('out')}"
     if isinstance(record, dict) and record.get("version", 1) not in range(1, VERSION + 1):
         raise ShardingError(
             f"The run in {out} has format version {record['version']}, and this jshard reads up "
@@ -115,15 +120,6 @@ def _checked(record: Any, out: Path, caller: Caller) -> Record:
         )
     if not isinstance(record, dict) or not {"identity", "flags"} <= record.keys():
         raise ShardingError(
-            f"{out} holds files that {caller.value} did not write. Choose a {new_out}."
-        )
-    return record
-
-
-def _made_by(caller: Caller, record: Record, out: Path) -> Record:
-    if (maker := record.get("made_by", Caller.COMMAND.value)) != caller.value:
-        raise ShardingError(
-            f"The run in {out} was made by {maker}, and only that knows its model. Resume it that "
-            "way, read its weights with jshard.checkpoints.load, or choose another folder."
+            f"{out} holds files that {about.maker} did not write. Choose a {new_out}."
         )
     return record

@@ -1,95 +1,101 @@
-"""A run from start to end: resume or begin, compile, and take the steps that are left."""
+"""What a run is asked to do, and what its maker says of it."""
 
-import contextlib
 import dataclasses
-import hashlib
-import itertools
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import jax
+import optax
 
-from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.plan import Plan
 from jshard.step.state import TrainState
-from jshard.trainer.folder import Position, RunFolder
-from jshard.trainer.loop import Loop
-from jshard.trainer.settings import Settings
-from jshard.trainer.task import Task
-from jshard.utils.errors import ShardingError
-from jshard.utils.log import log
-from jshard.utils.runtime import processes, watchdog
-from jshard.utils.runtime.dispatch import paced
+from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.trees import PyTree
+
+Row = dict[str, Any]
+Callback = Callable[[TrainState, Row], Any]
+Extras = Mapping[str, PyTree]
+Identity = dict[str, dict[str, Any]]
+Step = Callable[..., tuple[TrainState, dict[str, Any]]]
+
+MAX_STEPS = 2**31 - 1  # A state counts its steps in int32.
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    state: TrainState
-    summary: dict[str, Any]
-    signal: int = 0  # one that was caught
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a program that is built on `train` has the run's folder remember.
+
+    Attributes:
+      maker: its name. A folder is resumed only by the program that made it.
+      model: the model's name, for the log.
+      identity: for each heading, JSON values that a resumed run must share. They take the place of
+        what `train` can tell of the model, the optimizer and the random key.
+      flags: its settings, if it is a command. Messages then name options as flags.
+      notes: JSON values for whoever reads the weights later.
+      files: texts to write at each start, by their paths.
+      always_saved: the paths of frozen weights that a later start might make otherwise.
+      advice: what to add to the message that refuses another run's folder.
+    """
+
+    maker: str = "jshard.trainer.train"
+    model: str | None = None
+    identity: Identity | None = None
+    flags: Mapping[str, Any] | None = None
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    files: Mapping[Path, str] = dataclasses.field(default_factory=dict)
+    always_saved: Collection[str] = ()
+    advice: str = ""
+
+    def option(self, name: str, value: object = "") -> str:
+        """An option, as the maker's user would write it."""
+        if self.flags is None:
+            return f"{name}={value!r}" if value != "" else f"{name}="
+        name = "epochs" if name == "steps" and "epochs" in self.flags else name
+        return f"--{name.replace('_', '-')} {value}".strip()
 
 
-def run_task(task: Task, settings: Settings, folder: RunFolder | None) -> Outcome:
-    started, state, position = time.perf_counter(), None, Position()
-    if folder:
-        with watchdog.computing():
-            state, position = folder.restore(task, save_frozen=settings.save_frozen)
-            task.feed.require_same_data(position.data)
-    if folder and state is not None and position.step >= settings.steps:
-        steps = settings.caller.option(settings.steps_option)
-        log(f"{settings.out} has reached step {position.step}. For more, raise {steps}.")
-        folder.begin(position.step, is_done=True, tensorboard=settings.tensorboard)
-        return Outcome(state, Loop(task, settings, position, folder).summary())
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """`jshard.trainer.train` describes each."""
 
-    log(_described(task))
-    with contextlib.closing(task.feed.start(position.step, position.data)) as batches:
-        with watchdog.computing():  # A dataset may have a long way to go to its position.
-            first = next(batches, None)
-        if first is None:
+    plan: Plan
+    description: Description
+    steps: int
+    out: Path | None
+    save_every: int | None
+    save_frozen: bool
+    max_skipped: int
+    tensorboard: bool
+    profile: bool
+    extras: Callable[[int], Extras]
+    validate: Callable[[TrainState, Extras], Mapping[str, Any]] | None
+    validate_every: int | None
+    callbacks: Sequence[Callback]
+    callback_every: int
+    learning_rate: optax.Schedule | None
+    tokens_per_step: int | None
+    flops_per_token: float | None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "max_skipped", "callback_every"):
+            require_count(name, getattr(self, name))
+        if self.steps > MAX_STEPS:
+            raise ShardingError(f"steps={self.steps} is over the limit of {MAX_STEPS:,}.")
+        if self.validate_every is not None:
+            require_count("validate_every", self.validate_every)
+            if self.validate is None:
+                raise ShardingError(
+                    "validate_every= needs validation=, the batches to validate on."
+                )
+        if self.save_every not in (None, 0):
+            require_count("save_every", self.save_every)
+        if self.save_every and not self.out:
+            raise ShardingError("save_every= needs out=, the folder to save in.")
+        if not all(map(callable, self.callbacks)):
+            raise ShardingError("callbacks= takes functions of a state and a row.")
+        if self.tokens_per_step is not None or self.flops_per_token is not None:
+            require_count("tokens_per_step", self.tokens_per_step)
+        if self.learning_rate is not None and not callable(self.learning_rate):
             raise ShardingError(
-                f"The data has no batch for step {position.step + 1}. Give more, or repeat it."
+                "learning_rate= is only logged, and takes the schedule given to tx."
             )
-        if folder:
-            task.feed.position()  # One that cannot be saved is refused now.
-        step = task.compile(first, **task.extras(position.step))
-        if state is None:
-            with watchdog.computing():
-                state = paced(task.initial_state())
-            if folder and not settings.save_frozen:
-                folder.leave_out_frozen(state, task)
-        log(f"Set up and compiled in {time.perf_counter() - started:.0f} s.")
-        if folder:
-            folder.begin(position.step, is_done=False, tensorboard=settings.tensorboard)
-        loop = Loop(task, settings, position, folder)
-        state = loop.train(step, state, itertools.chain([first], batches))
-    return Outcome(state, loop.summary(), loop.signal)
-
-
-def require_same_settings(plan: Plan, settings: Mapping[str, Any], what: str) -> None:
-    """Processes that differ in these would wait for each other for ever, or learn nonsense."""
-    if jax.process_count() == 1:
-        return
-    if len({device.process_index for device in plan.mesh.devices.flat}) < jax.process_count():
-        raise ShardingError("The mesh leaves a process with no device. Set one axis to -1.")
-    mine = {name: str(x) for name, x in settings.items()}
-    mine["the plan"] = hashlib.sha256(plan.to_json().encode()).hexdigest()[:8]
-    first, *others = processes.gather(mine)
-    for i, other in enumerate(others, start=1):
-        for name in (name for name in first if first[name] != other.get(name)):
-            raise ShardingError(
-                f"Process 0 has {first[name]} for {name}, and process {i} has {other.get(name)}. "
-                f"Give them all the same {what}."
-            )
-
-
-def _described(task: Task) -> str:
-    plan, device = task.plan, task.plan.axes.device
-    kind = "simulated CPU" if device.platform == "cpu" else device.device_kind
-    spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    facts = [describe_sizes(dict(plan.mesh.shape)), f"ZeRO {plan.zero}"]
-    facts += [str(x) for x in (plan.compute_dtype, task.batch_description) if x is not None]
-    return (
-        f"Training {task.description} on {plan.mesh.size} {kind} devices{spread}: "
-        f"{', '.join(facts)}."
-    )

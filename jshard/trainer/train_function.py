@@ -11,22 +11,14 @@ from typing import Any
 
 import jax
 import optax
-from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
-from jshard.step.state import TrainState, abstract_state, init_state
-from jshard.step.train_step import make_train_step
-from jshard.step.xla_options import jit_step
-from jshard.trainer import fingerprints
-from jshard.trainer.extras import as_given, extras_at
-from jshard.trainer.feeds import feed_of
-from jshard.trainer.folder import RunFolder
-from jshard.trainer.identity import identity_of, parameter_count
-from jshard.trainer.metrics import require_free_names
-from jshard.trainer.progress import figure_names
-from jshard.trainer.run import require_same_settings, run_task
-from jshard.trainer.settings import Callback, Caller, Settings
-from jshard.trainer.task import Extras, Step, Task
+from jshard.step.state import TrainState, abstract_state
+from jshard.trainer.extras import extras_at
+from jshard.trainer.feeds import are_own
+from jshard.trainer.identity import identity_of, of_optimizer, parameter_count
+from jshard.trainer.run import Callback, Description, Extras, Run
+from jshard.trainer.starting import Model, run_steps
 from jshard.trainer.validation import Validation, values_of
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.defaults import KEEP
@@ -63,6 +55,9 @@ def train(
     tensorboard: bool = True,
     profile: bool = False,
     hang_timeout: float = watchdog.DEFAULT_SECONDS,
+    load_params: Callable[[], PyTree] | None = None,
+    on_end: Callable[[dict[str, Any]], Any] | None = None,
+    description: Description | None = None,
 ) -> TrainState:
     """Train for `steps` steps in all, resuming from `out`, and return the last state.
 
@@ -75,7 +70,8 @@ def train(
       tx: any optax optimizer.
       plan: the layout.
       batches: a function from the step's number, counted from 0, to the global batch, or a Grain
-        `MapDataset` or `IterDataset` of global batches.
+        `MapDataset` or `IterDataset` of global batches. A function whose second parameter is
+        `state` also gets the state that the batch is for.
       steps: the step to end at.
       out: the folder for checkpoints and logs. With none, nothing is written.
       save_every: steps between checkpoints, or 0 for none. By default, every 15 minutes.
@@ -98,28 +94,13 @@ def train(
       profile: whether to trace a few steps into `profile/` in `out`.
       hang_timeout: seconds without progress after which the process prints its threads and exits
         with status 1, or 0 for never.
+      load_params: reads the first weights from a disk, if they are needed. `params` then gives only
+        their shapes.
+      on_end: a function of the run's summary: its losses, its speed and any signal that stopped it.
+      description: for a program that is built on this function.
     """
     plan.axes.require_devices()
-    settings = Settings(
-        caller=Caller.PYTHON,
-        steps=steps,
-        out=None if out is None else disk.named_path("out", out),
-        save_every=save_every,
-        save_frozen=_is_mostly_trained(plan) if save_frozen is None else save_frozen,
-        max_skipped=max_skipped,
-        tensorboard=tensorboard,
-        profile=profile,
-        validate_every=validate_every,
-        callbacks=[callbacks] if callable(callbacks) else list(callbacks),
-        callback_every=callback_every,
-    )
     require_count("keep", keep)
-    if tokens_per_step is not None or flops_per_token is not None:
-        require_count("tokens_per_step", tokens_per_step)
-    if validate_every and validation is None:
-        raise ShardingError("validate_every= needs validation=, the batches to validate on.")
-    if learning_rate is not None and not callable(learning_rate):
-        raise ShardingError("learning_rate= is only logged, and takes the schedule given to tx.")
     if not 0 <= hang_timeout <= watchdog.MAX_SECONDS:
         raise ShardingError(f"hang_timeout={hang_timeout} must be a number of seconds, or 0.")
 
@@ -131,37 +112,51 @@ def train(
         if not processes.is_first():
             stack.enter_context(silenced())
         stack.enter_context(compile_cache.only_if_shared(plan.axes.device))
-        settings = dataclasses.replace(settings, callbacks=[*map(as_called, settings.callbacks)])
         rng = None if rng is None else _on_no_mesh(rng)
-        state = abstract_state(params, tx, plan)
-        taken = figure_names(tokens_per_step) | ({"learning_rate"} if learning_rate else set())
-        step = make_train_step(loss_fn, tx, plan, rng=rng)
-        task = Task(
+        like, about = abstract_state(params, tx, plan), description or Description()
+        if about.identity is None:
+            optimizer = {"optimizer": of_optimizer(tx, like, plan)} if out else {}
+            whose, notes = identity_of(like, rng, identity), {**optimizer, **about.notes}
+            about = dataclasses.replace(about, identity=whose, notes=notes)
+        run = Run(
             plan=plan,
-            abstract_state=state,
-            initial_state=lambda: _like(state, init_state(params, tx, plan)),
-            compile=functools.partial(_compile, step, plan, state, taken),
-            feed=feed_of(as_called(batches) if callable(batches) else batches, plan, steps),
-            description=f"{parameter_count(state):,} parameters",
-            extras=extras_at(as_called(extras) if callable(extras) else extras, plan),
-            validate=_validator(validation, as_called, loss_fn, plan, rng),
+            description=_with_what_is_known(about, like, batches),
+            steps=steps,
+            out=None if out is None else disk.named_path("out", out),
+            save_every=save_every,
+            save_frozen=_is_mostly_trained(plan) if save_frozen is None else save_frozen,
+            max_skipped=max_skipped,
+            tensorboard=tensorboard,
+            profile=profile,
+            extras=extras_at(as_called(extras), plan),
+            validate=_validator(as_called(validation), loss_fn, plan, rng),
+            validate_every=validate_every,
+            callbacks=list(map(as_called, [callbacks] if callable(callbacks) else callbacks)),
+            callback_every=callback_every,
             learning_rate=learning_rate,
             tokens_per_step=tokens_per_step,
             flops_per_token=flops_per_token,
         )
-        whose = identity_of(state, rng, identity)
-        shared = ("steps", "out", "save_every", "save_frozen", "validate_every", "callback_every")
-        agreed = {f"{name}=": getattr(settings, name) for name in shared}
-        agreed |= {"having callbacks": bool(settings.callbacks), "validating": bool(task.validate)}
-        require_same_settings(plan, {**agreed, **whose}, "arguments")
-        folder = None
-        if settings.out:
-            folder = stack.enter_context(RunFolder(settings.out, keep, whose, Caller.PYTHON))
-            folder.describe({}, {"optimizer": fingerprints.of_optimizer(tx, state, plan)}, {})
-        outcome = run_task(task, settings, folder)
-    if outcome.signal:
-        _pass_on(signal.Signals(outcome.signal))
-    return outcome.state
+        model = Model(loss_fn, params, load_params, tx, rng, like)
+        state, loop = run_steps(run, model, as_called(batches), keep, stack)
+        if on_end:
+            with watchdog.computing():
+                on_end(loop.summary())
+    if loop.signal:
+        _pass_on(signal.Signals(loop.signal))
+    return state
+
+
+def _with_what_is_known(about: Description, like: TrainState, batches: Any) -> Description:
+    """jshard's own models and datasets say enough of themselves for a run to be read later."""
+    identity, notes = dict(about.identity or {}), {}
+    if describe := getattr(type(like.params), "describe_for_run", None):
+        notes["model"] = describe(like.params)
+    if are_own(batches):
+        identity["dataset"] = batches.identity
+        notes |= batches.notes
+    model = about.model or f"{parameter_count(like):,} parameters"
+    return dataclasses.replace(about, model=model, identity=identity, notes=notes | {**about.notes})
 
 
 def _is_mostly_trained(plan: Plan) -> bool:
@@ -176,48 +171,29 @@ def _on_no_mesh(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key)) if is_typed else data
 
 
-def _like(abstract: TrainState, state: TrainState) -> TrainState:
-    """A model that is built twice may hold a new lambda each time, which makes it another tree."""
-    return jax.tree.unflatten(jax.tree.structure(abstract), jax.tree.leaves(state))
-
-
-def _compile(
-    step: Step, plan: Plan, state: TrainState, taken: set[str], batch: PyTree, /, **extras: PyTree
-) -> Step:
-    def train_step(state: TrainState, batch: PyTree, /, **extras: PyTree) -> Any:
-        return step(state, batch, **as_given(extras))
-
-    # Replicated, a metric of any shape can be read by every process.
-    shardings = (jax.tree.map(lambda x: x.sharding, state), plan.axes.sharding(PartitionSpec()))
-    jitted = jit_step(train_step, plan, out_shardings=shardings)
-    lowered = jitted.lower(state, batch, **extras)
-    require_free_names(lowered.out_info[1], taken)
-    lowered.compile()
-    processes.gather(None)  # The collectives of a process that compiled sooner would time out.
-    return jitted  # It finds that compilation, and also takes batches of other shapes.
-
-
 def _validator(
-    validation: Any,
-    as_called: Callable[[Any], Any],
-    loss_fn: Callable[..., Any],
-    plan: Plan,
-    rng: jax.Array | None,
+    validation: Any, loss_fn: Callable[..., Any], plan: Plan, rng: jax.Array | None
 ) -> Callable[[TrainState, Extras], Mapping[str, Any]] | None:
     if validation is None:
         return None
     if not callable(validation):
-        return Validation(loss_fn, plan, validation, rng)
+        over_batches = Validation(loss_fn, plan, validation, rng)
+        return lambda state, extras: over_batches(state.params, extras)
 
     def validate(state: TrainState, _: Extras) -> Mapping[str, Any]:
         with watchdog.computing():
-            found = as_called(validation)(state.params)
+            found = validation(state.params)
         return values_of(found if isinstance(found, Mapping) else {"loss": found})
 
     return validate
 
 
-def _under_mesh(mesh: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def _under_mesh(mesh: Any, function: Any) -> Any:
+    """What is not a function is left as it is."""
+    if not callable(function):
+        return function
+
+    @functools.wraps(function, assigned=(), updated=())
     def called(*args: Any) -> Any:
         with jax.set_mesh(None if mesh.empty else mesh):
             return function(*args)

@@ -13,12 +13,12 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.plan import Plan
 from jshard.step.applied import apply
-from jshard.step.batch import check_batch, shard_batch
+from jshard.step.batch import check_batch
 from jshard.step.losses import Mean, Output, combined, is_metric, read_result
-from jshard.step.state import TrainState
 from jshard.step.xla_options import compiler_options
 from jshard.trainer.extras import as_given
-from jshard.trainer.task import Extras
+from jshard.trainer.feeds import sharded
+from jshard.trainer.run import Extras
 from jshard.utils.errors import ShardingError
 from jshard.utils.runtime import watchdog
 from jshard.utils.trees import PyTree
@@ -27,8 +27,13 @@ _MAX_BATCHES = 2**20  # Grain gives a dataset that repeats for ever a length far
 
 
 class Validation:
+    """Called on some parameters, it averages `loss_fn` and its metrics over `batches`.
+
+    Dropout is off. `batches` is a list or a Grain dataset, and `rng` is for a loss with a key.
+    """
+
     def __init__(
-        self, loss_fn: Callable[..., Any], plan: Plan, batches: Any, rng: jax.Array | None
+        self, loss_fn: Callable[..., Any], plan: Plan, batches: Any, rng: jax.Array | None = None
     ) -> None:
         if not isinstance(batches, Iterable) or isinstance(batches, Iterator | Mapping | str):
             raise ShardingError(
@@ -66,10 +71,10 @@ class Validation:
             compiler_options=compiler_options(plan),
         )
 
-    def __call__(self, state: TrainState, extras: Extras) -> dict[str, Any]:
-        totals = None
-        for batch in self._batches:
-            found = self._totals(state.arrays, shard_batch(batch, self._plan), extras)
+    def __call__(self, params: PyTree, extras: Extras | None = None) -> dict[str, Any]:
+        totals, (arrays, _) = None, self._plan.statics.split(params)
+        for batch in sharded(self._batches, self._plan):
+            found = self._totals(arrays, batch, extras or {})
             found = jax.tree.map(_widened, jax.device_get(found))
             totals = found if totals is None else combined(totals, found, np)
             watchdog.note_progress()

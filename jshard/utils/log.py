@@ -1,6 +1,7 @@
 """Lines of progress on stderr."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -31,3 +32,17 @@ def silenced() -> Iterator[None]:
     finally:
         if not was_silenced:
             _silenced.clear()
+
+
+@contextlib.contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """For what a library prints from C++, which Python's own streams never see."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    saved = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(saved, descriptor)
+        os.close(saved)

@@ -1,5 +1,6 @@
 """`jshard.models.generate`."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -49,7 +50,8 @@ def generate(
         A chat is a list of dicts with `role` and `content`, and gets the assistant's next turn.
       plan: the layout and the compute dtype. By default the family's rules, on the mesh that the
         weights are on and in their own dtype.
-      tokenizer: for texts, a hub name, a folder, a tokenizer.json, "bytes" or a loaded one.
+      tokenizer: for texts, a hub name, a folder, a tokenizer.json, "bytes" or a loaded one. A model
+        that was loaded from a run has that run's.
       chat_template: a Jinja file, or a folder or hub name with one. By default the tokenizer's.
       max_tokens: the most new tokens for a prompt. By default 64, or 512 for a chat, or what the
         context has room for.
@@ -65,6 +67,8 @@ def generate(
         raise ShardingError(f"generate takes one of jshard's models, not a {type(model).__name__}.")
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = load_tokenizer(tokenizer)
+    if tokenizer is None and (own := model.origin.tokenizer):
+        tokenizer = dataclasses.replace(own, ends=(*model.origin.ends, *own.ends))
     is_one = isinstance(prompts, str) or is_chat(prompts)
     given = [prompts] if is_one else list(prompts)
     template = None

@@ -137,9 +137,4 @@ def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:
             leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=used))
         else:
             leaves.append(paced(jax.device_put(x if x.dtype == dtype else x.astype(dtype), used)))
-    placed = jax.tree.unflatten(jax.tree.structure(model), leaves)
-    if not isinstance(placed.layers, nnx.List):
-        stacks, structure = jax.tree.flatten(placed.layers)
-        layers = zip(*(paced(jnp.unstack(x)) for x in stacks), strict=True)
-        placed.layers = nnx.List([jax.tree.unflatten(structure, layer) for layer in layers])
-    return placed
+    return jax.tree.unflatten(jax.tree.structure(model), leaves).restacked(scan=False)

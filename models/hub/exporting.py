@@ -14,7 +14,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from jshard import ShardingError
-from jshard.data.chats.template import ChatTemplate
+from jshard.data.chats.template import ChatTemplate, load_template
 from jshard.data.tokens.tokenizer import Tokenizer
 from jshard.models.hub.adapter_config import BASE_OVERRIDES
 from jshard.models.hub.adapter_config import FILE as ADAPTER_CONFIG
@@ -68,6 +68,10 @@ def export(
         raise ShardingError(f"export takes one of jshard's models, not a {type(model).__name__}.")
     folder, dtype = disk.named_path("folder", folder), float_dtype("dtype", dtype)
     source = model.origin.source if source is None else source
+    tokenizer = tokenizer or model.origin.tokenizer
+    stop = [*stop, *model.origin.ends]
+    if chat_template is None and isinstance(tokenizer, Tokenizer) and tokenizer.templates:
+        chat_template = load_template(tokenizer)
     inherited = files.read_json(files.require_file(source, "config.json")) if source else {}
     extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config)
     writer = _Writer(folder)

@@ -33,7 +33,7 @@ _BLOCK_BYTES = 2**20
 
 
 @no_mesh()
-def load(
+def load_checkpoint(
     source: files.Source,
     *,
     dtype: Any = "float32",
@@ -41,10 +41,7 @@ def load(
     plan: jshard.Plan | None = None,
     scan: bool = False,
 ) -> Decoder:
-    """The model in a folder of safetensors, or with that name on the hub.
-
-    With `mesh`, it is laid out by its family's rules and ZeRO 3; with `plan`, as that says.
-    """
+    """`jshard.models.load`, of a folder of safetensors or a name on the hub."""
     dtype = float_dtype("dtype", "float32" if dtype is None else dtype)
     config = read_config(source)
     skeleton = jax.eval_shape(lambda: create(config, scan=scan))

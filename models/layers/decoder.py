@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 import jshard
 from jshard.models.layers.any_mesh import under_any_mesh
 from jshard.models.layers.batch import Rows, as_tokens, read_batch
+from jshard.models.layers.description import describe_model
 from jshard.models.layers.linear import dense, is_open, normal, weight_of
 from jshard.models.layers.mixers import Mixer, Mixing, SoftmaxAttention
 from jshard.models.layers.projections import (
@@ -24,6 +25,8 @@ from jshard.models.layers.sequence_chunks import gains_from_chunks, join, run_ch
 from jshard.nn.head import head_loss
 from jshard.nn.logits import cross_entropy
 from jshard.utils.errors import require_count
+from jshard.utils.runtime.dispatch import paced
+from jshard.utils.trees import is_variable
 
 # The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
 VOCABULARY_MULTIPLE = 128
@@ -100,6 +103,10 @@ class Origin:
     tensors: Mapping[str, tuple[str, Any]] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
+    seed: int = dataclasses.field(default=0, compare=False)  # of its random weights
+    # If it came from a run: that one's tokenizer, and the tokens that it put after a text.
+    tokenizer: Any = dataclasses.field(default=None, compare=False, repr=False)
+    ends: tuple[int, ...] = dataclasses.field(default=(), compare=False)
 
 
 class Reading(NamedTuple):
@@ -145,6 +152,33 @@ class Decoder(nnx.Module):
         vocabulary, width = self.config.vocabulary, self.config.width
         head = {} if self.config.tied else {"lm_head/kernel": (width, vocabulary)}
         return {"embed/embedding": (vocabulary, width), **head}
+
+    def restacked(self, scan: bool) -> "Decoder":
+        """The same weights, with the layers as one stack or as a list."""
+        copy = jax.tree.map(lambda x: x, self)
+        if scan and isinstance(copy.layers, nnx.List):
+            if not self._can_stack():
+                raise jshard.ShardingError("The layers' weights differ, so they cannot be scanned.")
+            copy.layers = _marked(
+                jax.tree.map(lambda *xs: paced(jnp.stack(xs)), *copy.layers), True
+            )
+        elif not scan and not isinstance(copy.layers, nnx.List):
+            stacks, structure = jax.tree.flatten(_marked(copy.layers, False))
+            layers = zip(*(paced(jnp.unstack(x)) for x in stacks), strict=True)
+            copy.layers = nnx.List([jax.tree.unflatten(structure, layer) for layer in layers])
+        return copy
+
+    def _can_stack(self) -> bool:
+        shapes = {tuple(map(jnp.shape, jax.tree.leaves(layer))) for layer in self.layers}
+        return len(shapes) == len(set(map(jax.tree.structure, self.layers))) == 1
+
+    def scanned_shapes(self) -> "Decoder | None":
+        """For the solver, which traces a stack much sooner than a list."""
+        return jax.eval_shape(lambda x: x.restacked(True), self) if self._can_stack() else None
+
+    def describe_for_run(self) -> dict[str, Any]:
+        """For the trainer's record: enough to build it again."""
+        return describe_model(self)
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
         """The last, normalized hidden state: `[batch, seq] -> [batch, seq, width]`."""
@@ -311,7 +345,13 @@ def _layers(
     if not scan:
         build = jax.jit(build)
         return nnx.List([build(key) for key in keys])
-    stack = jax.vmap(build)(keys)
-    for variable in jax.tree.leaves(stack, lambda node: isinstance(node, nnx.Variable)):
-        variable.set_metadata(stacked=True)
-    return stack
+    return _marked(jax.vmap(build)(keys), True)
+
+
+def _marked(layers: Any, is_stack: bool) -> Any:
+    for variable in jax.tree.leaves(layers, is_variable):
+        if is_stack:
+            variable.set_metadata(stacked=True)
+        else:
+            variable.del_metadata("stacked")
+    return layers

@@ -27,6 +27,7 @@ class Adapter(nnx.Module):
         metadata: dict[str, Any] = {"stacked": True} if stacked else {}
         self.a, self.b = nnx.LoRAParam(a, **metadata), nnx.LoRAParam(b, **metadata)
         self.scale = scale
+        self.tokens: tuple[int, ...] = ()  # if one factor only picks their rows
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.times_b(self.scale * self.times_a(x))

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.sharding import AbstractMesh
 
-from jshard.scripts.devices import parse_mesh
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import Job, make_job
+from jshard.models.finetuning.devices import parse_mesh
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import Job, make_job
 from jshard.sharding.axes import AXIS_NAMES
 
 

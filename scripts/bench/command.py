@@ -16,6 +16,8 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.models import PRESETS
+from jshard.models.finetuning.devices import DEFAULT_DEVICES, target_hardware
+from jshard.models.finetuning.flags import AsJson, ClusterFlags, CpuDevices
 from jshard.scripts.bench import inputs, results_file, runner
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.bench.jobs import default_dtype
@@ -24,11 +26,8 @@ from jshard.scripts.bench.results import compared, format_results, with_rates
 from jshard.scripts.bench.suites import SUITES
 from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
-from jshard.scripts.devices import DEFAULT_DEVICES, target_hardware
-from jshard.scripts.flags import AsJson, ClusterFlags, CpuDevices
-from jshard.scripts.launching import rank_or_launch
-from jshard.scripts.training.cluster import Rank
-from jshard.scripts.training.flags import HostFlags
+from jshard.scripts.launching import HostFlags, rank_or_launch
+from jshard.trainer.ranks import Rank
 from jshard.utils.files import disk
 from jshard.utils.log import log, silence
 from jshard.utils.text import format_table

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.hardware.profiles import find_hardware
+from jshard.models.finetuning.flags import ClusterFlags
+from jshard.models.finetuning.job import Job
 from jshard.models.generation.decoding import new_tokens, slots_for
 from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
 from jshard.models.generation.sampling import Sampling
@@ -27,8 +29,6 @@ from jshard.scripts.bench.timing import (
     time_each,
 )
 from jshard.scripts.commands.tp_paths import inspect_inference
-from jshard.scripts.flags import ClusterFlags
-from jshard.scripts.job import Job
 
 
 def measure_forward(case: Case, folder: Path) -> dict[str, Any]:

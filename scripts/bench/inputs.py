@@ -15,7 +15,7 @@ import optax
 
 import jshard
 from jshard import ShardingError
-from jshard.scripts.optimizers import decayed
+from jshard.models.finetuning.optimizers import decayed
 from jshard.utils.trees import PyTree
 
 LEARNING_RATE, WARM_UP_STEPS, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, 50, (0.9, 0.95), 0.1, 1.0

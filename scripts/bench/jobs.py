@@ -7,10 +7,10 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import find_hardware
+from jshard.models.finetuning.devices import attached_mesh, compilable_mesh
+from jshard.models.finetuning.flags import ClusterFlags, JobFlags
+from jshard.models.finetuning.job import Job, make_job
 from jshard.scripts.bench.case import Case
-from jshard.scripts.devices import attached_mesh, compilable_mesh
-from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job
 
 
 def default_dtype(mesh: Mesh | AbstractMesh, hardware: Hardware | None = None) -> str:

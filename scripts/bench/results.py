@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jshard.models.finetuning.job import Job
 from jshard.scripts.bench.case import Row
 from jshard.scripts.bench.timing import NEW_TOKENS
-from jshard.scripts.job import Job
 from jshard.utils.text import format_bytes, format_table, printable
 
 MFU_CONVENTION = (

@@ -15,9 +15,9 @@ import psutil
 
 import jshard
 from jshard import ShardingError
+from jshard.models.finetuning.flags import ClusterFlags
 from jshard.scripts.bench.case import Case, Row
-from jshard.scripts.flags import ClusterFlags
-from jshard.scripts.training.cluster import Rank
+from jshard.trainer.ranks import Rank
 
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|MemoryError|can't allocate", re.I)
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|error)\b.*", re.MULTILINE)

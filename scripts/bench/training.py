@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 import jshard
+from jshard.models.finetuning.devices import attached_mesh
+from jshard.models.finetuning.flags import ClusterFlags, JobFlags
+from jshard.models.finetuning.job import Job
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.jobs import attached_job, compile_only_job, predicted
 from jshard.scripts.bench.peers import jax_train
 from jshard.scripts.bench.timing import Step, jax_peak_bytes, time_training
-from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.job import Job
 
 
 def measure_jshard(case: Case, folder: Path) -> dict[str, Any]:

@@ -9,13 +9,12 @@ from typing import Any
 import jax
 
 from jshard.hardware.profiles import hardware_of
+from jshard.models.finetuning.devices import attached_mesh, simulate_by_default
+from jshard.models.finetuning.flags import ClusterFlags, JobFlags
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.jobs import default_dtype
-from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.training.cluster import Rank
-from jshard.scripts.training.flags import HostFlags
-from jshard.scripts.training.hosts import joined
+from jshard.scripts.launching import HostFlags, joined
+from jshard.trainer.ranks import Rank
 
 # By name, so that a process imports only its own framework.
 CONTENDERS = {
@@ -62,6 +61,7 @@ def _answer(request: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    simulate_by_default()
     _folder = Path(sys.argv[1])
     _request = json.loads((_folder / "request.json").read_bytes())
     with joined(_request["rank"] and Rank(**_request["rank"]), HostFlags.peer_timeout):

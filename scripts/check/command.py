@@ -14,15 +14,13 @@ from typer import Option
 from jshard import ShardingError
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import find_hardware
+from jshard.models.finetuning.devices import start_devices
+from jshard.models.finetuning.flags import AsJson, CpuDevices
 from jshard.scripts.check import running
 from jshard.scripts.check.checks import CHECKS
 from jshard.scripts.check.common import Outcome
 from jshard.scripts.check.running import Result
-from jshard.scripts.devices import start_devices
-from jshard.scripts.flags import AsJson, CpuDevices
-from jshard.scripts.launching import rank_or_launch
-from jshard.scripts.training.flags import HostFlags
-from jshard.scripts.training.hosts import joined
+from jshard.scripts.launching import HostFlags, joined, rank_or_launch
 from jshard.utils.log import log
 from jshard.utils.text import printable
 

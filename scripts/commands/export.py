@@ -10,14 +10,12 @@ from typer import Argument, Option
 
 import jshard.models
 from jshard import ShardingError
+from jshard.models.finetuning.flags import AsJson, Dtype
+from jshard.models.finetuning.recipe import is_adapter_folder
 from jshard.models.hub.exporting import require_empty
 from jshard.models.hub.stored import narrowest_dtype
-from jshard.scripts.flags import AsJson, Dtype
-from jshard.scripts.launching import rank_or_launch
-from jshard.scripts.recipe import is_adapter_folder
-from jshard.scripts.saved_model import ModelFlags, SavedModel, find_model
-from jshard.scripts.training.flags import HostFlags
-from jshard.scripts.training.hosts import joined
+from jshard.scripts.commands.saved_model import ModelFlags, SavedModel, find_model
+from jshard.scripts.launching import HostFlags, joined, rank_or_launch
 from jshard.utils.log import log
 from jshard.utils.runtime import processes
 from jshard.utils.text import format_bytes, printable
@@ -96,8 +94,9 @@ def _export(saved: SavedModel, flags: ExportFlags, out: Path) -> Path:
     if saved.source and not saved.run:
         held = narrowest_dtype(saved.source, job.recipe.base)
     model = saved.read(jnp.dtype(held))
-    if saved.run and saved.run["flags"]["seq"] > model.config.context:  # It has learned those too.
-        model.config = dataclasses.replace(model.config, context=saved.run["flags"]["seq"])
+    seq = saved.run.record["flags"].get("seq", 0) if saved.run else 0
+    if seq > model.config.context:  # It has learned those positions too.
+        model.config = dataclasses.replace(model.config, context=seq)
     return jshard.models.export(
         model,
         out,

@@ -16,6 +16,8 @@ import jshard.models
 from jshard import ShardingError
 from jshard.data.chats.template import ChatTemplate, load_template
 from jshard.data.tokens.tokenizer import Tokenizer
+from jshard.models.finetuning.compile_cache import CompileCache, use_compile_cache
+from jshard.models.finetuning.flags import AsJson, Dtype, TpPath
 from jshard.models.generation.generate import default_stop
 from jshard.models.generation.prompts import (
     DEFAULT_ANSWER_TOKENS,
@@ -24,12 +26,8 @@ from jshard.models.generation.prompts import (
 )
 from jshard.models.generation.sampling import make_sampling
 from jshard.models.hub.special_tokens import Vocabularies
-from jshard.scripts.compile_cache import CompileCache, use_compile_cache
-from jshard.scripts.flags import AsJson, Dtype, TpPath
-from jshard.scripts.launching import rank_or_launch
-from jshard.scripts.saved_model import ModelFlags, SavedModel, find_model
-from jshard.scripts.training.flags import HostFlags
-from jshard.scripts.training.hosts import joined
+from jshard.scripts.commands.saved_model import ModelFlags, SavedModel, find_model
+from jshard.scripts.launching import HostFlags, joined, rank_or_launch
 from jshard.sharding.mesh import describe_sizes
 from jshard.utils.log import log
 from jshard.utils.runtime import processes
@@ -119,7 +117,6 @@ def _generate(saved: SavedModel, text: TextFlags, as_json: bool) -> None:
     use_compile_cache(text.compile_cache, plan.axes.device)
     log(f"Running {saved.name} on {describe_sizes(dict(plan.mesh.shape))}, {plan.compute_dtype}.")
     model = saved.read(plan.compute_dtype)
-    model.origin = dataclasses.replace(model.origin, source=saved.source)
 
     def answer(prompts: list[Any]) -> list[str]:
         is_streamed, started = not as_json and len(prompts) == 1, time.perf_counter()

@@ -9,12 +9,12 @@ import typer
 from typer import Option
 
 import jshard
+from jshard.models.finetuning.devices import attached_mesh, compilable_mesh, target_hardware
+from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
+from jshard.models.finetuning.job import Job, make_job, with_saved_layout
+from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.commands.tp_paths import format_comparison, inspect_inference
-from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware
-from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job, with_saved_layout
-from jshard.scripts.optimizers import Optimizer
 from jshard.utils.files import disk
 from jshard.utils.log import log
 

@@ -7,9 +7,9 @@ import jax
 from typer import Option
 
 import jshard
+from jshard.models.finetuning.devices import start_devices
+from jshard.models.finetuning.flags import CpuDevices
 from jshard.scripts.commands.inspect import check_writable, save
-from jshard.scripts.devices import start_devices
-from jshard.scripts.flags import CpuDevices
 
 
 def measure_command(

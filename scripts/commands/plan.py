@@ -9,12 +9,17 @@ import typer
 from typer import Option
 
 from jshard.hardware.memory import usable_memory
-from jshard.scripts.auto import parse_bytes
+from jshard.models.finetuning.devices import (
+    attached_mesh,
+    compilable_mesh,
+    target_hardware,
+    target_mesh,
+)
+from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
+from jshard.models.finetuning.job import Job, make_job, with_saved_layout
+from jshard.models.finetuning.optimizers import Optimizer
+from jshard.models.finetuning.solving import parse_bytes
 from jshard.scripts.commands.inspect import check_writable, save
-from jshard.scripts.devices import attached_mesh, compilable_mesh, target_hardware, target_mesh
-from jshard.scripts.flags import AsJson, ClusterFlags, JobFlags
-from jshard.scripts.job import Job, make_job, with_saved_layout
-from jshard.scripts.optimizers import Optimizer
 from jshard.sharding.plan.rules_file import format_rules
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes, format_table

@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec
 
 import jshard
 from jshard.inspection.compiled.collectives import KINDS
+from jshard.models.finetuning.job import Job
 from jshard.models.generation.programs import programs_for, weights_for_generation
 from jshard.models.generation.sampling import Sampling
 from jshard.models.layers.mixers import cache_sharding
-from jshard.scripts.job import Job
 from jshard.sharding.scope import following
 from jshard.utils.text import format_bytes, format_table
 

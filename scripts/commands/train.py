@@ -1,28 +1,23 @@
 """`jshard train`."""
 
-import contextlib
 import dataclasses
 import json
+import logging
 import signal
+import sys
 from typing import Annotated, Any
 
 import typer
-from jax.sharding import Mesh
 
 from jshard import ShardingError
-from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import AsJson, JobFlags
-from jshard.scripts.job import Job, make_job
-from jshard.scripts.launching import rank_or_launch
-from jshard.scripts.training import feed, record
-from jshard.scripts.training.config_file import (
-    ConfigFile,
-)
-from jshard.scripts.training.flags import HostFlags, TrainFlags
-from jshard.scripts.training.hosts import joined
-from jshard.scripts.training.run import train
-from jshard.trainer.record import Record, begun_with
-from jshard.utils.runtime import processes, watchdog
+from jshard.models import finetune
+from jshard.models.finetuning.config_file import ConfigFile
+from jshard.models.finetuning.flags import AsJson, JobFlags
+from jshard.models.finetuning.parsing import as_keywords
+from jshard.models.finetuning.train_flags import TrainFlags
+from jshard.scripts.launching import HostFlags, joined, rank_or_launch
+from jshard.utils.runtime import processes
+from jshard.utils.text import printable
 
 # What a shell leaves after --data when it expands a glob.
 MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="MORE-DATA")]
@@ -41,35 +36,40 @@ def train_command(
         raise ShardingError(f"{more_data[0]} follows no flag. If a glob gave it, quote the glob.")
     run = dataclasses.replace(run, data=[*(run.data or ()), *(more_data or ())])
     if run.preview:
-        return feed.preview(flags, run, as_json)
-    rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
-    with joined(rank, hosts.peer_timeout), watchdog.watching(run.hang_timeout, "--hang-timeout"):
-        with watchdog.computing():
-            mesh, out = attached_mesh(flags), run.out and run.out.expanduser()
-            before = processes.on_first(lambda: record.read_record(out)) if out else None
-            job = _job(flags, run, mesh, before)
-        summary = train(job, run, begun_with(before))
-    if processes.is_first():
-        print(json.dumps(summary) if as_json else _in_words(summary, run))
-    if summary["stopped_by"]:
-        raise typer.Exit(128 + signal.Signals[summary["stopped_by"]])
+        found = finetune(**as_keywords(flags, run))
+        if as_json:
+            print(json.dumps(found))
+        else:
+            _print_examples(found["examples"], flags.seq)
+        return
+
+    def end(summary: dict[str, Any]) -> None:
+        if processes.is_first():
+            print(json.dumps(summary) if as_json else _in_words(summary, run))
+        if summary["stopped_by"]:
+            sys.exit(128 + signal.Signals[summary["stopped_by"]])
+
+    if run.out:
+        _quieten_orbax()
+    with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+        finetune(on_end=end, **as_keywords(flags, run))
 
 
-def _job(flags: JobFlags, run: TrainFlags, mesh: Mesh, before: Record | None) -> Job:
-    """The default batch and length depend on the devices, but a resumed run keeps its own."""
-    options: Any = {"seed": run.seed, "tokenizer": run.tokenizer, "optimizer": run.optimizer}
-    if before:
-        record.use_its_revisions(before)
-        options["begun"] = before["identity"]["model"]
-        if begun_with(before) < 3:  # Those had no dropout.
-            flags = dataclasses.replace(flags, dropout=False)
-        flags = dataclasses.replace(flags, seq=flags.seq or before["flags"]["seq"])
-        with contextlib.suppress(ShardingError):  # It may not divide over this mesh.
-            same = dataclasses.replace(flags, batch=flags.batch or before["flags"]["batch"])
-            return make_job(same, mesh, **options)
-    else:  # An earlier release may have saved such flags with a run.
-        run.require_use()
-    return make_job(flags, mesh, markup=feed.markup(flags, run), **options)
+def _quieten_orbax() -> None:
+    """It logs a traceback of each failure that it then raises."""
+    import orbax.checkpoint  # noqa: F401 (Its import sets up the logger.)
+
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _print_examples(examples: list[dict[str, Any]], seq: int | None) -> None:
+    for example in examples:
+        cut = f", cut from {example['length']:,}" if seq and example["length"] > seq else ""
+        sizes = f"{len(example['tokens']):,} tokens{cut}; {sum(example['mask']):,} are targets"
+        text = f"--- {example['place']}: {sizes}, between ⟦ and ⟧\n{example['text']}\n"
+        text, encoding = "\n".join(map(printable, text.split("\n"))), sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:

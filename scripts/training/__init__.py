@@ -1,1 +1,1 @@
-"""The parts of `jshard train`."""
+"""The benchmark of saving."""

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jshard.scripts.devices import attached_mesh
-from jshard.scripts.flags import JobFlags, with_flags
-from jshard.scripts.job import Job, make_job
-from jshard.scripts.training.flags import TrainFlags
-from jshard.scripts.training.run import train
+from jshard.models.finetuning.devices import attached_mesh, simulate_by_default
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import Job, make_job
+from jshard.models.finetuning.parsing import with_flags
+from jshard.models.finetuning.train_flags import TrainFlags
+from jshard.models.finetuning.training import train_job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ def measure(job: Job, flags: SavingFlags) -> dict[str, Any]:
     run = TrainFlags(steps=steps, keep=1, plot=False)
     with tempfile.TemporaryDirectory(dir=flags.folder) as folder:
         plain, saving = (
-            train(job, dataclasses.replace(run, out=Path(folder, str(every)), save_every=every))
+            train_job(job, dataclasses.replace(run, out=Path(folder, str(every)), save_every=every))
             for every in (0, flags.save_every)
         )
         files = Path(folder).glob("*/checkpoints/step-*/**/*")
@@ -57,4 +58,5 @@ def main(flags: JobFlags, saving: SavingFlags) -> None:
 
 
 if __name__ == "__main__":
+    simulate_by_default()
     typer.run(with_flags(main))

@@ -28,9 +28,9 @@ def test_the_order_depends_on_the_seed_and_the_position_alone():
     first, second = order[:100], order[100:]
     assert sorted(first) == sorted(second) == list(range(100))
     assert first != second != numbers(dataset.batches(100, seed=1)[:1]) != first
-    later = dataset.rows_of_batches(6, range(6), seed=0, epochs=None, position=88)
+    later = dataset.batches(6).part(range(6), 88)
     assert numbers(later[:5]) == order[88:118]
-    own = dataset.rows_of_batches(8, [2, 3], seed=0, epochs=None)
+    own = dataset.batches(8).part([2, 3], 0)
     assert numbers(own[:25]) == np.reshape(order, (25, 8))[:, 2:4].ravel().tolist()
 
 
@@ -53,7 +53,7 @@ def test_held_out_sequences_are_counted_once_and_never_trained_on():
     dataset = numbered(0, 20, held_out=0.3)
     assert sorted(numbers(dataset.batches(4, epochs=1))) == list(range(14))
     assert numbers(dataset.held_out.validation_batches(4)) == list(range(14, 20))
-    assert numbers(dataset.held_out.rows_of_validation(4, range(4), limit=2)) == [14, 17]
+    assert numbers(dataset.held_out.validation_batches(4, limit=2)) == [14, 17]
 
 
 @pytest.mark.parametrize("weights", [(3, 1, 4), (0.001, 0.5, 0.499), (1, 1, 1)])

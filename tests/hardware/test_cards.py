@@ -20,11 +20,11 @@ from jshard.hardware.capabilities import (
 from jshard.hardware.compile_only import kernel_cache_options
 from jshard.hardware.memory import claim_memory_share, planned_memory, usable_memory
 from jshard.hardware.profiles import hardware_for, hardware_of
+from jshard.models.finetuning import solving
+from jshard.models.finetuning.devices import target_hardware, target_mesh
+from jshard.models.finetuning.flags import ClusterFlags, JobFlags
+from jshard.models.finetuning.job import make_job
 from jshard.nn.self_attention import causal_attention
-from jshard.scripts import auto
-from jshard.scripts.devices import target_hardware, target_mesh
-from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.job import make_job
 from jshard.sharding.scope import following
 from jshard.solver import solve as solve_module
 from tests.hardware.fakes import GIB, attached
@@ -110,10 +110,10 @@ def test_a_card_with_no_profile_keeps_its_own_memory_and_capability():
 @pytest.mark.parametrize("named", [None, "h100"])
 def test_auto_reads_the_attached_memory_and_hosts(monkeypatch, process_each, named):
     devices = attached("NVIDIA L4", "8.9", count=8, hosts=2, process_each=process_each)
-    monkeypatch.setattr(auto, "devices_of", lambda mesh: devices)
+    monkeypatch.setattr(solving, "devices_of", lambda mesh: devices)
     job = named_job("l4")
     flags, batch = JobFlags(auto_hardware=named), {"tokens": jnp.zeros((2, 8), jnp.int32)}
-    request = auto.request_for(flags, job.create, batch, job.plan.mesh, None, {}, {})
+    request = solving.request_for(flags, job.loss, job.create, batch, job.plan.mesh, None, {}, {})
     assert (request.hardware.name, request.hardware.gpus_per_host) == (named or "l4", 4)
     assert 18 * GIB < request.memory < 20 * GIB
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 import jshard
 from jshard.hardware.memory import memory_share
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 
 GIB = 2**30
 

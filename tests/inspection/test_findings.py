@@ -12,7 +12,7 @@ import pytest
 
 import jshard
 from jshard.hardware.capabilities import default_dtype
-from jshard.scripts.overlap_table import inspect_by_hand
+from jshard.scripts.overlap_table.__main__ import inspect_by_hand
 from tests.helpers import python
 from tests.inspection.gpus import array, h100s, job, report
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import jshard
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 from tests.inspection.gpus import GIB, exposed_share, faults, h100s, job
 
 pytestmark = pytest.mark.cuda

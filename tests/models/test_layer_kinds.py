@@ -107,7 +107,7 @@ def test_lora_runs_on_the_manual_path():
     by_hand = jshard.manual.by_hand(models.loss)
     with mock.patch.object(jshard.manual, "row_parallel", wraps=jshard.manual.row_parallel) as row:
         jax.eval_shape(jshard.apply(by_hand, plan), model, batches[0])
-    assert row.call_count == 2
+    assert row.call_count == 4  # Two projections, in two half-batches.
     (losses, state), (expected, other) = (
         sharded_run(loss, model, SGD, batches, plan) for loss in (by_hand, models.loss)
     )

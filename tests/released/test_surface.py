@@ -77,6 +77,8 @@ def test_no_json_field_is_lost(released, files, name, arguments):
 )
 def test_the_documented_modules_are_still_programs(name):
     module = importlib.import_module(f"jshard.scripts.{name}")
+    if hasattr(module, "__path__"):
+        module = importlib.import_module(f"{module.__name__}.__main__")
     assert '\nif __name__ == "__main__":\n' in inspect.getsource(module)
 
 

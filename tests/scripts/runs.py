@@ -13,8 +13,8 @@ from pathlib import Path
 import jax
 
 import jshard
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 from tests.helpers import ROOT
 
 PATIENCE = 300

@@ -4,7 +4,7 @@ import pytest
 
 import jshard
 import jshard.models
-from jshard.scripts.optimizers import make_optimizer
+from jshard.models.finetuning.optimizers import make_optimizer
 from tests.helpers import assert_close, plain_run, sharded_run, token_batches
 
 

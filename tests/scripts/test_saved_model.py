@@ -25,7 +25,9 @@ QUIET = ("--no-plot", "--no-tensorboard", "--compile-cache", "off")
 @pytest.fixture
 def command(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jshard.scripts.devices.start_devices", lambda _: jax.devices()[:2])
+    monkeypatch.setattr(
+        "jshard.models.finetuning.devices.start_devices", lambda _: jax.devices()[:2]
+    )
 
     def run(*args):
         capsys.readouterr()

@@ -5,8 +5,8 @@ import types
 import jax
 import pytest
 
-from jshard.scripts import compile_cache
-from jshard.scripts.compile_cache import use_compile_cache
+from jshard.models.finetuning import compile_cache
+from jshard.models.finetuning.compile_cache import use_compile_cache
 from tests.helpers import python
 
 RUN = ("-m", "jshard", "train", "--cpu-devices", 1, "--layers", 1, "--seq", 8, "--steps", 2)

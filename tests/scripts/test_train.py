@@ -13,14 +13,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jshard
 import jshard.models
 from jshard.checkpoints import load
-from jshard.scripts.commands.train import TrainFlags, train
-from jshard.scripts.optimizers import make_optimizer
-from jshard.scripts.training import memory, record
-from jshard.scripts.training.plot import plot_loss
-from jshard.trainer import loop
+from jshard.models.finetuning.optimizers import make_optimizer
+from jshard.models.finetuning.recipe import Start
+from jshard.models.finetuning.runs import COMMAND
+from jshard.models.finetuning.train_flags import TrainFlags
+from jshard.models.finetuning.training import train_job as train
+from jshard.trainer import loop, memory, record
 from jshard.trainer.folder import RunFolder
-from jshard.trainer.logs import Logs
 from jshard.trainer.record import VERSION
+from jshard.trainer.reporting.logs import Logs
+from jshard.trainer.reporting.plot import plot_loss
 from tests.helpers import ROOT, assert_close
 from tests.scripts.runs import numbers, rows, saved_steps, snapshot, tiny_job
 
@@ -107,7 +109,7 @@ def test_another_runs_folder_is_refused_and_left_untouched(job, run, tmp_path):
         assert snapshot(run.out) == before
 
     (tmp_path / "b.jsonl").write_text(Path(run.data[0]).read_text().replace("ha", "ho"))
-    deeper = dataclasses.replace(job, config=dataclasses.replace(job.config, layers=2))
+    deeper = tiny_job(mask_documents=True, layers=2)
     refused(r"different model \(layers: 1 there, 2 here", deeper)
     refused(r"different dataset \(digest", data=[tmp_path / "b.jsonl"])
     shutil.rmtree(run.out / "checkpoints")
@@ -121,9 +123,13 @@ def test_another_runs_folder_is_refused_and_left_untouched(job, run, tmp_path):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_record_of_each_version_is_read(version):
     out = ROOT / f"tests/fixtures/run_v{version}"
-    record.require_same_run(out, {"model": {"layers": 1, "added_since": 0}})
+
+    def require(**identity):
+        record.require_same_run(out, dataclasses.replace(COMMAND, identity=identity))
+
+    require(model={"layers": 1, "added_since": 0})
     with pytest.raises(jshard.ShardingError, match="--seed: 0 there, 1 here"):
-        record.require_same_run(out, {"dataset": {"--seed": 1}})
+        require(dataset={"--seed": 1})
 
 
 def test_a_run_of_skipped_steps_stops_with_the_last_good_checkpoint(job, tmp_path, capsys):
@@ -168,11 +174,11 @@ def test_a_lora_run_saves_only_what_trains_and_refuses_another_base(tmp_path, mo
     shutil.rmtree(last)
     assert (train(job, run)["resumed_from"], numbers(run.out)) == (2, unbroken)
 
-    samples = record._weights(job.flags.model)
+    samples = job.recipe.start.identity()
     export(1)
     with pytest.raises(jshard.ShardingError, match=r"different model \(first weights"):
         train(job, run)
-    monkeypatch.setattr(record, "_weights", lambda _: samples)  # as if they had missed the change
+    monkeypatch.setattr(Start, "identity", lambda _: samples)  # as if they had missed the change
     with pytest.raises(jshard.ShardingError, match="different base model: params/"):
         train(job, run)
 
@@ -188,7 +194,7 @@ def test_too_little_data_is_named(job, tmp_path):
 
 @pytest.mark.slow
 def test_out_of_memory_names_settings_that_then_run(monkeypatch):
-    monkeypatch.setattr(memory, "device_memory", lambda job: 24 * 2**20)
+    monkeypatch.setattr(memory, "device_memory", lambda plan: 24 * 2**20)
     flags = {"batch": 8, "seq": 256}
     with pytest.raises(jshard.ShardingError, match=r"there is 24\.0 MiB") as refusal:
         train(tiny_job(**flags), TrainFlags(steps=1))
@@ -197,12 +203,13 @@ def test_out_of_memory_names_settings_that_then_run(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_allocation_that_fails_gets_advice_too(job):
-    with (
-        pytest.raises(jshard.ShardingError, match=r"Out of memory: RESOURCE_EXH.* --microbatches"),
-        memory.Fit(job, make_optimizer(1, 1)),
-    ):
+def test_an_allocation_that_fails_gets_advice_too(job, monkeypatch):
+    def allocate(*_):
         jax.numpy.zeros(2**60, np.uint8).block_until_ready()
+
+    monkeypatch.setattr(loop.Loop, "train", allocate)
+    with pytest.raises(jshard.ShardingError, match=r"Out of memory: RESOURCE_EXH.* --microbatches"):
+        train(job, TrainFlags(steps=1))
 
 
 def test_a_long_run_with_gaps_and_an_awkward_name_is_plotted(tmp_path):

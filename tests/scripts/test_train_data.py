@@ -12,10 +12,10 @@ import jshard
 import jshard.data
 import jshard.models
 import jshard.trainer
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
-from jshard.scripts.training import feed
-from jshard.scripts.training.flags import TrainFlags
+from jshard.models.finetuning.data import read_data
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
+from jshard.models.finetuning.train_flags import TrainFlags
 from tests.data.samples import CLOSE, TEMPLATE, chat, json_lines, write, write_tokenizer
 from tests.released.surface import run
 from tests.scripts.runs import rows
@@ -90,16 +90,16 @@ def test_a_preview_marks_the_targets_and_trains_nothing(base):
 def read(model="base", **flags):
     mesh = jshard.make_mesh(data=1, devices=jax.devices()[:1])
     job = make_job(JobFlags(model, batch=40, seq=64), mesh)
-    return job, feed.read_data(job, TrainFlags(**flags))
+    return job, read_data(job, TrainFlags(**flags))
 
 
 def test_chats_and_text_are_mixed_by_weight_and_the_run_notes_both_ends(base):
     template = write("own.jinja", TEMPLATE)
     data = [write("b.txt", "words " * 999), "a.jsonl"]
     job, found = read(data=data, data_weights="1,3", chat_template=template)
-    batch = next(feed.sharded_batches(job, found, 0, 0))
+    batch = found.batches(job.batch)[0]
     assert int(batch["mask"].all(axis=1).sum()) == 10
-    assert found.notes["ends"] == [259, CLOSE]
+    assert found.batches(1).notes["ends"] == [259, CLOSE]
     assert found.notes["chat_template"] == {"default": TEMPLATE}
 
 
@@ -151,9 +151,9 @@ def test_smollm2s_loss_on_packed_chats_is_transformers_on_each_alone():
     for sizes in ({"data": 1, "model": 1}, {"data": 2, "model": 3}):
         mesh = jshard.make_mesh(**sizes, devices=jax.devices()[: sizes["data"] * sizes["model"]])
         job = make_job(JobFlags(name, batch=2, seq=72, scan=True), mesh)
-        packed = feed.read_data(job, data).training
+        packed = read_data(job, data)
         assert (len(packed), packed.counts["targets"]) == (2, count)
         params = jshard.models.load(name, dtype="float32", plan=job.plan, scan=True)
-        found = feed.Validation(job, packed, None)(params)["validation_loss"]
+        found = job.objective.validation(job.plan, packed.validation_batches(2))(params)["loss"]
         print(f"{sizes}: {found} against {total / count}")
         assert found == pytest.approx(total / count, abs=1e-4)

@@ -8,16 +8,17 @@ import pytest
 import typer
 
 import jshard
+from jshard.models.finetuning import config_file
+from jshard.models.finetuning.config_file import ConfigFile, flags_as_table, format_config
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.optimizers import RATE_FACTORS, make_optimizer, make_schedule
+from jshard.models.finetuning.parsing import NoEmptyPaths, with_flags
+from jshard.models.finetuning.recipe import make_recipe, preset_or_checkpoint
+from jshard.models.finetuning.train_flags import TrainFlags
 from jshard.scripts import main
-from jshard.scripts.empty_paths import NoEmptyPaths
-from jshard.scripts.flags import JobFlags, with_flags
-from jshard.scripts.optimizers import RATE_FACTORS, make_optimizer, make_schedule
-from jshard.scripts.recipe import make_recipe
-from jshard.scripts.training import config_file
-from jshard.scripts.training.cluster import Rank, find_rank
-from jshard.scripts.training.config_file import ConfigFile, flags_as_table, format_config
-from jshard.scripts.training.flags import HostFlags, TrainFlags
-from jshard.scripts.training.launcher import launch
+from jshard.scripts.launcher import launch
+from jshard.scripts.launching import HostFlags
+from jshard.trainer.ranks import Rank, find_rank
 from jshard.utils.defaults import is_given
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import ROOT
@@ -187,7 +188,7 @@ UNDER_SLURM = Rank(12, 9, None, "slurm")
     ],
 )
 def test_a_process_finds_its_place_and_its_gpus_with_no_flags(env, place):
-    assert find_rank(HostFlags(), env) == place
+    assert find_rank(env) == place
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_a_process_finds_its_place_and_its_gpus_with_no_flags(env, place):
 )
 def test_a_place_that_cannot_be_is_refused(flags, env, message):
     with pytest.raises(jshard.ShardingError, match=message):
-        find_rank(flags, env)
+        find_rank(env, flags.processes, flags.coordinator, flags.process_id)
 
 
 def test_the_launcher_refuses_more_processes_than_gpus(monkeypatch):
@@ -215,7 +216,8 @@ def test_the_launcher_refuses_more_processes_than_gpus(monkeypatch):
 
 def test_the_seed_and_the_weight_decay_act_on_lora():
     def adapters(seed):
-        recipe = make_recipe(JobFlags(layers=1, lora_rank=2), "float32", seed=seed)
+        flags = JobFlags(layers=1, lora_rank=2)
+        recipe = make_recipe(flags, "float32", preset_or_checkpoint(flags), seed=seed)
         return {"q": {"lora": {"a": jax.jit(recipe.create)().layers[0].attn.q.lora.a[...]}}}
 
     params, tx = adapters(0), make_optimizer(lambda _: 0.5, 1, "sgd", weight_decay=0.2)

@@ -1,17 +1,20 @@
 """`--auto`, through the command's own functions and then as a user runs it."""
 
+import functools
 import json
 import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jshard
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
-from jshard.solver.search import mesh_shapes
-from tests.helpers import python
+import jshard.models
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
+from jshard.solver.search.layouts import tensor_meshes
+from tests.helpers import assert_matches_plain_run, dense_layer, mlp, python, regression_batches
 from tests.solver.cases import mesh
 
 GIB = 2**30
@@ -24,10 +27,10 @@ def auto(devices, **flags):
 
 def test_meshes_keep_tensor_parallelism_in_a_host_unless_the_batch_is_too_small():
     def shapes(rows):
-        return [[m.axis_sizes for m in group] for group in mesh_shapes(32, 8, rows)]
+        return [m.shape["model"] for m in tensor_meshes(32, 8, rows)]
 
-    assert shapes(8) == [[(1, 8, 4), (4, 2, 4)], [(1, 4, 8), (4, 1, 8)]]
-    assert shapes(2) == [[(1, 2, 16)], [(1, 1, 32)]]
+    assert shapes(8) == [1, 2, 4, 8]
+    assert shapes(2) == [1, 2, 4, 8, 16, 32]
 
 
 def test_it_chooses_what_is_not_given_and_ranks_the_rest():
@@ -36,7 +39,7 @@ def test_it_chooses_what_is_not_given_and_ranks_the_rest():
     assert (job.plan.remat, job.plan.microbatches) == ("none", chosen.microbatches)
     assert chosen.microbatches > 1
     assert job.plan.prediction.peak_bytes == chosen.peak_bytes <= 24 * GIB
-    assert {c.mesh for c in job.candidates} == {"data=2", "model=2"}
+    assert {c.mesh for c in job.candidates} == {"data=2", "model=2", "context=2"}
     assert all(c.step_ms > chosen.step_ms * 0.98 for c in others if c.fits)
 
 
@@ -99,3 +102,26 @@ def test_the_example_prices_its_pins():
     result = python("examples/pin_projections.py")
     assert re.search(r"Pinning costs \+[1-9]\d?\.\d% of a step", result.stdout), result.stderr
     assert re.search(r"batch split over +data +data\+model", result.stdout)
+
+
+def test_solve_chooses_the_layout_that_auto_does():
+    job = auto(4, batch=8, memory="24GiB", remat="none")
+    options = {"memory": 24 * GIB, "remat": "none", "compute_dtype": "bfloat16", "shortlist": 0}
+    shapes = {"tokens": jax.ShapeDtypeStruct((8, 8192), "int32")}
+    plan = jshard.solve(jshard.models.loss, job.create, shapes, devices=4, **options)
+    assert (plan.mesh.shape, plan.microbatches) == (job.plan.mesh.shape, job.plan.microbatches)
+    assert plan.prediction.step_ms == pytest.approx(job.plan.prediction.step_ms, rel=0.01)
+
+
+@pytest.mark.parametrize("devices", [8, "a list"])
+def test_solve_chooses_a_mesh_for_a_model_with_no_loop_over_layers(devices):
+    def loss(params, batch):
+        x = functools.reduce(lambda x, layer: dense_layer(layer, x), params["layers"], batch["x"])
+        return ((x - batch["y"]) ** 2).mean()
+
+    batches, devices = regression_batches(1), devices if devices == 8 else jax.devices()[:4]
+    plan = jshard.solve(loss, mlp(), batches[0], devices=devices, shortlist=0)
+    assert (plan.mesh.size, plan.remat) == (8 if devices == 8 else 4, None)
+    assert_matches_plain_run(loss, mlp(), optax.sgd(0.1), batches, plan)
+    with pytest.raises(jshard.ShardingError, match="but not both"):
+        jshard.solve(loss, mlp(), batches[0], plan.mesh, devices=devices)

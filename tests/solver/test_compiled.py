@@ -13,8 +13,8 @@ from flax import linen
 
 import jshard
 import jshard.models
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 from tests.helpers import python
 from tests.inspection.gpus import faults, h100s
 from tests.solver.cases import block_loss, block_shapes, shape

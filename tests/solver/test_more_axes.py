@@ -9,10 +9,10 @@ from jax.sharding import AbstractMesh
 
 import jshard
 import jshard.models
-from jshard.scripts import published_runs
-from jshard.scripts.devices import target_hardware, target_mesh
-from jshard.scripts.flags import ClusterFlags, JobFlags
-from jshard.scripts.job import make_job
+from jshard.models.finetuning.devices import target_hardware, target_mesh
+from jshard.models.finetuning.flags import ClusterFlags, JobFlags
+from jshard.models.finetuning.job import make_job
+from jshard.scripts.solver_tables import published_runs
 from jshard.sharding.specs import axes_in
 from tests.helpers import assert_matches_plain_run, mlp, mlp_loss, regression_batches, token_batches
 

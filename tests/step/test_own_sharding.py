@@ -202,7 +202,7 @@ def test_code_for_pmap_runs_as_its_only_replica_and_says_so():
 
     params = {"params": net(None).init(KEY, jnp.ones((2, 32)))["params"]}
     plan = jshard.make_plan(params, jshard.make_mesh(data=8), zero=3)
-    with pytest.warns(jshard.ShardingWarning, match="'batch' at training/test_own_sharding.py"):
+    with pytest.warns(jshard.ShardingWarning, match="'batch' at step/test_own_sharding.py"):
         assert_trains_as(loss_of(net(None)), loss_of(net("batch")), params, plan)
 
 

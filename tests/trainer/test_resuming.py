@@ -15,7 +15,7 @@ import jshard.data
 from jshard.checkpoints import Checkpoints
 from jshard.checkpoints.retention import Retention, retention_of
 from jshard.scripts.main import app
-from jshard.trainer import fingerprints
+from jshard.trainer import identity, memory
 from jshard.utils.defaults import KEEP
 from tests.released.surface import run
 from tests.scripts.runs import rows, saved_steps, snapshot
@@ -57,12 +57,10 @@ def test_a_finished_run_is_not_the_result_of_other_data_or_another_rate(tmp_path
 
 def test_rounding_does_not_make_a_batch_another():
     batch = toy.batch_at(0) | {"ids": np.arange(8)}
-    own = fingerprints.of_batch(batch)
+    own = identity.of_batch(batch)
     rounded = batch | {"x": batch["x"] * (1 + 1e-6), "ids": np.arange(8, dtype=np.uint16)}
-    assert not fingerprints.batch_difference(own, fingerprints.of_batch(rounded))
-    assert "ids" in fingerprints.batch_difference(
-        own, fingerprints.of_batch({"ids": batch["ids"][::-1]})
-    )
+    assert not identity.batch_difference(own, identity.of_batch(rounded))
+    assert "ids" in identity.batch_difference(own, identity.of_batch({"ids": batch["ids"][::-1]}))
 
 
 def test_a_save_that_is_due_outlives_the_users_errors_and_keep_is_remembered(tmp_path):
@@ -125,3 +123,43 @@ def test_a_url_never_becomes_a_local_folder(call, tmp_path, monkeypatch):
     with pytest.raises(jshard.ShardingError, match="is a URL"):
         call()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_datasets_batches_go_on_at_the_same_sequence_in_another_size(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(256))
+    dataset = jshard.data.read(tmp_path / "a.npy", seq=2, cache=tmp_path / "tokens")
+    seen = []
+
+    def train(batches, steps):
+        def loss(w, batch, _):
+            return jshard.Output(w["w"].sum(), {"first": batch["tokens"][:, 0]})
+
+        options = {"out": tmp_path / "run", "callbacks": lambda _, row: seen.extend(row["first"])}
+        toy.train(batches, loss=loss, weights={"w": np.ones(2)}, steps=steps, **options)
+
+    train(dataset.batches(16), 4)
+    train(dataset.batches(8), 6)
+    assert seen == dataset.batches(80)[0]["tokens"][:, 0].tolist()
+    with pytest.raises(jshard.ShardingError, match="different dataset"):
+        train(dataset.batches(8, seed=1), 7)
+
+
+def test_a_function_may_make_each_batch_from_the_state(tmp_path):
+    seen = []
+
+    def batches(step, state):
+        seen.append((step, int(state.step)))
+        return toy.batch_at(step)
+
+    for steps in (2, 4):
+        toy.train(batches, out=tmp_path, steps=steps)
+    assert seen == [(i, i) for i in range(4)]
+
+
+def test_running_out_of_memory_names_pythons_arguments(monkeypatch):
+    def batches(_):
+        return {"x": np.ones((4096, 8), "f"), "y": np.ones((4096, 4), "f")}
+
+    monkeypatch.setattr(memory, "device_memory", lambda plan: 2**18)
+    with pytest.raises(jshard.ShardingError, match=r"It would fit with microbatches=\d+,"):
+        toy.train(batches)

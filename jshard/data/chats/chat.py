@@ -1,11 +1,10 @@
 """The chat in a record: `messages`, ShareGPT's, Alpaca's, or a prompt and its completion."""
 
 import dataclasses
-import json
 from typing import Any
 
 from jshard.data.sources.records import shown
-from jshard.data.sources.schema import PAIRS, Record
+from jshard.data.sources.schema import PAIRS, Record, parsed
 from jshard.utils.errors import ShardingError
 
 MAX_MESSAGES = 4096
@@ -84,12 +83,7 @@ def _variables(record: Record) -> dict[str, Any]:
 
 
 def _parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
-    """Tables keep a list or an object as its JSON."""
-    try:
-        found = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        found = value
-    if not isinstance(found, kind):
+    if not isinstance(found := parsed(value), kind):
         wanted = "a list" if kind is list else "an object"
         raise ShardingError(f"Its {name} is {shown(value)}, and must be {wanted}.")
     return found

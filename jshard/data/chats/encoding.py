@@ -59,20 +59,25 @@ class ChatEncoder:
                 yield flagged
 
     def _render(self, record: Record, place: Place, notes: Notes) -> Rendered:
-        is_literal = self._how.is_literal
         with at(place):
-            chat = given = layouts.chat_in(record, self._how)
-            _require_json(chat)
-            if not is_literal and any("tool_calls" in x for x in chat.messages):
-                given = dataclasses.replace(chat, messages=self._call_form(chat.messages))
-            rendered = self._find_turns(given)
-            if not is_literal:
-                _require_targets(chat, rendered, self._template)
+            chat, rendered = self._read(record)
         check_text(rendered.text, place)
-        is_unwanted = not (is_literal or chat.trained) and layouts.is_unwanted(record)
-        for what in {UNWANTED} if is_unwanted else _omissions(chat, rendered):
+        for what in self._remarks(record, chat, rendered):
             notes.setdefault(what, [0, str(place)])[0] += 1
         return rendered
+
+    def _read(self, record: Record) -> tuple[Chat, Rendered]:
+        chat = given = layouts.chat_in(record, self._how)
+        require_json(chat)
+        if any("tool_calls" in x for x in chat.messages):
+            given = dataclasses.replace(chat, messages=self._call_form(chat.messages))
+        rendered = self._find_turns(given)
+        _require_targets(chat, rendered, self._template)
+        return chat, rendered
+
+    def _remarks(self, record: Record, chat: Chat, rendered: Rendered) -> set[str]:
+        is_unwanted = not chat.trained and layouts.is_unwanted(record)
+        return {UNWANTED} if is_unwanted else omissions(chat, rendered)
 
     def _targets(self, chat: Rendered, tokens: np.ndarray) -> np.ndarray:
         """A token that lies across the edge of a turn belongs to the turn.
@@ -100,7 +105,7 @@ class ChatEncoder:
         return targets
 
 
-def _require_json(chat: Chat) -> None:
+def require_json(chat: Chat) -> None:
     try:
         json.dumps([chat.messages, chat.variables])
     except TypeError as error:  # A table can hold dates and bytes.
@@ -150,7 +155,7 @@ def _require_targets(chat: Chat, rendered: Rendered, template: ChatTemplate) -> 
         )
 
 
-def _omissions(chat: Chat, rendered: Rendered) -> set[str]:
+def omissions(chat: Chat, rendered: Rendered) -> set[str]:
     """What the record has and the template does not write."""
     found = {f"a message of the role {role}" for role in rendered.omitted}
     if any(tool_name(tool) not in rendered.text for tool in chat.variables.get("tools") or ()):

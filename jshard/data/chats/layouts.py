@@ -8,17 +8,15 @@ from typing import Any
 
 from jshard.data.chats import chat as chats
 from jshard.data.chats.chat import Chat
-from jshard.data.chats.messages import as_bool, as_messages, as_text, parsed, standard_message
+from jshard.data.chats.messages import as_bool, as_messages, as_text, standard_message
 from jshard.data.chats.tools import with_standard_tools
 from jshard.data.sources import schema
 from jshard.data.sources.records import shown
-from jshard.data.sources.schema import Record, Schema, is_blank
+from jshard.data.sources.schema import Record, Schema, is_blank, parsed
 from jshard.utils.errors import ShardingError
 
 
 def is_chat(record: Record, how: Schema) -> bool:
-    if how.is_literal:
-        return chats.is_chat(record, how.field)
     if (field := how.own_field) is not None:
         is_answer = field in schema.PREFERENCE and any(_prompts(record))
         return is_answer or bool(as_messages(record.get(field))) or chats.is_chat(record, field)
@@ -40,8 +38,6 @@ def _has_sides(record: Record) -> bool:
 
 def chat_in(record: Record, how: Schema) -> Chat:
     """`record` is what `how` made of one. A fault is told without its place."""
-    if how.is_literal:
-        return chats.chat_of(record, how.field)
     if media := _present(record, schema.MEDIA):
         raise ShardingError(f"It has {media[0]!r}, and only text can be trained on.")
     layout = _layout(record, how.own_field) | _beside(record)

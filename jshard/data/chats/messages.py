@@ -1,6 +1,5 @@
 """A message as any tool writes it, with the keys and the role that templates know."""
 
-import contextlib
 import decimal
 import json
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from typing import Any
 from jshard.data.chats import chat as chats
 from jshard.data.sources import schema
 from jshard.data.sources.records import shown
-from jshard.data.sources.schema import folded, is_blank, respelled, spellings
+from jshard.data.sources.schema import folded, is_blank, parsed, respelled, spellings
 from jshard.utils.errors import ShardingError
 
 _SPEAKERS = ("role", "from", "speaker")
@@ -32,14 +31,6 @@ _ROLES = {
     **dict.fromkeys(("ai", "bot", "toolcall"), "assistant"),
     **dict.fromkeys(("function", "toolresponse"), "tool"),
 }
-
-
-def parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as its JSON."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def as_messages(value: Any) -> list[dict[str, Any]] | None:

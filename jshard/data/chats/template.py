@@ -152,13 +152,19 @@ def load_template(tokenizer: Tokenizer, source: Source | None = None) -> ChatTem
     elif source and re.search(r"\{[{%]|\.(jinja2?|j2|json|txt)$", name):
         raise ShardingError(f"--chat-template takes a file, and there is no {name[:80]!r}.")
     else:
-        sources = stored_templates(folder) if (folder := source or tokenizer.folder) else {}
+        sources = stored_templates(source) if source else own_templates(tokenizer)
     if not sources.get("default"):
         raise ShardingError(
             f"{name} has no chat template. Use an instruct model, or give --chat-template a Jinja "
             "file, a model that has one, or `plain` to join the messages with no markup."
         )
     return ChatTemplate(name, sources, tokenizer)
+
+
+def own_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    if tokenizer.templates:
+        return dict(tokenizer.templates)
+    return stored_templates(tokenizer.folder) if tokenizer.folder else {}
 
 
 def stored_templates(folder: Source) -> dict[str, str]:

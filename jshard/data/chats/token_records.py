@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jshard.data.chats.encoding import FIRST, TARGET
-from jshard.data.chats.messages import parsed
 from jshard.data.sources import schema
 from jshard.data.sources.records import at, shown
-from jshard.data.sources.schema import Record, is_blank
+from jshard.data.sources.schema import Record, is_blank, parsed
 from jshard.data.sources.text import Place
 from jshard.data.sources.token_files import unknown_token
 from jshard.utils.errors import ShardingError

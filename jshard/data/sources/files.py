@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Literal, get_args
 
-from jshard.data.sources import opening, schema
+from jshard.data.sources import opening
 from jshard.data.sources.dataset_folder import Split, files_of_split
 from jshard.data.sources.schema import Schema
 from jshard.data.sources.tables import MAX_TITLE_LINES
@@ -114,7 +114,7 @@ def identify(
     """The format is the one given, or else what the content or the suffix shows."""
     if format is not None and format not in get_args(Format):
         raise ShardingError(f"The format {format!r} is not one of {', '.join(get_args(Format))}.")
-    path, suffix = _regular_file(name, scratch), _suffix(name)
+    path, suffix = regular_file(name, scratch), _suffix(name)
     is_raw = format in _TOKENS[1:] or (format is None and suffix == ".bin")
     # Raw tokens can begin with any bytes, so it takes a suffix to call them compressed.
     is_named_plain = is_raw and path == Path(name) and not opening.COMPRESSED_SUFFIX.search(name)
@@ -134,34 +134,14 @@ def identify(
 
 
 def _kind_of_text(head: bytes, how: Schema) -> Format:
-    """It is a table only if its header has a chat's columns, or one that the user has named."""
     if re.match(_RECORDS, head):
         return "jsonl"
     lines = head.decode("utf-8-sig", "replace").lstrip().split("\n")[: MAX_TITLE_LINES + 1]
     rows = [[cell.strip().strip('"') for cell in re.split("[,;\t]", line)] for line in lines]
-    if how.is_literal:
-        return "csv" if how.field in rows[0] else "text"
-    named = {schema.folded(x) for x in (how.field, *how.columns.values()) if x}
-    names = [set(map(schema.folded, row)) for row in rows]
-    has_chats = any(x & {*schema.QUESTIONS, "input"} and x & {*schema.ANSWERS} for x in names)
-    return "csv" if has_chats or names[0] & named else "text"
+    return "csv" if how.has_header(rows) else "text"
 
 
-def identify_by_name(
-    name: str, format: Format | None, vocabulary: int, scratch: Callable[[], Path]
-) -> DataFile:
-    """As jshard 0.1 did, for the runs that it began."""
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if format is None and suffix == ".bin":
-        format = "uint16" if vocabulary <= 2**16 else "uint32"
-    elif format is None:
-        known = _SUFFIXES.get(suffix)
-        format = known if known in ("jsonl", "npy") else "text"
-    is_gzip = name.lower().endswith(".gz") and format not in _TOKENS
-    return DataFile(name, _regular_file(name, scratch), format, "gz" if is_gzip else None)
-
-
-def _regular_file(name: str, scratch: Callable[[], Path]) -> Path:
+def regular_file(name: str, scratch: Callable[[], Path]) -> Path:
     """A pipe can be read only once, and only forwards, so it is copied to disk."""
     with explained(f"read {name}"):
         mode = os.stat(name).st_mode

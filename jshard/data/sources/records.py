@@ -24,7 +24,6 @@ def records_of(
 ) -> Iterator[tuple[Place, Record]]:
     """With no schema, as they are. A table can leave unread the columns that are not `wanted`."""
     found: Iterator[tuple[Place, Any]]
-    is_literal = how is not None and how.is_literal
     if file.format == "jsonl":
         found = json_records(as_text(content), file.name)
     elif file.format in ("csv", "tsv"):
@@ -32,7 +31,10 @@ def records_of(
         known = (wanted or how.reads) if how else None
         found = tables.delimited_records(as_text(content, ""), file.name, separator, known)
     elif file.format in ("parquet", "arrow"):
-        options = {"is_compressed": bool(file.compression), "decodes_json": not is_literal}
+        options = {
+            "is_compressed": bool(file.compression),
+            "decodes_json": (how or Schema).decodes_json,
+        }
         found = tables.arrow_records(
             content, file.name, file.format, wanted, peeks=peeks, **options
         )

@@ -1,10 +1,12 @@
 """The names that a record's fields may have, and which of them hold what."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from jshard.utils.errors import ShardingError, nearest
 
@@ -60,6 +62,14 @@ def respelled(record: Mapping[Any, Any], known: Mapping[str, str]) -> Record:
     return found
 
 
+def parsed(value: Any) -> Any:
+    """A table's cell holds a list or an object as its JSON."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def is_blank(value: Any) -> bool:
     """A table gives every record every column."""
     return value is None or (isinstance(value, str | list | dict) and not value)
@@ -72,13 +82,11 @@ class Schema:
     Attributes:
         field: The one that holds the text or the messages, if the user has named it.
         columns: The file's name for each of jshard's. An empty one leaves that field out.
-        is_literal: Take each record as the jshard did that wrote version 2 of a run's record, for
-            the runs that it began.
     """
 
     field: str | None = None
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    is_literal: bool = False
+    decodes_json: ClassVar[bool] = True  # Arrow's fields of that type
 
     def __post_init__(self) -> None:
         for new, old in self.columns.items():
@@ -103,7 +111,7 @@ class Schema:
     @property
     def own_field(self) -> str | None:
         """`field`, as the records that this gives spell it."""
-        return self.field if self.is_literal or not self.field else self._known[folded(self.field)]
+        return self.field and self._known[folded(self.field)]
 
     @property
     def text_field(self) -> str:
@@ -112,20 +120,23 @@ class Schema:
     @property
     def recipe(self) -> list[Any]:
         """What it adds to the key of a file's tokens."""
-        return [] if self.is_literal else ["schema 2", sorted(self.columns.items())]
+        return ["schema 2", sorted(self.columns.items())]
 
     def reads(self, name: str) -> bool:
         """Whether a chat may depend on this column."""
         return folded(name) in self._known or folded(name) in self._mapped
 
     def reads_as_text(self, name: str) -> bool:
-        if self.is_literal:
-            return name == self.text_field
         return folded(name) == folded(self.text_field) or folded(name) in self._mapped
 
+    def has_header(self, rows: list[list[str]]) -> bool:
+        """Whether a file's first lines name a chat's columns, or one that the user has named."""
+        named = {folded(x) for x in (self.field, *self.columns.values()) if x}
+        names = [set(map(folded, row)) for row in rows]
+        has_chats = any(x & {*QUESTIONS, "input"} and x & {*ANSWERS} for x in names)
+        return has_chats or bool(names[0] & named)
+
     def __call__(self, record: Record) -> Record:
-        if self.is_literal:
-            return record
         given = {folded(key): value for key, value in record.items()}
         mapped = {
             new: record.get(old, given[folded(old)])

@@ -31,6 +31,7 @@ class Tokenizer:
         added: The text of each token that is never split, such as `<|im_end|>`.
         special: Which of those are markup, and not words.
         named: The text of `bos_token`, `eos_token` and the like.
+        templates: Chat templates that stand in for those in its files, as a run's do.
     """
 
     source: str
@@ -43,6 +44,7 @@ class Tokenizer:
     special: frozenset[int] = dataclasses.field(default=frozenset(), repr=False)
     named: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     backend: Any = dataclasses.field(default=None, repr=False)  # None for bytes
+    templates: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """As transformers does, but a text that spells out the start token does not get another."""

@@ -1,6 +1,5 @@
 """Lower and compile a step, and keep what the compiler says and plans while it works."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from jshard.hardware.topology import devices_of
 from jshard.inspection.compiled import thunks
 from jshard.ir.tracing import PallasKernel, pallas_kernels
 from jshard.utils.errors import ShardingError
+from jshard.utils.log import redirected
 from jshard.utils.runtime import compile_cache
 from jshard.utils.trees import PyTree
 
@@ -74,20 +74,15 @@ def _compile_with_log(
     A hit in either of JAX's caches would print no log. The dump's new folder spoils the one in
     memory, but is left out of the key of the one on disk.
     """
-    sys.stderr.flush()
-    saved = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        os.dup2(log.fileno(), 2)
         try:
-            with compile_cache.disabled():
+            with redirected(2, log.fileno()), compile_cache.disabled():
                 compiled = lowered.compile(options)
         except RuntimeError as error:
             if "device_assignment cannot be `None`" in str(error):
                 raise ShardingError(_NO_DEVICES) from error
             raise
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
             log.seek(0)
             text = log.read()
             sys.stderr.write(text)

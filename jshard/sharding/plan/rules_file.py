@@ -12,8 +12,7 @@ from jshard.sharding.plan.as_rules import rules_of
 from jshard.sharding.plan.saving import newer_settings, version_needed
 from jshard.sharding.specs import format_spec, parse_spec, without
 from jshard.utils.errors import ShardingError
-from jshard.utils.files.settings import read_settings_text
-from jshard.utils.toml_text import parse_toml
+from jshard.utils.files.settings import parse_toml, read_settings_text
 
 # Version 2 adds the [layout] table. Version 3 adds to its settings, and is written only with those.
 VERSIONS = (1, 2, 3)

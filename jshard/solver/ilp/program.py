@@ -14,6 +14,7 @@ from jshard.solver.ilp.costs import STREAMS, overlap_terms
 from jshard.solver.ilp.layouts import Layout
 from jshard.solver.ilp.links import End, Link
 from jshard.solver.ilp.problem import Problem
+from jshard.utils.log import redirected
 
 Allowed = Sequence[Sequence[int]]  # the options that each class may take
 
@@ -150,16 +151,17 @@ class Model:
         )
         rows, limits = zip(*dense, strict=True)
         places = np.arange(len(objective))
-        result = optimize.milp(
-            objective,
-            integrality=places < self._integers,
-            bounds=optimize.Bounds(0, np.where(places < len(self._times), 1, np.inf)),
-            constraints=[
-                optimize.LinearConstraint(matrix, lower, upper),
-                optimize.LinearConstraint(sparse.csr_array(np.array(rows)), -np.inf, limits),
-            ],
-            options={"time_limit": max(seconds, 0), "mip_rel_gap": _TOLERANCE},
-        )
+        with redirected(1, 2):  # HiGHS prints a stray line to stdout, which would spoil JSON.
+            result = optimize.milp(
+                objective,
+                integrality=places < self._integers,
+                bounds=optimize.Bounds(0, np.where(places < len(self._times), 1, np.inf)),
+                constraints=[
+                    optimize.LinearConstraint(matrix, lower, upper),
+                    optimize.LinearConstraint(sparse.csr_array(np.array(rows)), -np.inf, limits),
+                ],
+                options={"time_limit": max(seconds, 0), "mip_rel_gap": _TOLERANCE},
+            )
         if result.x is None:
             return Answer(None, np.inf if result.status == 2 else 0)
         choice = [max(picks, key=lambda o: result.x[picks[o]]) for picks in self._picks]

@@ -80,7 +80,7 @@ def revision_of(source: str) -> str | None:
 def absolute(source: Source) -> str:
     """A name for it that works from any folder."""
     folder = Path(source).expanduser()
-    return os.path.abspath(folder) if folder.is_dir() else str(source)
+    return os.path.abspath(folder) if folder.exists() else str(source)
 
 
 @functools.cache  # so that each is said once

@@ -1,6 +1,7 @@
 """The text of a small file that a person edits."""
 
 import os
+from typing import Any
 
 
 def read_settings_text(path: str | os.PathLike[str], most: int) -> str:
@@ -10,3 +11,13 @@ def read_settings_text(path: str | os.PathLike[str], most: int) -> str:
     if len(text) > most:
         raise ValueError(f"it is longer than {most:,} characters")
     return text
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """It raises ValueError for what is not TOML. Unlike Python's parser, this bounds nesting."""
+    import tomlkit
+
+    try:
+        return tomlkit.loads(text).unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise ValueError(str(error)) from error

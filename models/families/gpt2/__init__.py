@@ -22,6 +22,7 @@ def _size(width: int, layers: int, heads: int, vocabulary: int = 50_257) -> GPT2
 
 _FAMILY = Family(
     model=Model,
+    config=GPT2Config,
     architecture="GPT2LMHeadModel",
     presets={
         "gpt2-tiny": _size(128, 2, 8, vocabulary=256),

@@ -46,6 +46,7 @@ def llama_like(
 
     family = Family(
         model=model,
+        config=config,
         architecture=architecture,
         read_config=read_config,
         write_config=lambda config: {**checkpoint.write_shared(config), **write(config)},

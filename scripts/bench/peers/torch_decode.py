@@ -10,12 +10,12 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from jshard.models.finetuning.job import Job
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.peers import torch_model
 from jshard.scripts.bench.peers.torch_train import device_of, peak_bytes
 from jshard.scripts.bench.timing import COPY_BYTES, NEW_TOKENS, Decode, copy_rate, time_decoding
-from jshard.scripts.job import Job
 
 # Tuning by coordinate descent also turns a matmul of one row into a fused reduction.
 _GPU_OPTIONS = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from jshard.models.finetuning.devices import parse_mesh
+from jshard.models.finetuning.job import Job
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.peers import torch_model, torch_train
@@ -20,8 +22,6 @@ from jshard.scripts.bench.peers.torch_model import Weights
 from jshard.scripts.bench.peers.torch_processes import run_on_each
 from jshard.scripts.bench.peers.torch_split import Split, is_split
 from jshard.scripts.bench.timing import Step
-from jshard.scripts.devices import parse_mesh
-from jshard.scripts.job import Job
 
 
 def measure(case: Case, folder: Path) -> dict[str, Any]:

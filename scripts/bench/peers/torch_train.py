@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from jshard.models.finetuning.job import Job
+from jshard.models.finetuning.optimizers import DECAYED
 from jshard.scripts.bench import inputs
 from jshard.scripts.bench.case import Case
 from jshard.scripts.bench.peers import torch_model
@@ -20,8 +22,6 @@ from jshard.scripts.bench.peers.torch_loss import make_head_loss
 from jshard.scripts.bench.peers.torch_model import Weights
 from jshard.scripts.bench.peers.torch_split import ALONE, Split
 from jshard.scripts.bench.timing import Step, process_bytes, time_training
-from jshard.scripts.job import Job
-from jshard.scripts.optimizers import DECAYED
 
 _GPU_ATTENTION = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
 _FALLBACK_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

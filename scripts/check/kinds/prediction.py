@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 import jshard
+from jshard.models.finetuning.optimizers import make_optimizer
 from jshard.scripts.check.common import MEASURE_THEM, REPORT_IT, Outcome, Setup, not_tested
 from jshard.scripts.check.kinds.llama import Llama
-from jshard.scripts.optimizers import make_optimizer
 from jshard.utils.text import format_bytes
 
 MEMORY_ADVICE = (

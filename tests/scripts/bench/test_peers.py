@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jshard
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 from jshard.scripts.bench import decoding, inputs, timing, training
-from jshard.scripts.flags import JobFlags
-from jshard.scripts.job import make_job
 
 FAMILIES = ["llama-tiny", "gpt2-tiny"]
 TOKENS = np.random.default_rng(0).integers(0, 40, (4, 4, 15))

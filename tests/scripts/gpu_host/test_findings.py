@@ -6,12 +6,12 @@ import jax
 import pytest
 
 import jshard
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import make_job
 from jshard.scripts.bench import inputs, results, results_file
 from jshard.scripts.bench.case import Row
 from jshard.scripts.bench.suites import SUITES
-from jshard.scripts.flags import JobFlags
 from jshard.scripts.gpu_host import findings, imports
-from jshard.scripts.job import make_job
 
 RUN = {"model": "m", "batch": 2, "seq": 8, "steps": 9, "first_loss": 5, "loss": 3}
 RUN = json.dumps({**RUN, "tokens_per_s": 60_000, "mfu": 0.55})

@@ -1,0 +1,1 @@
+"""Rank whole layouts: meshes, ZeRO stages, remats and microbatches."""

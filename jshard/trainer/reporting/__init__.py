@@ -1,0 +1,1 @@
+"""What a run shows of itself: rows, lines of progress, traces and a plot."""

@@ -1,0 +1,1 @@
+"""What `jshard train` does: from flags to a model, a plan, data and a run."""

@@ -1,0 +1,206 @@
+"""`jshard.models.finetune`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+import jshard
+import jshard.trainer
+from jshard import ShardingError
+from jshard.models.finetuning.compile_cache import use_compile_cache
+from jshard.models.finetuning.config_file import (
+    ConfigFile,
+    flags_as_table,
+    format_config,
+    saved_config_path,
+)
+from jshard.models.finetuning.data import markup, preview, read_data
+from jshard.models.finetuning.devices import attached_mesh
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.job import Job, make_job
+from jshard.models.finetuning.optimizers import RATE_FACTORS, make_optimizer, make_schedule
+from jshard.models.finetuning.parsing import call_with_flags
+from jshard.models.finetuning.runs import COMMAND, find_start, use_its_revisions
+from jshard.models.finetuning.train_flags import TrainFlags
+from jshard.models.hub.adapter_config import read_adapter_config
+from jshard.trainer import Description
+from jshard.trainer.cluster import require_same_settings
+from jshard.trainer.memory import require_room
+from jshard.trainer.record import Record, begun_with, read_own_record, require_same_run
+from jshard.trainer.reporting.plot import plot_loss
+from jshard.utils.current_mesh import no_mesh
+from jshard.utils.files import hub
+from jshard.utils.log import log, silenced
+from jshard.utils.runtime import processes, watchdog
+
+Summary = dict[str, Any]
+OnEnd = Callable[[Summary], Any]
+
+_VALIDATION_SEQUENCES = 1024
+# Flags in which hosts may differ. Their data is compared by its tokens.
+_OF_EACH_HOST = (
+    *("data", "validation_data", "tokenizer", "chat_template", "data_cache"),
+    *("compile_cache", "profile", "hang_timeout"),
+)
+
+
+def finetune(*, on_end: OnEnd | None = None, **flags: Any) -> Summary:
+    """Do what `jshard train` does, on the devices that JAX has, and return the run's summary.
+
+    Each of the command's flags is a keyword, as in `finetune(model="gpt2", lora_rank=8)`, and one
+    that repeats takes a list. On several hosts, call it inside `jshard.trainer.join_cluster`.
+    SIGTERM and Ctrl-C make it save, call `on_end` with the summary, and then take their effect.
+    """
+
+    def command(flags: JobFlags, run: TrainFlags, config: ConfigFile = None) -> Summary:
+        run = dataclasses.replace(run, out=run.out and run.out.expanduser())
+        if run.preview:
+            before = read_own_record(run.out, COMMAND) if run.out else None
+            return {"examples": preview(flags, run, find_start(flags), before)}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(watchdog.watching(run.hang_timeout, "--hang-timeout"))
+            with watchdog.computing():
+                mesh, out = attached_mesh(flags), run.out
+                stack.enter_context(no_mesh())
+                if not processes.is_first():
+                    stack.enter_context(silenced())
+                before = processes.on_first(lambda: read_own_record(out, COMMAND)) if out else None
+                job = _job(flags, run, mesh, before)
+            return train_job(job, run, before, on_end)
+
+    return call_with_flags(command, flags)
+
+
+def _job(flags: JobFlags, run: TrainFlags, mesh: jax.sharding.Mesh, before: Record | None) -> Job:
+    """The default batch and length depend on the devices, but a resumed run keeps its own."""
+    options: Any = {"seed": run.seed, "tokenizer": run.tokenizer, "optimizer": run.optimizer}
+    if not before:
+        run.require_use()  # An earlier release may have saved such flags with a run.
+        start = find_start(flags)
+        return make_job(flags, mesh, start=start, markup=markup(flags, run, start), **options)
+    use_its_revisions(before)
+    options |= {
+        "begun": before["identity"]["model"],
+        "start": find_start(flags, before.get("notes")),
+    }
+    has_dropout = flags.dropout and begun_with(before) >= 3
+    flags = dataclasses.replace(flags, seq=flags.seq or before["flags"]["seq"], dropout=has_dropout)
+    with contextlib.suppress(ShardingError):  # It may not divide over this mesh.
+        same = dataclasses.replace(flags, batch=flags.batch or before["flags"]["batch"])
+        return make_job(same, mesh, **options)
+    return make_job(flags, mesh, **options)
+
+
+def train_job(
+    job: Job, run: TrainFlags, before: Record | None = None, on_end: OnEnd | None = None
+) -> Summary:
+    """`before` is the record of the run that is resumed."""
+    rate = max(0.4 / job.config.width, 1.5e-4) if job.is_preset else 5e-5
+    run = dataclasses.replace(
+        run, learning_rate=run.learning_rate or rate * RATE_FACTORS[run.optimizer]
+    )
+    shared = {COMMAND.option(name): x for name, x in vars(run).items() if name not in _OF_EACH_HOST}
+    require_same_settings(job.plan, shared | {"the batch": f"{job.batch} x {job.seq}"}, "flags")
+    use_compile_cache(run.compile_cache, job.plan.axes.device)
+    if job.flags.adapter and read_adapter_config(job.flags.adapter).settings.get("lora_dropout"):
+        log("jshard has no dropout in LoRA, so it does not apply the adapter's lora_dropout.")
+
+    # What can be refused without the data is refused before that is read.
+    state = jshard.abstract_state(job.create, _optimizer(run, run.steps, before)[1], job.plan)
+    require_room(state, job.plan, job.flags.model)
+    about = _describe(job, run)
+    if out := run.out:
+        processes.on_first(lambda: require_same_run(out, about))
+    with watchdog.computing():
+        data = read_data(job, run, before)
+
+    steps = data.steps(job.batch, run.epochs) if run.epochs else int(run.steps)
+    schedule, tx = _optimizer(run, steps, before)
+    validation = None
+    if held := data.held_out:
+        limit = run.validation_sequences or (None if held.has_chats else _VALIDATION_SEQUENCES)
+        batches = held.validation_batches(job.batch // job.plan.microbatches, limit)
+        validation = job.objective.validation(job.plan, batches)
+    summary = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, "planned_steps": steps}
+
+    def end(found: Summary) -> None:
+        summary.update(found, data={"sequences": len(data), **data.counts})
+        if out and run.plot and not found["stopped_by"]:
+            processes.on_first(lambda: log(f"Drew {plot_loss(out, job.flags.model)}."))
+        if on_end:
+            on_end(summary)
+
+    jshard.trainer.train(
+        job.loss,
+        job.create,
+        tx,
+        job.plan,
+        job.objective.batches(data, job.batch, seed=run.seed, epochs=run.epochs),
+        steps=steps,
+        out=out,
+        save_every=run.save_every,
+        keep=run.keep,
+        save_frozen=not job.recipe.start.lasts,
+        rng=job.rng,
+        validation=validation,
+        validate_every=run.validate_every,
+        learning_rate=schedule,
+        tokens_per_step=job.batch * job.seq,
+        flops_per_token=job.flops_per_token,
+        max_skipped=run.max_skipped,
+        tensorboard=run.tensorboard,
+        profile=run.profile,
+        hang_timeout=0,  # The caller's covers the reading of the data too.
+        load_params=lambda: job.recipe.first_params(job.plan),
+        on_end=end,
+        description=about,
+    )
+    return summary
+
+
+def _optimizer(
+    run: TrainFlags, steps: int, before: Record | None
+) -> tuple[optax.Schedule, optax.GradientTransformation]:
+    assert run.learning_rate
+    schedule = make_schedule(
+        run.learning_rate, steps, run.schedule, warmup=run.warmup_steps, decay_to=run.decay_to
+    )
+    options: Any = {"weight_decay": run.weight_decay, "clip": run.clip}
+    options["decays_lora"] = begun_with(before) >= 3
+    return schedule, make_optimizer(schedule, steps, run.optimizer, **options)
+
+
+def _describe(job: Job, run: TrainFlags) -> Description:
+    """The folder keeps the flags, in its record and as a file for --config."""
+    table = flags_as_table(dataclasses.replace(job.flags, batch=job.batch, seq=job.seq), run)
+    table.pop("preview", None)
+    if not run.epochs:
+        table["steps"] = int(run.steps)
+    about = dataclasses.replace(COMMAND, model=job.flags.model, flags=table, identity={})
+    if not (out := run.out):
+        return about
+    recipe, path = job.recipe, Path(processes.on_first(lambda: str(saved_config_path(out))))
+    model = processes.on_first(
+        lambda: recipe.identity() | {"first weights": recipe.start.identity()}
+    )
+    sources = recipe.start.checkpoint, job.flags.adapter, run.tokenizer, run.chat_template
+    revisions = {x: commit for x in sources if x and (commit := hub.revision_of(x))}
+    # Its flags say what the model is, unless that came from another run, which may not last.
+    described = None
+    if recipe.start.notes:
+        source = recipe.start.checkpoint and hub.absolute(recipe.start.checkpoint)
+        described = jax.eval_shape(job.create).describe_for_run() | {"source": source}
+    return dataclasses.replace(
+        about,
+        identity={"model": model, "optimizer": {"--optimizer": run.optimizer}},
+        notes={"model": described, "revisions": revisions, **recipe.start.notes},
+        files={path: format_config(table)},
+        # A new row is a mean, which each mesh rounds in its own way.
+        always_saved=("embed/embedding", "lm_head/kernel") if job.flags.grow_vocabulary else (),
+        advice=f", or resume that run with --config {path}",
+    )

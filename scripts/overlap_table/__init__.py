@@ -1,0 +1,1 @@
+"""The tables of overlap on the results page."""

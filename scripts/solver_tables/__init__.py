@@ -1,0 +1,1 @@
+"""The solver's tables on the results page."""
