@@ -1,6 +1,5 @@
 """JAX's persistent compilation cache, which spares a second start its compilations."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -8,6 +7,7 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.utils.files import disk
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 from jshard.utils.runtime import compile_cache, processes
 
@@ -34,7 +34,7 @@ def use_compile_cache(choice: str | None, device: Any) -> None:
 
 def _set_folder(choice: str | None) -> None:
     disk.require_local("--compile-cache", choice or "")
-    folder = Path(choice).expanduser() if choice else disk.cache_folder()
+    folder = as_path(choice) if choice else disk.cache_folder()
     try:
         disk.make_writable(folder, 0o700)  # What it holds gets run.
     except OSError as error:

@@ -27,6 +27,7 @@ from jshard.models.registry import PRESETS
 from jshard.models.vocabulary import grow_vocabulary
 from jshard.utils.errors import nearest
 from jshard.utils.files import disk
+from jshard.utils.files.disk import as_path
 from jshard.utils.files.hub import find_file, weight_files
 from jshard.utils.patterns import matches
 
@@ -63,7 +64,7 @@ class Start:
 
     def identity(self) -> str:
         """A folder is known by samples of its weights, so that it can be moved but not swapped."""
-        if not self.checkpoint or not Path(self.checkpoint).expanduser().is_dir():
+        if not self.checkpoint or not as_path(self.checkpoint).is_dir():
             return self.checkpoint or "random"
         digest = hashlib.sha256()
         for path in weight_files(self.checkpoint):
@@ -243,5 +244,5 @@ def preset_or_checkpoint(flags: JobFlags) -> Start:
 
 
 def is_adapter_folder(source: str) -> bool:
-    folder = Path(source).expanduser()
+    folder = as_path(source)
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists()

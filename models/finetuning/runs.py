@@ -37,6 +37,7 @@ from jshard.sharding.plan.planner import float_dtype
 from jshard.trainer import Description, record
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.files import hub
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import is_variable
@@ -67,7 +68,7 @@ def load(
 
 
 def is_run(source: hub.Source) -> bool:
-    return source not in PRESETS and (Path(source).expanduser() / record.CHECKPOINTS).is_dir()
+    return source not in PRESETS and (as_path(source) / record.CHECKPOINTS).is_dir()
 
 
 def find_start(flags: JobFlags, notes: Mapping[str, Any] | None = None) -> Start:
@@ -150,7 +151,7 @@ def find_run(
     folder: hub.Source, *, base: str | None = None, adapter: str | None = None
 ) -> StoredRun:
     """`base` and `adapter` are what it began from, if those have been moved."""
-    out = Path(folder).expanduser()
+    out = as_path(folder)
     saved = record.read_record(out, COMMAND)
     if saved is None:
         raise ShardingError(f"The run in {out} has no checkpoint yet.")

@@ -35,6 +35,7 @@ from jshard.trainer.record import Record, begun_with, read_own_record, require_s
 from jshard.trainer.reporting.plot import plot_loss
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.files import hub
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log, silenced
 from jshard.utils.runtime import processes, watchdog
 
@@ -58,7 +59,7 @@ def finetune(*, on_end: OnEnd | None = None, **flags: Any) -> Summary:
     """
 
     def command(flags: JobFlags, run: TrainFlags, config: ConfigFile = None) -> Summary:
-        run = dataclasses.replace(run, out=run.out and run.out.expanduser())
+        run = dataclasses.replace(run, out=run.out and as_path(run.out))
         if run.preview:
             before = read_own_record(run.out, COMMAND) if run.out else None
             return {"examples": preview(flags, run, find_start(flags), before)}

@@ -21,6 +21,7 @@ from jshard.scripts.check.checks import CHECKS
 from jshard.scripts.check.common import Outcome
 from jshard.scripts.check.running import Result
 from jshard.scripts.launching import HostFlags, joined, rank_or_launch
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 from jshard.utils.text import printable
 
@@ -83,7 +84,7 @@ def check_command(
 def _run(
     devices: list[Any], hardware: Hardware | None, flags: CheckFlags, to_log: bool
 ) -> list[Result]:
-    setup = running.make_setup(devices, hardware, flags.folder and flags.folder.expanduser())
+    setup = running.make_setup(devices, hardware, flags.folder and as_path(flags.folder))
     checks = {name: x for name, x in CHECKS.items() if name in (flags.only or CHECKS)}
     results = []
     for result in running.run_checks(checks, setup, flags.timeout):

@@ -16,6 +16,7 @@ from jshard.models.hub.exporting import require_empty
 from jshard.models.hub.stored import narrowest_dtype
 from jshard.scripts.commands.saved_model import ModelFlags, SavedModel, find_model
 from jshard.scripts.launching import HostFlags, joined, rank_or_launch
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 from jshard.utils.runtime import processes
 from jshard.utils.text import format_bytes, printable
@@ -50,7 +51,7 @@ def export_command(
     """Write a run's or a checkpoint's weights, with the tokenizer, for transformers to load."""
     if (out := output.out) is None:
         raise ShardingError("There is nowhere to write. Name a new folder with --out.")
-    require_empty(out.expanduser())
+    require_empty(as_path(out))
     model, merged = _model_and_adapter(flags.model, named or [], output.adapter)
     output = dataclasses.replace(output, adapter=output.adapter and not merged)
     with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):

@@ -14,6 +14,7 @@ from jshard.data.sources.schema import REASONING
 from jshard.data.tokens.tokenizer import Tokenizer
 from jshard.data.tokens.tokenizer_config import read_optional
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.disk import as_path
 from jshard.utils.files.hub import Source, find_file
 from jshard.utils.files.settings import read_settings_text
 
@@ -146,7 +147,7 @@ def load_template(tokenizer: Tokenizer, source: Source | None = None) -> ChatTem
     if source == "plain":
         return ChatTemplate("--chat-template plain", {"default": _plain(tokenizer)}, tokenizer)
     name = str(source or tokenizer.source)
-    if source and os.path.isfile(path := Path(source).expanduser()):
+    if source and os.path.isfile(path := as_path(source)):
         is_config = path.suffix.lower() == ".json"
         sources = _in_config(path.parent, path.name) if is_config else {"default": _read(path)}
     elif source and re.search(r"\{[{%]|\.(jinja2?|j2|json|txt)$", name):

@@ -18,7 +18,7 @@ from jshard.data.sources.schema import Schema
 from jshard.data.sources.tables import MAX_TITLE_LINES
 from jshard.data.sources.token_files import raw_format
 from jshard.utils.errors import ShardingError
-from jshard.utils.files.disk import explained
+from jshard.utils.files.disk import as_path, explained
 
 Format = Literal[
     "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32", "uint64"
@@ -85,7 +85,7 @@ def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[s
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
         found = [pattern]
         if os.path.isdir(pattern):
-            found = [str(path) for path in files_of_split(Path(pattern), split, _is_data)]
+            found = [str(path) for path in files_of_split(as_path(pattern), split, _is_data)]
         elif not os.path.exists(pattern) and glob.escape(pattern) != pattern:
             found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
         if not found or not pattern:
@@ -146,7 +146,7 @@ def regular_file(name: str, scratch: Callable[[], Path]) -> Path:
     with explained(f"read {name}"):
         mode = os.stat(name).st_mode
         if stat.S_ISREG(mode):
-            return Path(name)
+            return as_path(name)
         with open(name, "rb") as pipe:
             if not (stat.S_ISFIFO(mode) or pipe.isatty() or os.path.samefile(name, os.devnull)):
                 raise ShardingError(f"{name} is a device. Give a file or a pipe.")

@@ -23,6 +23,7 @@ import numpy as np
 from jshard.data.sources.files import DataFile
 from jshard.data.sources.token_files import stamp_of
 from jshard.utils.files import disk
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 
 VERSION = 1
@@ -62,7 +63,7 @@ class Cache:
 
     @functools.cached_property
     def folder(self) -> Path:
-        folder = (self._folder.expanduser() if self._folder else _default_folder()).absolute()
+        folder = (as_path(self._folder) if self._folder else _default_folder()).absolute()
         with _writing(folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder not in _USES:

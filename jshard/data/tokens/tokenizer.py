@@ -11,7 +11,7 @@ import numpy as np
 
 from jshard.data.tokens import tokenizer_config
 from jshard.utils.errors import ShardingError
-from jshard.utils.files.disk import explained
+from jshard.utils.files.disk import as_path, explained
 from jshard.utils.files.hub import Source, find_file, require_known
 
 _NEVER_IN_UTF8 = 0xFF
@@ -149,7 +149,7 @@ def for_model(tokenizer: Tokenizer, vocabulary: int, end_of_text: int | None = N
 
 
 def find_tokenizer(source: Source) -> Path:
-    path = Path(source).expanduser()
+    path = as_path(source)
     found = path if path.is_file() else find_file(source, "tokenizer.json")
     if found is None:
         raise ShardingError(
@@ -159,7 +159,7 @@ def find_tokenizer(source: Source) -> Path:
 
 
 def _folder_of(source: Source) -> Source:
-    path = Path(source).expanduser()
+    path = as_path(source)
     return path.parent if path.is_file() else source
 
 

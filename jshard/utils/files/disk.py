@@ -1,4 +1,4 @@
-"""Writing to disk: clear errors, whole files, and locks that die with their process."""
+"""Paths, and writing to disk: clear errors, whole files, and locks that die with their process."""
 
 import contextlib
 import fcntl
@@ -9,7 +9,9 @@ import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
+
+from upath import UPath
 
 from jshard.utils.errors import ShardingError, ShardingWarning
 
@@ -23,12 +25,17 @@ def explained(action: str, fix: str = "") -> Iterator[None]:
         raise ShardingError(f"Cannot {action}: {error.strerror or error}. {fix}".strip()) from error
 
 
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """Every path that a user gives passes through here. So far each is a local one."""
+    return cast(Path, UPath(path, protocol="")).expanduser()
+
+
 def named_path(name: str, path: str | os.PathLike[str]) -> Path:
     """An empty string, as an unset variable leaves, would otherwise mean the working folder."""
     if not os.fspath(path).strip():
         raise ShardingError(f"{name}= is empty. Give it a path.")
     require_local(f"{name}=", path)
-    return Path(path).expanduser()
+    return as_path(path)
 
 
 def require_local(option: str, path: str | os.PathLike[str]) -> None:

@@ -13,6 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 
 Source = str | os.PathLike[str]
@@ -58,7 +59,7 @@ def require_file(source: Source, name: str) -> Path:
 
 def find_folder(source: Source, name: str) -> list[Path]:
     """The files in a subfolder that the checkpoint need not have."""
-    folder = Path(source).expanduser()
+    folder = as_path(source)
     if not folder.is_dir():
         if (listed := _listing(str(source))) is not None:
             inside = sorted(x for x in listed if x.rpartition("/")[0] == name)
@@ -72,14 +73,14 @@ def find_folder(source: Source, name: str) -> list[Path]:
 
 def revision_of(source: str) -> str | None:
     """The commit that a hub name's files have come from."""
-    if "/" not in source or Path(source).expanduser().exists():
+    if "/" not in source or as_path(source).exists():
         return None
     return snapshot.name if (snapshot := _snapshot(source)) else None
 
 
 def absolute(source: Source) -> str:
     """A name for it that works from any folder."""
-    folder = Path(source).expanduser()
+    folder = as_path(source)
     return os.path.abspath(folder) if folder.exists() else str(source)
 
 
@@ -93,7 +94,7 @@ def _report_lack(source: Source, name: str) -> None:
 
 def _locate(source: Source, name: str) -> Path | None:
     """None only if the checkpoint is known to have no such file."""
-    folder = Path(source).expanduser()
+    folder = as_path(source)
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
     if not isinstance(source, str) or folder.exists():
