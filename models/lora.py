@@ -15,9 +15,9 @@ from jshard import ShardingError
 from jshard.models.layers.decoder import Decoder
 from jshard.models.layers.linear import Adapter, Dense, lora_of, weight_of
 from jshard.sharding.plan.planner import float_dtype
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import nearest, require_count
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.patterns import fold, matches
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.selection import select

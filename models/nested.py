@@ -16,7 +16,7 @@ from jshard.sharding.axes import BATCH_KEY
 T = TypeVar("T")
 
 
-class Part(NamedTuple):
+class InnerModel(NamedTuple):
     prefix: str  # of its parameters' paths: empty, or ending in a slash
     model: Any
     policy: Policy
@@ -29,16 +29,16 @@ class Part(NamedTuple):
         }
 
 
-def find_parts(model: Any) -> list[Part]:
+def find_parts(model: Any) -> list[InnerModel]:
     """The outermost first, and at least one. `model` may be a function that builds it."""
     if inspect.isroutine(model) or isinstance(model, functools.partial):
         abstract = abstract_params(model)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in abstract.leaves]
         model = abstract.structure.unflatten(shapes)
-    return _parts(model, "") or [Part("", model, find_policy(model))]
+    return _parts(model, "") or [InnerModel("", model, find_policy(model))]
 
 
-def _parts(model: Any, prefix: str) -> list[Part]:
+def _parts(model: Any, prefix: str) -> list[InnerModel]:
     def is_part(node: Any) -> bool:
         is_known = node is not model and known_policy(node) is not None
         return is_known and any(hasattr(x, "shape") for x in jax.tree.leaves(node))
@@ -52,4 +52,4 @@ def _parts(model: Any, prefix: str) -> list[Part]:
     # A wrapper that keeps its trunk's config is not itself one of that family.
     if policy is None or (inner and policy.family and not isinstance(model, Decoder)):
         return inner
-    return [Part(prefix, model, policy), *inner]
+    return [InnerModel(prefix, model, policy), *inner]

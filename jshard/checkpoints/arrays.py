@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jshard.sharding.offload import kept_like, on_device
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.step.state import TrainState
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import leaves_with_paths
 

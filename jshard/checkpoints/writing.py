@@ -1,6 +1,7 @@
 """One run's folder of checkpoints: who may write to it, and how each comes and goes."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import os
@@ -14,18 +15,45 @@ from jshard.checkpoints import storage
 from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.frozen import Fingerprint, MakeParams
-from jshard.checkpoints.manifest import Manifest, list_steps, step_path, write_manifest
+from jshard.checkpoints.manifest import (
+    Damaged,
+    Manifest,
+    list_steps,
+    read_manifest,
+    step_path,
+    write_manifest,
+)
 from jshard.checkpoints.reading import Restored, restore_newest
-from jshard.checkpoints.retention import Retention, retention_of
 from jshard.step.state import TrainState
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.defaults import KEEP
+from jshard.utils.defaults import KEEP, is_given
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.files import disk
 from jshard.utils.runtime import compile_cache, processes
 
 # A process that was killed a moment ago may not have let go yet.
 _LOCK_SECONDS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Retention:
+    newest: int  # how many
+    through: int = -1  # Steps up to this one stay too.
+
+    def kept(self, steps: list[int]) -> list[int]:
+        newest = set(steps[-self.newest :])
+        return [x for x in steps if x <= self.through or x in newest]
+
+
+def retention_of(folder: Path, steps: list[int], keep: int) -> Retention:
+    if is_given(keep):
+        return Retention(int(keep))
+    for step in reversed(steps):
+        with contextlib.suppress(Damaged):
+            if stored := read_manifest(step_path(folder, step)).keep:
+                return Retention(**stored)
+    # An earlier release wrote them. If there are more than its default, they were asked for.
+    return Retention(int(keep), steps[-1] if len(steps) > keep else -1)
 
 
 class Checkpoints:
@@ -182,7 +210,7 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
     def _commit(self, manifest: Manifest) -> None:
-        """A checkpoint gets its name last and loses it first, so a kill leaves no half of one."""
+        """A checkpoint is renamed after writing and before deleting, so a kill leaves no half."""
         step, partial = manifest.step, self._partial(manifest.step)
         try:
             self._writer.finish()

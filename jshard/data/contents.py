@@ -49,8 +49,10 @@ def _tell_what_is_unread(place: Place, first: Record, how: Schema) -> None:
 
 def _lack(first: Record, how: Schema) -> str:
     names = [str(name)[:40] for name in first]
-    listed = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
-    lack = f"has no field {how.text_field!r}" + f", but {listed}." * bool(names)
+    lack = f"has no field {how.text_field!r}"
+    if names:
+        shown = [*map(repr, names[:12]), "..."] if len(names) > 12 else map(repr, names)
+        lack += f", but {', '.join(shown)}."
     if how.field or not names:
         return lack
     if as_messages(first):

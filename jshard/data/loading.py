@@ -12,13 +12,14 @@ from jshard.data.chats.encoding import UNWANTED
 from jshard.data.dataset import Dataset, mix
 from jshard.data.reader import Reader
 from jshard.data.sequences import Sequences
-from jshard.data.sources.default_text import DEFAULT_NAME
 from jshard.data.sources.files import DataFile
-from jshard.data.tokens.cache import Notes, Part
+from jshard.data.sources.text import DEFAULT_NAME
+from jshard.data.tokens.cache import CachedTokens, Notes
 from jshard.data.tokens.corpus import Corpus
 from jshard.utils.errors import ShardingError
 from jshard.utils.files.hub import absolute
 from jshard.utils.log import log
+from jshard.utils.text import counted
 
 _COUNTS = ("chats", "tokens", "targets", "cut", "lost_targets", "no_target")
 
@@ -149,7 +150,7 @@ def _chats(reader: Reader, found: Sequence[DataFile], seq: int, held_out: float)
     )
 
 
-def _of_packed(part: Part, name: str, seq: int) -> Dataset:
+def _of_packed(part: CachedTokens, name: str, seq: int) -> Dataset:
     notes = part.notes
     counts = {key: notes.get(key, 0) for key in _COUNTS}
     if not part.length:
@@ -162,13 +163,13 @@ def _of_packed(part: Part, name: str, seq: int) -> Dataset:
     counts["padding"] = part.length - counts["tokens"]
     shape, wasted = f"{part.length // seq:,} x {seq}", counts["padding"] / part.length
     log(
-        f"Packed {_chats_in_words(counts['chats'])} from {name} into {shape} tokens, with "
+        f"Packed {counted(counts['chats'], 'chat')} from {name} into {shape} tokens, with "
         f"{counts['targets']:,} targets and {wasted:.1%} padding."
     )
     for key, what in (("cut", "Cut at"), ("no_target", "Left out, with no target within")):
         if counts[key]:
             first = notes[f"first_{key}"]
-            log(f"{what} --seq {seq}: {_chats_in_words(counts[key])}, first at {first}.")
+            log(f"{what} --seq {seq}: {counted(counts[key], 'chat')}, first at {first}.")
     if counts["lost_targets"]:
         log(f"A larger --seq would keep {counts['lost_targets']:,} more targets.")
     sequences = Sequences(Corpus([part]), seq, range(part.length // seq), has_chats=True)
@@ -178,13 +179,9 @@ def _of_packed(part: Part, name: str, seq: int) -> Dataset:
 def report_omissions(notes: Sequence[Notes]) -> None:
     for what in sorted({what for own in notes for what in own}):
         counts, places = zip(*(own[what] for own in notes if what in own), strict=True)
-        where = f"{_chats_in_words(sum(counts))}, first at {places[0]}"
+        where = f"{counted(sum(counts), 'chat')}, first at {places[0]}"
         if what == UNWANTED:
             log(f"Not trained on, with the label false or the weight 0: {where}.")
         else:
             fix = "To train on that, give a --chat-template that writes it."
             log(f"The chat template leaves {what} out of {where}. {fix}")
-
-
-def _chats_in_words(count: int) -> str:
-    return f"{count:,} chat{'s' * (count != 1)}"

@@ -16,7 +16,7 @@ from jshard.data.reader import Reader
 from jshard.data.sources.files import DataFile, regular_file
 from jshard.data.sources.schema import Record, Schema
 from jshard.data.sources.text import Place
-from jshard.data.tokens.cache import Make, Part
+from jshard.data.tokens.cache import CachedTokens, Make
 from jshard.data.tokens.corpus import Corpus
 from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from jshard.utils.files.hub import Source
@@ -88,7 +88,7 @@ class _Version1(_Version2):
         is_gzip = name.lower().endswith(".gz") and not file.has_tokens
         return dataclasses.replace(file, compression="gz" if is_gzip else None)
 
-    def _part(self, group: list[DataFile], make: Make, format: str) -> Part:
+    def _part(self, group: list[DataFile], make: Make, format: str) -> CachedTokens:
         """It kept a pipe's tokens in memory, and took their digest as 32-bit numbers."""
         part, digest = super()._part(group, make, format), hashlib.sha256()
         if not group[0].is_pipe:

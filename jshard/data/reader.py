@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, ClassVar
@@ -14,24 +15,40 @@ from jshard.data.chats import token_records
 from jshard.data.chats.encoding import VERSION, ChatEncoder
 from jshard.data.chats.template import ChatTemplate, load_template, own_templates
 from jshard.data.contents import with_contents
-from jshard.data.progress import Progress
 from jshard.data.sources import files
 from jshard.data.sources.dataset_folder import Split
-from jshard.data.sources.default_text import DEFAULT_NAME, default_text
 from jshard.data.sources.files import DataFile, Format
 from jshard.data.sources.records import documents_of, records_of
 from jshard.data.sources.schema import Record, Schema, folded
-from jshard.data.sources.text import Place, text_document
+from jshard.data.sources.text import DEFAULT_NAME, Place, default_text, text_document
 from jshard.data.sources.token_files import scan_tokens
-from jshard.data.tokens.cache import Cache, Make, Notes, Part
+from jshard.data.tokens.cache import Cache, CachedTokens, Make, Notes
 from jshard.data.tokens.corpus import Corpus
 from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer, require_whole
 from jshard.data.tokens.tokenizing import tokenize
 from jshard.utils.errors import ShardingError
 from jshard.utils.files.hub import Source
+from jshard.utils.log import log
+from jshard.utils.text import format_bytes
+
+_SECONDS_BETWEEN_LINES = 5
 
 # Small files share a cache entry. A run that is killed while tokenizing keeps the finished entries.
 _ENTRY_BYTES = 2**28
+
+
+class ReadingProgress:
+    def __init__(self, files: Sequence[DataFile]) -> None:
+        *before, self._total = itertools.accumulate((file.size for file in files), initial=0)
+        self._before = dict(zip(files, before, strict=True))
+        self._next_line = 0.0
+
+    def show(self, file: DataFile, done: int) -> None:
+        if time.monotonic() >= self._next_line and self._total:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            verb = "Checking" if file.has_tokens else "Tokenizing"
+            share = (self._before[file] + done) / self._total
+            log(f"{verb} {file.name}: {share:.0%} of {format_bytes(self._total)} in all.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +155,8 @@ class Reader:
             return Corpus([np.concatenate(list(tokenize(pieces, self.tokenizer, self.vocabulary)))])
         return Corpus(self.parts(found))
 
-    def parts(self, found: Sequence[DataFile]) -> list[Part]:
-        progress = Progress(found)
+    def parts(self, found: Sequence[DataFile]) -> list[CachedTokens]:
+        progress = ReadingProgress(found)
 
         def sources(group: list[DataFile], notes: Notes) -> Iterator[Iterator[np.ndarray]]:
             return (self.tokens(file, notes, progress) for file in group)
@@ -151,7 +168,7 @@ class Reader:
             parts.append(self._part(group, make, format))
         return parts
 
-    def _part(self, group: list[DataFile], make: Make, format: str) -> Part:
+    def _part(self, group: list[DataFile], make: Make, format: str) -> CachedTokens:
         return self.cache.part(group, self.recipe(group[0]), make, format)
 
     def recipe(self, file: DataFile) -> list[object] | None:
@@ -169,7 +186,7 @@ class Reader:
         return ["chats", VERSION, self.tokenizer.identity, field, *written, *how]
 
     def tokens(
-        self, file: DataFile, notes: Notes, progress: Progress | None = None
+        self, file: DataFile, notes: Notes, progress: ReadingProgress | None = None
     ) -> Iterator[np.ndarray]:
         """Straight from the file: one array for each chat, or any number for other files."""
         with file.open() as (content, stored):

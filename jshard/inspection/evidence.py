@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jshard.inspection.compiled.collectives import Transfer
-from jshard.inspection.compiled.hlo import Array, Instruction
+from jshard.inspection.compiled.hlo import Array, Instruction, origin
 from jshard.inspection.compiled.memory import Input
-from jshard.inspection.compiled.origins import origin
 from jshard.inspection.replay import Replay
 from jshard.sharding.plan.notes import LARGE_BYTES
 

@@ -12,11 +12,10 @@ from jax.sharding import PartitionSpec
 from jshard.hardware import runtime
 from jshard.hardware.memory import JAX_MEMORY, memory_share
 from jshard.inspection import slowdowns
-from jshard.inspection.compiled.hlo import Instruction
-from jshard.inspection.compiled.origins import origin
+from jshard.inspection.compiled.hlo import Instruction, origin
 from jshard.inspection.evidence import Evidence
 from jshard.sharding.plan.notes import LARGE_BYTES
-from jshard.sharding.specs import axes_in
+from jshard.utils.partition_specs import axes_in
 from jshard.utils.patterns import fold
 from jshard.utils.text import format_bytes
 

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,12 +28,14 @@ from jshard.hardware.memory import (
 )
 from jshard.hardware.profiles import find_hardware, hardware_of, nearest_hardware
 from jshard.hardware.topology import devices_of
-from jshard.inspection.compiled.attention import attention_notes
 from jshard.inspection.compiled.compiling import compile_step, lower
-from jshard.inspection.compiled.hlo import Instruction, Module
-from jshard.inspection.compiled.memory import host_bytes, memory_by_kind, read_inputs
-from jshard.inspection.compiled.origins import origin
-from jshard.inspection.compiled.workspaces import unsized_workspaces
+from jshard.inspection.compiled.hlo import Instruction, Module, origin
+from jshard.inspection.compiled.memory import (
+    host_bytes,
+    memory_by_kind,
+    read_inputs,
+    unsized_workspaces,
+)
 from jshard.inspection.evidence import Evidence
 from jshard.inspection.findings import find_faults, out_of_memory, small_memory_share
 from jshard.inspection.records import Collective, Span
@@ -41,6 +44,7 @@ from jshard.inspection.report import Report
 from jshard.passes.fallbacks import read_fallbacks
 from jshard.passes.weights import weights_of
 from jshard.sharding.axes import Axes
+from jshard.sharding.context_method import Split
 from jshard.sharding.plan import Plan
 from jshard.utils.errors import ShardingError
 from jshard.utils.text import format_bytes
@@ -254,4 +258,14 @@ def _host_notes(size: int) -> Iterator[str]:
             f"A host's GPUs offload {format_bytes(size)}, and XLA pins at most "
             f"{format_bytes(pool_bytes())} for a process. jshard train raises that limit. In your "
             f"own program, set {POOL_VARIABLE}."
+        )
+
+
+def attention_notes(hlo: str) -> Iterator[str]:
+    for groups, stripes in sorted(set(re.findall(r"\bcontext\[(\d+)x(\d+)\]", hlo))):
+        yield f"Across the context axis, attention uses {Split(int(groups), int(stripes))}."
+    if re.search(r"\biterations\[[\d.]+\]", hlo):
+        yield (
+            "Attention runs in tiles, and skips the keys that a tile cannot see. It is priced as "
+            "if each sequence were one document, so short documents take less."
         )

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jshard.hardware import costs
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.overflow import OverflowLoop
 from jshard.inspection.compiled.collectives import Transfer, kind_of, read_transfer
 from jshard.inspection.compiled.hlo import Computation, Instruction, Module
-from jshard.inspection.compiled.host_copies import HostCopy, read_host_copy
 from jshard.inspection.compiled.kernels import FREE, Kernel, read_kernel
 from jshard.inspection.compiled.thunks import MAIN_STREAM, Dispatch, RuntimePlan
 from jshard.ir.tracing import PallasKernel
@@ -21,6 +21,9 @@ STREAMS = ("compute", "waiting", "collectives", "network", "to host", "from host
 # What the runtime does by default, for a collective that is not in its plan.
 _ONE_STREAM = Dispatch("communication_stream[0]")
 
+_COPIES = ("copy", "slice", "dynamic-slice", "dynamic-update-slice")
+_WRAPPERS = ("async", "fusion")
+
 
 @dataclasses.dataclass(frozen=True)
 class Event:
@@ -29,6 +32,11 @@ class Event:
     start: float
     seconds: float
     instruction: Instruction
+
+
+class HostCopy(NamedTuple):
+    direction: str  # "to host" or "from host"
+    bytes: int
 
 
 class Replay:
@@ -249,3 +257,19 @@ class Replay:
 def _start_of(done: Instruction) -> Instruction:
     start = done.operands[0]
     return _start_of(start) if start.opcode.endswith("-update") else start
+
+
+def read_host_copy(module: Module, x: Instruction) -> HostCopy | None:
+    """`x` may start such a copy, or wrap one."""
+    opcode = x.opcode.removesuffix("-start")
+    read = [array for operand in x.operands for array in operand.arrays]
+    if opcode not in (*_COPIES, *_WRAPPERS) or not any(a.is_on_host for a in (*read, *x.arrays)):
+        return None
+    if opcode == "copy":
+        return HostCopy("from host" if read[0].is_on_host else "to host", read[0].bytes)
+    if opcode == "dynamic-update-slice":
+        return HostCopy("to host", read[1].bytes)
+    if opcode in _COPIES:  # A start's result repeats its operands, and then has the slice.
+        return HostCopy("from host", x.arrays[len(read) * (opcode != x.opcode)].bytes)
+    inside = (y for called in module.called(x) for y in called.instructions)
+    return next(filter(None, (read_host_copy(module, y) for y in inside)), None)

@@ -1,6 +1,7 @@
 """A Report for the terminal."""
 
 import math
+import string
 import textwrap
 from collections.abc import Sequence
 
@@ -9,7 +10,6 @@ import numpy as np
 from jshard.inspection.compiled.collectives import KINDS
 from jshard.inspection.records import ReportData, Span
 from jshard.inspection.replay import STREAMS
-from jshard.inspection.schedule_drawing import draw_schedule
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.pipeline_schedule import Schedule
 from jshard.sharding.prediction import describe_range
@@ -19,6 +19,8 @@ _COLUMNS = 80
 _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_ROWS = 24
 _MOST_PLACES = 4
+
+_MOST_STAGES = 16
 
 
 def format_report(report: ReportData) -> str:
@@ -49,7 +51,8 @@ def _memory(report: ReportData) -> str:
     if report.device_bytes:
         title += f", of {format_bytes(report.device_bytes)}. {'Yes' if report.fits else 'No'}."
     rows = [[kind.replace("_", " "), format_bytes(size)] for kind, size in report.memory.items()]
-    rows += [["and in host memory", format_bytes(report.host_bytes)]] * bool(report.host_bytes)
+    if report.host_bytes:
+        rows.append(["and in host memory", format_bytes(report.host_bytes)])
     return _section(title, format_table(rows, right={1}))
 
 
@@ -134,3 +137,25 @@ def _findings(report: ReportData) -> str:
         fix = textwrap.wrap(f"Fix: {finding.fix}", 94)
         parts.append(_list(f"{finding.code}: {finding.problem}", lines + fix))
     return _section("What is wrong", "\n".join(parts))
+
+
+def draw_schedule(schedule: Schedule, columns: int) -> str:
+    """A long schedule is drawn without its middle, in which every stage is busy."""
+    passes = (
+        (schedule.work(backward=True), string.ascii_lowercase),
+        (schedule.work(backward=False), string.ascii_uppercase),
+    )
+    lines = []
+    for stage in range(min(schedule.stages, _MOST_STAGES)):
+        row = "".join(
+            letters[work.microbatch[tick, stage] % 26] if work.is_real[tick, stage] else "."
+            for tick in range(schedule.ticks)
+            for work, letters in passes
+            if work.is_real[tick].any()
+        )
+        if len(row) > columns:
+            row = f"{row[: columns // 2 - 1]} ~ {row[2 - columns // 2 :]}"
+        lines.append(f"{f'stage {stage}':<12}|{row}|")
+    return "\n".join(
+        [*lines, "A is a microbatch's forward pass, a its backward pass, and . is idle."]
+    )

@@ -4,8 +4,7 @@ import collections
 import math
 from collections.abc import Iterator, Mapping
 
-from jshard.inspection.compiled.hlo import Instruction
-from jshard.inspection.compiled.origins import origin
+from jshard.inspection.compiled.hlo import Instruction, origin
 from jshard.inspection.evidence import Evidence
 from jshard.sharding.plan.notes import LARGE_BYTES
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from jshard.ir.primitives import BARRIERS, factors_of
 from jshard.ir.program import Loop, Op, Program, Value
+from jshard.utils.partition_specs import dims_of
 
 _Dims = dict[Value, int]
 
@@ -82,12 +83,8 @@ def _carried(op: Op, dims: _Dims) -> Iterator[tuple[Value, int]]:
             if factors is None and y.shape[dim : dim + 1] == x.shape[dim : dim + 1]:
                 yield y, dim
             elif op.name == "shard_map":  # It goes where the same mesh axes do.
-                before, after = op.params["in_specs"][i], op.params["out_specs"][j]
-                names = _names(before[dim]) if dim < len(before) else set()
-                yield from ((y, k) for k, entry in enumerate(after) if names & _names(entry))
+                names = set(dims_of(op.params["in_specs"][i], len(x.shape))[dim])
+                after = dims_of(op.params["out_specs"][j])
+                yield from ((y, k) for k, own in enumerate(after) if names & set(own))
             elif factors and (factor := factors.operands[i][dim]) is not None:
                 yield from ((y, k) for k, own in enumerate(factors.results[j]) if own == factor)
-
-
-def _names(entry: str | tuple[str, ...] | None) -> set[str]:
-    return {entry} if isinstance(entry, str) else set(entry or ())

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jshard.ir.program import Op, Program
 from jshard.ir.substitution import Substitution
 from jshard.ir.tracing import body_of_shard_map
+from jshard.utils.partition_specs import dims_of, without
 
 
 def for_each_stage(function: Callable[..., Any], axes: tuple[str, ...], in_axes: Any = 0) -> Any:
@@ -79,8 +80,7 @@ def _staged(op: Op, run: Callable[..., Sequence[Any]], mesh: Any, axes: tuple[st
     body = body if op.params["check_vma"] else sums(body)
     in_dims, out_dims = ([_dim_split_by(spec, axes) for spec in own] for own in specs)
     in_specs, out_specs = (
-        [PartitionSpec(axes, *(_without(entry, axes) for entry in spec)) for spec in own]
-        for own in specs
+        [PartitionSpec(axes, *without(spec, axes)) for spec in own] for own in specs
     )
 
     def on_shard(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -108,13 +108,5 @@ def _sum_of_copies(axes: tuple[str, ...], stages: int, params: Any, x: jax.Array
     return total if len(others) == len(params["axes"]) else total * stages
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
-
-
 def _dim_split_by(spec: PartitionSpec, axes: tuple[str, ...]) -> int | None:
-    return next((i for i, entry in enumerate(spec) if {*_names(entry)} & {*axes}), None)
-
-
-def _without(entry: Any, axes: tuple[str, ...]) -> tuple[str, ...] | None:
-    return tuple(name for name in _names(entry) if name not in axes) or None
+    return next((i for i, names in enumerate(dims_of(spec)) if {*names} & {*axes}), None)

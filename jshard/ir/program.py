@@ -25,7 +25,7 @@ class Value:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
-class Collective(NamedTuple):
+class Send(NamedTuple):
     """What the scheduler knows of an operation that sends its last input to other devices."""
 
     kind: str  # as HLO calls it
@@ -47,7 +47,7 @@ class Op:
     is_unreduced: bool = False
     is_backward: bool = False  # made by transposing, and not recomputed by remat
     has_effects: bool = False  # such as printing, so it keeps its place among others that do
-    collective: Collective | None = None
+    collective: Send | None = None
     # Gives what is bound inside it the user's source line and scopes.
     origin: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import Scope, current_scope
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.errors import ShardingError, nearest
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.patterns import matches
 from jshard.utils.trees import PyTree, leaves_with_paths
 
@@ -65,7 +65,7 @@ def _constraint(scope: Scope, name: str, x: jax.Array, spec: PartitionSpec | Non
 def split_sequence(x: jax.Array) -> jax.Array:
     """`[batch, seq, ...]` with its sequence over the context axis, and the rest left open."""
     scope = current_scope()
-    if scope is None or not scope.axes.sequence or scope.for_solver:
+    if scope is None or not scope.axes.sequence:
         return x
     return jax.lax.with_sharding_constraint(x, sequence_sharding(scope.axes, x.ndim))
 

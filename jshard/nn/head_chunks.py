@@ -13,7 +13,7 @@ from jshard.nn.logits import cross_entropy
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
 from jshard.nn.model_group import Group
 from jshard.sharding.scope import current_scope
-from jshard.sharding.specs import dims_of
+from jshard.utils.partition_specs import dims_of
 
 # Each chunk reads and writes the head's gradient, which a matmul of this many tokens hides.
 _CHUNK_TOKENS = 4096
@@ -88,7 +88,7 @@ def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
 
 def _sequence_shards() -> int:
     scope = current_scope()
-    return scope.axes.sequence_shards if scope and not scope.for_solver else 1
+    return scope.axes.sequence_shards if scope else 1
 
 
 def _can_scatter(shape: tuple[int, ...], size: int) -> bool:

@@ -108,7 +108,7 @@ def run_layers(
         return _carrying_sown(run, steps, layers, x, shapes)
     if not is_list:
         return scan_layers(steps, layers, x)
-    if scope and (trace_once or scope.for_solver):
+    if scope and trace_once:
         steps = _wrapped(_traced_once, steps)
     for step, layer in zip(steps, layers, strict=True):
         x, written = step(x, layer)
@@ -208,7 +208,8 @@ def _run_marked(
     for step, layer in zip(steps, each, strict=True):
         arrays, statics = split_arrays(layer)
         kind = jax.tree.structure(arrays), statics
-        kinds += [kind] * (kind not in kinds)
+        if kind not in kinds:
+            kinds.append(kind)
         key = step, kinds.index(kind)
         if key not in calls or (is_list and not trace_once):
             name = re.sub(r"\W", "", f"{key[1]}{getattr(block, '__qualname__', '')}")
@@ -242,5 +243,5 @@ def _with_statics(step: Step, statics: Statics, arrays: PyTree, x: Any) -> tuple
 def _gains_from_interleaving(scope: Scope, x: PyTree) -> bool:
     axes = scope.axes
     divides = all(len(y) % (2 * axes.batch_shards) == 0 for y in jax.tree.leaves(x))
-    sends = axes.tensor or (axes.experts and not scope.for_solver)
+    sends = axes.tensor or axes.experts
     return scope.overlap and bool(sends) and divides

@@ -9,7 +9,7 @@ import jax
 from jshard.nn.activations import activation_spec
 from jshard.nn.model_group import Group
 from jshard.sharding.scope import current_scope
-from jshard.sharding.specs import dims_of
+from jshard.utils.partition_specs import dims_of
 
 _is_on = jax.make_user_context(False)  # Part of JAX's cache keys, as the plan's scope is.
 
@@ -31,7 +31,7 @@ def by_hand(fn: Callable[..., Any]) -> Callable[..., Any]:
 def manual_group(*split_sizes: int) -> Group | None:
     """The group to split over by hand, if that was asked for and it divides `split_sizes`."""
     scope = current_scope()
-    group = Group.of(scope.axes) if scope and _is_on.value and not scope.for_solver else None
+    group = Group.of(scope.axes) if scope and _is_on.value else None
     return group if group and not any(size % group.size for size in split_sizes) else None
 
 

@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec
 
 from jshard.nn.logits import cross_entropy
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.sharding.token_order import TokenOrder
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import dims_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jshard.ir.weight_uses import WeightUse, find_weight_uses
 from jshard.passes.signature import Signature
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
-from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.patterns import matches
 
 

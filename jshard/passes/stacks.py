@@ -15,7 +15,7 @@ from jshard.ir.batch_dims import BatchDims
 from jshard.ir.program import Loop, Program, Value
 from jshard.passes.stacked_matmuls import write_into_stacks, write_slice
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.partition_specs import dims_of, spec_of
 
 
 def allocate_stacks(program: Program, batch_dims: BatchDims, axes: Axes) -> None:

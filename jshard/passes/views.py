@@ -6,7 +6,7 @@ from jshard.ir.primitives import IDENTITIES, VIEWS
 from jshard.ir.program import Loop, Op, Program, Value, single
 from jshard.passes.layer_ranges import LAYER_RANGE
 from jshard.passes.signature import Signature
-from jshard.sharding.specs import Dims, dims_of
+from jshard.utils.partition_specs import Dims, dims_of
 
 Views = Mapping[Value, Op]  # by their results
 # A matmul's parameter: the axes that split each pair of dimensions that it contracts.

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jshard.ir.program import Collective
+from jshard.ir.program import Send
 from jshard.passes.quantizing import FORWARD, quantize
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import axes_in, dims_of, one_layer, shard_size, spec_of
+from jshard.sharding.specs import one_layer, shard_size
+from jshard.utils.partition_specs import axes_in, dims_of, spec_of
 
 # Below this a collective is all latency, so such arrays travel together, once a step.
 _SMALL_BYTES = 2**18
@@ -63,14 +64,14 @@ class Weight:
         return spec_of([self.summed, *dims_of(self.used)])
 
     @property
-    def gathering(self) -> Collective:
+    def gathering(self) -> Send:
         names = tuple(x for x in axes_in(self.stored) if x not in axes_in(self.used))
         itemsize = self.dtype.itemsize if self.largest is None else 1
         size = shard_size(self.shape, self.used, self.axes) * itemsize
-        return Collective("all-gather", names, size, "weight", self.path)
+        return Send("all-gather", names, size, "weight", self.path)
 
     @property
-    def hops(self) -> list[Collective | None]:
+    def hops(self) -> list[Send | None]:
         """What `scatter` and `finish` send."""
         size = shard_size(self.shape, self.used, self.axes) * self.reduce_dtype.itemsize
         first = tuple(name for name, _ in self._scatters)
@@ -79,9 +80,7 @@ class Weight:
             ("reduce-scatter", first, size) if first else ("all-reduce", self.summed, size),
             ("all-reduce", second, size / self.axes.size(first)),
         ]
-        return [
-            Collective(*x, "gradient", self.path) if self.axes.wide(x[1]) else None for x in hops
-        ]
+        return [Send(*x, "gradient", self.path) if self.axes.wide(x[1]) else None for x in hops]
 
     def gather(self, master: jax.Array) -> jax.Array:
         """stored -> used. With no constraint on the cast shard, XLA gathers in float32."""

@@ -57,7 +57,7 @@ def choose_split(axes: Axes, method: str | None, heads: Heads, head_shards: int)
     if method == "all-gather":
         return Split(1, shards)
     if method == "all-to-all" and own % shards:
-        tensor = f" / {head_shards} (tensor parallelism)" * (head_shards > 1)
+        tensor = f" / {head_shards} (tensor parallelism)" if head_shards > 1 else ""
         raise ShardingError(
             f"The context method all-to-all gives each device of {axes.describe(axes.sequence)} "
             f"whole heads, but {heads.queries} heads{tensor} % {shards} = {own % shards}. Leave "

@@ -15,8 +15,9 @@ from jshard.sharding.axes import Axes
 from jshard.sharding.pipeline_schedule import Schedule
 from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Rule
-from jshard.sharding.specs import axes_in, shard_size, without
+from jshard.sharding.specs import shard_size
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import axes_in, without
 from jshard.utils.patterns import fold
 from jshard.utils.statics import Statics
 from jshard.utils.trees import PyTree, leaves_with_paths

@@ -130,7 +130,7 @@ class Schedule:
     def layers_by_chunk(self, layers: int) -> list[range]:
         """Chunk `k` is on stage `k % stages`, so the stages differ by at most one layer."""
         if layers < self.chunks:
-            virtual = f" x {self.virtual_stages} virtual stages" * (self.virtual_stages > 1)
+            virtual = f" x {self.virtual_stages} virtual stages" if self.virtual_stages > 1 else ""
             raise ShardingError(
                 f"{self.stages} stages{virtual} need at least {self.chunks} layers, and the model "
                 f"has {layers}. Use fewer, and give the other devices to data."

@@ -51,7 +51,8 @@ def remat_by_layer(remat: str | None, default: str, layers: int) -> list[tuple[s
     runs = []
     for name, count in [*_read(remat or default), (default, None)]:
         count = layers if count is None else min(count, layers)
-        runs += [(name, count)] * (count > 0)
+        if count > 0:
+            runs.append((name, count))
         layers -= count
     return runs
 

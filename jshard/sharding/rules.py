@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import ALL_AXES, BATCH_KEY, OPTIONAL_AXES, Axes
-from jshard.sharding.specs import axes_in, dims_of, spec_of
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import axes_in, dims_of, spec_of
 
 Table = Mapping[str, PartitionSpec]
 

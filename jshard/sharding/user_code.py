@@ -12,10 +12,10 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jshard.ir.tracing import Traced, trace
 from jshard.sharding.layout import ModelLayout
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import abstract_mesh
 from jshard.utils.errors import ShardingError, ShardingWarning
 from jshard.utils.linen_boxes import unconstrained_boxes
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.source_lines import blame
 from jshard.utils.trees import PyTree
 

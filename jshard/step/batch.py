@@ -12,9 +12,9 @@ from jshard.hardware.compile_only import is_compile_only
 from jshard.hardware.topology import by_host
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import spec_of
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import spec_of
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 

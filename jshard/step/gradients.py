@@ -18,7 +18,7 @@ from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
 from jshard.sharding.user_code import trace_model
 from jshard.step.losses import are_largest, combined, divisor, neutral
-from jshard.step.objective import Inputs, Objective, microbatch_inputs, replaced
+from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs, replaced
 from jshard.utils.errors import ShardingError
 
 
@@ -32,9 +32,7 @@ class Gradients(NamedTuple):
     changed: dict[int, jax.Array]  # untrained leaves, by position
 
 
-def compute_gradients(
-    objective: Objective, leaves: Sequence[jax.Array], whole: Inputs
-) -> Gradients:
+def compute_gradients(objective: FlatLoss, leaves: Sequence[jax.Array], whole: Inputs) -> Gradients:
     """The gradient of the batch's mean loss times its scale, laid out as the weights are stored."""
     plan = objective.plan
     weights = weights_of(plan)

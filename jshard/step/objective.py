@@ -40,7 +40,7 @@ def assemble(plan: Plan, structure: Any, statics: Statics, leaves: Sequence[Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class FlatLoss:
     loss_fn: Callable[..., Any]
     plan: Plan
     structure: Any
@@ -52,7 +52,9 @@ class Objective:
     ) -> tuple[dict[str, Any], dict[int, jax.Array]]:
         """The metrics, and the new value of each untrained leaf that has one."""
         params = assemble(self.plan, self.structure, self.statics, leaves)
-        arguments = constrain_inputs(inputs.batch), *[inputs.key] * (inputs.key is not None)
+        arguments = [constrain_inputs(inputs.batch)]
+        if inputs.key is not None:
+            arguments.append(inputs.key)
         # NNX lets only the trace that made a module change it, so each gets its own.
         extras = self.static_extras.merge(jax.tree.map(lambda x: x, inputs.extras or {}))
         before = dict(leaves_with_paths(params))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import Axes
 from jshard.sharding.layout import Placement
-from jshard.sharding.specs import axes_in
+from jshard.utils.partition_specs import axes_in
 
 
 def repeating_axes(axes: Axes, stored: PartitionSpec) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from jshard.step.batch import cast_batch, check_batch, constrain_batch
 from jshard.step.gradients import Gradients, compute_gradients
 from jshard.step.loss_scale import next_scale
 from jshard.step.losses import Mean, is_metric
-from jshard.step.objective import Inputs, Objective, microbatch_inputs, replaced
+from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs, replaced
 from jshard.step.optimizer_update import handles_nonfinite, update
 from jshard.step.pipeline.ticks import pipelined_gradients
 from jshard.step.replicas import from_first_replica
@@ -84,7 +84,7 @@ def make_train_step(
             key = None if rng is None else jax.random.fold_in(rng, state.step)
             params, statics = plan.statics.split(state.params)
             arrays, static_extras = split_arrays(extras)
-            objective = Objective(loss_fn, plan, jax.tree.structure(params), statics, static_extras)
+            objective = FlatLoss(loss_fn, plan, jax.tree.structure(params), statics, static_extras)
             inputs = Inputs(batch, jax.tree.map(plan.axes.adopt, arrays), key)
             scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
             compute = pipelined_gradients if plan.axes.stages else compute_gradients
@@ -145,7 +145,7 @@ def _offloaded(
 def _advance(
     state: TrainState,
     result: Gradients,
-    objective: Objective,
+    objective: FlatLoss,
     tx: optax.GradientTransformation,
     inputs: Inputs,
     skip_nonfinite: bool,
@@ -184,7 +184,7 @@ def _chosen(is_finite: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def _loss_at(
-    objective: Objective, leaves: Sequence[jax.Array], inputs: Inputs, trained: PyTree
+    objective: FlatLoss, leaves: Sequence[jax.Array], inputs: Inputs, trained: PyTree
 ) -> jax.Array:
     """This batch's loss at other weights, for a line search."""
     plan = objective.plan

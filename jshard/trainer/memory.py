@@ -18,12 +18,13 @@ from jshard.hardware.memory import NVLS_VARIABLE, memory_share
 from jshard.inspection.compiled.memory import memory_by_kind
 from jshard.sharding.offload import is_on_host
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import dims_of, one_layer, spec_of, split_over_data
+from jshard.sharding.specs import one_layer, split_over_data
 from jshard.step.gradients import NoLayersError
 from jshard.step.state import TrainState
 from jshard.trainer.run import Description
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.runtime import processes
 from jshard.utils.text import format_bytes
 from jshard.utils.trees import PyTree

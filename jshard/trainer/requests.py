@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 
-class Request(NamedTuple):
+class Vote(NamedTuple):
     signal: int  # 0 unless the run is to stop
     save: bool
 
@@ -35,12 +35,12 @@ class Requests(contextlib.ExitStack):
                 self.callback(signal.signal, number, before)
         return self
 
-    def poll(self, save: bool) -> Callable[[], Request]:
+    def poll(self, save: bool) -> Callable[[], Vote]:
         """Call it before a step is queued, and its result after: the devices then never wait."""
         if jax.process_count() == 1:
-            return lambda: Request(self.signal, save)
+            return lambda: Vote(self.signal, save)
         votes = self._count(self._vote(self.signal, save))
-        return lambda: Request(*np.asarray(votes).tolist())
+        return lambda: Vote(*np.asarray(votes).tolist())
 
     def _note(self, number: int, _: object) -> None:
         self.signal = self.signal or number

@@ -40,3 +40,7 @@ def some_of(names: Iterable[str], shown: int = 4) -> str:
     """
     names = list(names)
     return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

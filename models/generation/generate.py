@@ -18,8 +18,7 @@ from jshard.models.generation.programs import weights_for_generation
 from jshard.models.generation.prompts import is_chat, read_prompts
 from jshard.models.generation.sampling import make_sampling
 from jshard.models.generation.settings import penalties_of
-from jshard.models.generation.stopping import until_texts, until_tokens
-from jshard.models.generation.text_stream import TextStream
+from jshard.models.generation.stopping import TextStream, until_texts, until_tokens
 from jshard.models.layers.decoder import Decoder
 from jshard.utils.current_mesh import no_mesh
 

@@ -10,7 +10,7 @@ from jshard.models.hub.adapter_config import settings_of_adapter
 from jshard.models.hub.adapter_places import (
     HEAD,
     PREFIX,
-    Matrix,
+    AdaptedMatrix,
     factor_names,
     indices_of,
     matrices_in_checkpoint,
@@ -66,7 +66,7 @@ def adapter_files(
     return {PREFIX + k: np.ascontiguousarray(x) for k, x in tensors.items()}, settings
 
 
-def _factors_of(model: Decoder, matrix: Matrix) -> Iterator[tuple[str, _Factors]]:
+def _factors_of(model: Decoder, matrix: AdaptedMatrix) -> Iterator[tuple[str, _Factors]]:
     """For each layer, over all the inputs and outputs of the module that the matrix is part of."""
     if (adapter := adapter_of(model, matrix.leaf)) is None:
         return

@@ -16,7 +16,7 @@ from jshard.models.hub.adapter_places import (
     HEAD,
     PREFIX,
     WEIGHTS,
-    Matrix,
+    AdaptedMatrix,
     factor_names,
     indices_of,
     matrices_in_checkpoint,
@@ -152,7 +152,7 @@ class _Reader:
                 trained.add(leaf.path)
         return jax.tree.unflatten(structure, values), trained
 
-    def adapter_for(self, matrix: Matrix) -> Adapter | None:
+    def adapter_for(self, matrix: AdaptedMatrix) -> Adapter | None:
         """A stack's layers are padded to one rank with zeros, which get no gradient."""
         config, shape, split = self._config, matrix.shape, matrix.input_dims
         chosen = {i: x for i, x in enumerate(matrix.modules) if self._is_target(x, matrix)}
@@ -176,7 +176,7 @@ class _Reader:
         a, b = a.reshape(*stack, *shape[:split], most), b.reshape(*stack, most, *shape[split:])
         return Adapter(jnp.asarray(a), jnp.asarray(b), scale, stacked=matrix.leaf.stacked)
 
-    def _is_target(self, module: str, matrix: Matrix) -> bool:
+    def _is_target(self, module: str, matrix: AdaptedMatrix) -> bool:
         is_linear = not matrix.is_table and module != HEAD
         is_named = self._config.is_target(module, is_linear=is_linear)
         is_stored = factor_names(module, matrix.is_table)[0] in self._factors

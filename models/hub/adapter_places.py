@@ -20,7 +20,7 @@ WEIGHTS, PREFIX, HEAD = "adapter_model.safetensors", "base_model.model.", "lm_he
 
 
 @dataclasses.dataclass(frozen=True)
-class Matrix:
+class AdaptedMatrix:
     """One of the model's matrices, or a stack of them."""
 
     leaf: Leaf
@@ -48,11 +48,11 @@ class Indices:
     is_transposed: bool  # as a Linear stores it, and not GPT-2's Conv1D
 
 
-def matrices_in_checkpoint(model: Decoder) -> list[Matrix]:
+def matrices_in_checkpoint(model: Decoder) -> list[AdaptedMatrix]:
     leaves = matrices_of(model)
     tensors = tensors_of(leaves, model.config)
     return [
-        Matrix(x, input_dims(model, x), [module_of(t.name) for t in found], found[0])
+        AdaptedMatrix(x, input_dims(model, x), [module_of(t.name) for t in found], found[0])
         for x in leaves
         if (found := tensors[x.path])
     ]
@@ -67,7 +67,7 @@ def factor_names(module: str, is_table: bool) -> tuple[str, str]:
     return f"{module}.lora_{endings[0]}", f"{module}.lora_{endings[1]}"
 
 
-def indices_of(matrix: Matrix) -> Indices:
+def indices_of(matrix: AdaptedMatrix) -> Indices:
     """Found by reading, in place of the weight, the number of each element's row and column."""
     tensor, shape = matrix.tensor, matrix.shape
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jshard.nn.self_attention import causal_attention, head_axes, split_heads
 from jshard.nn.self_attention.dropout import dropped_attention
 from jshard.sharding.scope import current_scope
-from jshard.sharding.specs import spec_of
+from jshard.utils.partition_specs import spec_of
 
 
 class Cache(Protocol):

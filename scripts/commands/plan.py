@@ -53,7 +53,8 @@ def plan_command(
     if output.save:
         save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))
         others = " --scan" * flags.scan + " --fp8" * flags.fp8
-        others += " --mask-documents" * flags.mask_documents
+        if flags.mask_documents:
+            others += " --mask-documents"
         log(f"Saved the plan. Train with --model {flags.model}{others} --rules {output.save}")
     if not as_json:
         print(job.plan, *_verdicts(job), sep="\n\n", flush=True)

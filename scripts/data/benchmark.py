@@ -14,7 +14,7 @@ from typing import Any, Literal
 import typer
 
 import jshard.data
-from jshard.data.sources.default_text import default_text
+from jshard.data.sources.text import default_text
 
 Kind = Literal["text", "parquet", "chats"]
 

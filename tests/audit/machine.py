@@ -17,10 +17,9 @@ import jax
 import numpy as np
 
 from jshard.hardware.compile_only import STAND_IN_SCOPE
-from jshard.inspection.compiled.collectives import kind_of
-from jshard.inspection.compiled.groups import device_groups
+from jshard.inspection.compiled.collectives import device_groups, kind_of
 from jshard.inspection.compiled.hlo import Module
-from jshard.sharding.specs import axes_in
+from jshard.utils.partition_specs import axes_in
 from tests.audit import values
 from tests.audit.values import Data, Known, Unfilled, common, leaves, numbered, window
 

@@ -5,9 +5,8 @@ import dataclasses
 import pytest
 
 import jshard
-from jshard.inspection.compiled.groups import device_groups
-from jshard.inspection.compiled.hlo import Instruction, Module
-from jshard.inspection.compiled.origins import origin
+from jshard.inspection.compiled.collectives import device_groups
+from jshard.inspection.compiled.hlo import Instruction, Module, origin
 from jshard.inspection.replay import Replay
 
 # A matmul below takes 2 s, and a gather 0.5 s of latency and 7 s of transfer in a host.

@@ -14,7 +14,7 @@ from jshard.models import generate
 from jshard.models.generation import decoding
 from jshard.models.generation.programs import programs_for, weights_for_generation
 from jshard.models.generation.sampling import Sampling, make_sampling
-from jshard.models.generation.text_stream import TextStream
+from jshard.models.generation.stopping import TextStream
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import COMPILATIONS, random
 

@@ -12,8 +12,8 @@ from flax import nnx
 import jshard
 import jshard.manual
 from jshard import models
-from jshard.models.families.gemma.model import GemmaConfig
-from jshard.models.families.phi.model import PhiConfig
+from jshard.models.families.gemma import GemmaConfig
+from jshard.models.families.phi import PhiConfig
 from tests.helpers import assert_close, plain_run, sharded_run, token_batches
 
 SIZES = {"vocabulary": 64, "width": 32, "heads": 4, "kv_heads": 2, "head_dim": 8, "context": 64}

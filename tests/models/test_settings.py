@@ -13,8 +13,7 @@ from flax import linen, nnx
 import jshard
 import jshard.trainer
 from jshard import models
-from jshard.models.generation.stopping import until_texts
-from jshard.models.generation.text_stream import TextStream
+from jshard.models.generation.stopping import TextStream, until_texts
 from jshard.models.hub import read_config
 from jshard.nn.self_attention.dropout import dropped_attention
 from tests.data.samples import MARKUP, chat, json_lines, write, write_tokenizer

@@ -12,7 +12,7 @@ import jshard.models
 from jshard.ir.tracing import trace
 from jshard.passes.constraints import weight_uses
 from jshard.sharding.scope import following
-from jshard.step.objective import Objective
+from jshard.step.objective import FlatLoss
 from tests.helpers import assert_matches_plain_run, random
 
 MESH, TX = jshard.make_mesh(replica=2, data=2, model=2), optax.sgd(0.1)
@@ -111,7 +111,7 @@ def test_a_head_that_takes_its_gradients_early_has_the_same_roles():
     leaves = [jax.ShapeDtypeStruct(p.shape, p.dtype) for p in plan.placements]
     batch = {"tokens": jax.ShapeDtypeStruct((4, 8), jnp.int32)}
     with following(plan):
-        gradients = Objective(jshard.models.loss, plan, plan.structure, plan.statics).gradients
+        gradients = FlatLoss(jshard.models.loss, plan, plan.structure, plan.statics).gradients
         program = trace(gradients, leaves, batch, None, None).program(is_final=True)
     head = plan.positions["lm_head/kernel"]
     sites = [site for site in weight_uses(program, plan, plan.trained) if site.weight == head]

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.sharding.specs import dims_of
+from jshard.utils.partition_specs import dims_of
 
 # On this, even a tiny model's arithmetic outweighs its collectives, so it is worth splitting.
 SLOW_CHIP = dataclasses.replace(

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jshard
 import jshard.models
-from jshard.sharding.specs import axes_in, dims_of
+from jshard.utils.partition_specs import axes_in, dims_of
 from tests.solver.cases import (
     KEEP_ROLES,
     block_loss,

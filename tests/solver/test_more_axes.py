@@ -13,7 +13,7 @@ from jshard.models.finetuning.devices import target_hardware, target_mesh
 from jshard.models.finetuning.flags import ClusterFlags, JobFlags
 from jshard.models.finetuning.job import make_job
 from jshard.scripts.solver_tables import published_runs
-from jshard.sharding.specs import axes_in
+from jshard.utils.partition_specs import axes_in
 from tests.helpers import assert_matches_plain_run, mlp, mlp_loss, regression_batches, token_batches
 
 GIB = 2**30

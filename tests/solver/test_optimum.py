@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jshard
 from jshard.solver.ilp import optimum
 from jshard.solver.ilp.problem import Problem
-from jshard.solver.ilp.program import Answer, Model
+from jshard.solver.ilp.program import IntegerProgram, Solution
 from jshard.solver.solve import make_request
 from tests.helpers import dense_layer
 from tests.solver.cases import KEEP_ROLES, SLOW_CHIP, mesh, mlp_loss, mlp_shapes, shape, split_dims
@@ -115,13 +115,13 @@ def test_with_no_time_it_gives_a_plan_and_its_gap():
 
 
 def test_an_unfinished_search_keeps_its_best_plan_and_bound(monkeypatch):
-    fastest = Model.fastest
+    fastest = IntegerProgram.fastest
 
     def unfinished(*args):
         answer = fastest(*args)
-        return Answer(answer.choice, answer.bound * 0.9)
+        return Solution(answer.choice, answer.bound * 0.9)
 
-    monkeypatch.setattr(Model, "fastest", unfinished)
+    monkeypatch.setattr(IntegerProgram, "fastest", unfinished)
     plan = solve_mlp()
     assert (plan.prediction.gap, split_dims(plan)) == (pytest.approx(0.1), {"up": 1, "down": 0})
 

@@ -13,7 +13,7 @@ import pytest
 import jshard
 import jshard.data
 from jshard.checkpoints import Checkpoints
-from jshard.checkpoints.retention import Retention, retention_of
+from jshard.checkpoints.writing import Retention, retention_of
 from jshard.scripts.main import app
 from jshard.trainer import identity, memory
 from jshard.utils.defaults import KEEP

@@ -4,7 +4,7 @@ import types
 import jax
 import pytest
 
-from jshard.utils.runtime import activity, watchdog
+from jshard.utils.runtime import watchdog
 from tests.helpers import python
 from tests.scripts.runs import saved_steps
 
@@ -79,12 +79,12 @@ def test_what_counts_as_progress(
         return bool(exits) or now[0] > 1000
 
     def used():
-        return activity.Activity(cores * now[0], bytes_a_second * now[0])
+        return watchdog.Activity(cores * now[0], bytes_a_second * now[0])
 
     thread = LOGGER if is_by_a_logger else threading.get_native_id()
     monkeypatch.setattr(watchdog, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(activity, "of_process", used)
-    monkeypatch.setattr(activity, "of_threads", lambda: {thread: used()})
+    monkeypatch.setattr(watchdog, "of_process", used)
+    monkeypatch.setattr(watchdog, "of_threads", lambda: {thread: used()})
     dog = watchdog._Watchdog(100, "--flag")
     dog.is_over, dog._exit = types.SimpleNamespace(wait=wait), lambda: exits.append(now[0])
     dog.computations = [{LOGGER}] * is_computing

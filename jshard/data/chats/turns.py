@@ -91,7 +91,8 @@ class TurnFinder:
         for i, n, marker in zip(turns, befores, since, strict=True):
             earlier = bisect.bisect(turns, fixed[n - 1]) if n and i > _LONG_CHAT else 0
             skipped = (turns[0], turns[earlier - 1]) if earlier else (0, 0)
-            views += [View(i, True, marker, skipped)] * (i > 0)
+            if i > 0:
+                views.append(View(i, True, marker, skipped))
             views.append(View(i + 1, False, marker, skipped))
         marked = [_marked(x, markers[i]) if i in markers else x for i, x in enumerate(messages)]
         texts = iter(self._template.render_views(marked, views, chat.variables))
@@ -127,7 +128,8 @@ class TurnFinder:
                     f"of {self._template.name} writes. Give another with --chat-template."
                 )
             end = at + start + length
-            spans += [(at + start, end)] * (i in trained)
+            if i in trained:
+                spans.append((at + start, end))
         omitted = {messages[i]["role"] for i, marker in markers.items() if marker not in places}
         return Rendered(text, spans, omitted)
 

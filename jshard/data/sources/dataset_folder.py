@@ -11,6 +11,7 @@ from typing import Any, Literal
 from jshard.utils.errors import ShardingError
 from jshard.utils.files.disk import explained
 from jshard.utils.log import log
+from jshard.utils.text import counted
 
 Split = Literal["train", "validation"]
 
@@ -52,7 +53,7 @@ def files_of_split(
     left = sorted(set(every) - set(files))
     others = f", and leaving {len(left):,} such as {left[0].relative_to(folder)}" if left else ""
     of = f" of the split {name!r}" if name else ""
-    log(f"Taking {len(files):,} file{'s' * (len(files) > 1)}{of} from {folder}{others}.")
+    log(f"Taking {counted(len(files), 'file')}{of} from {folder}{others}.")
     return files
 
 

@@ -1,7 +1,9 @@
 """Text in pieces of bounded size, each with the place that a message would name."""
 
 import dataclasses
+import io
 from collections.abc import Iterator
+from pydoc_data.topics import topics
 from typing import TextIO
 
 from jshard.utils.errors import ShardingError
@@ -10,6 +12,8 @@ MAX_RECORD = 2**26
 # A tokenizer's working memory is many times its input, so it gets a piece at a time.
 PIECE = 2**18
 _BLANK = " \t\n"
+
+DEFAULT_NAME = "Python's help topics"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,3 +74,7 @@ def text_document(file: TextIO, name: str) -> Iterator[Piece]:
             yield place, text[:end]
     if has_begun:
         yield place, None
+
+
+def default_text() -> TextIO:
+    return io.StringIO("\n".join(topics.values()))

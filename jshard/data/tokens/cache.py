@@ -36,7 +36,7 @@ Make = Callable[[Notes], Iterable[Iterator[np.ndarray]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class CachedTokens:
     """A run of the corpus's tokens."""
 
     path: Path
@@ -89,7 +89,7 @@ class Cache:
         with _writing(self.folder):
             return _temporary_folder(self.folder)
 
-    def part(self, files: Sequence[DataFile], how: Any, make: Make, format: str) -> Part:
+    def part(self, files: Sequence[DataFile], how: Any, make: Make, format: str) -> CachedTokens:
         """The tokens of some files. `how` is all else that they depend on."""
         described = [VERSION, self._vocabulary, how, *map(_version_of, files)]
         folder = self.scratch if any(file.is_pipe for file in files) else self.folder
@@ -110,7 +110,9 @@ class Cache:
             return find_entry(entry, *place) or _make(entry, *place, make, format, is_in_place)
 
 
-def _make(entry: Path, path: Path, format: str, make: Make, dtype: str, is_in_place: bool) -> Part:
+def _make(
+    entry: Path, path: Path, format: str, make: Make, dtype: str, is_in_place: bool
+) -> CachedTokens:
     length, digests = 0, []
     notes: Notes = {}
     before = stamp_of(path.stat()) if is_in_place else None  # It may change while it is checked.
@@ -128,7 +130,7 @@ def _make(entry: Path, path: Path, format: str, make: Make, dtype: str, is_in_pl
     saved = {"version": VERSION, "length": length, "digests": digests, "stamp": stamp}
     with disk.replacing(entry) as output:
         output.write(json.dumps(saved | ({"notes": notes} if notes else {})).encode())
-    return Part(path, format, length, digests, stamp, notes)
+    return CachedTokens(path, format, length, digests, stamp, notes)
 
 
 def _writing(folder: Path) -> contextlib.AbstractContextManager[None]:
@@ -151,13 +153,13 @@ def _default_folder() -> Path:
     return folder / "tokens"
 
 
-def find_entry(entry: Path, path: Path, format: str) -> Part | None:
+def find_entry(entry: Path, path: Path, format: str) -> CachedTokens | None:
     """None if it is missing or damaged, or its tokens have been touched."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads(entry.read_bytes())
         if saved["version"] == VERSION and saved["stamp"] == stamp_of(path.stat()):
             found = saved["length"], saved["digests"], saved["stamp"], saved.get("notes", {})
-            return Part(path, format, *found)
+            return CachedTokens(path, format, *found)
     return None
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from jshard.data.sources.token_files import TokenFile
-from jshard.data.tokens.cache import Part
+from jshard.data.tokens.cache import CachedTokens
 
 _OPEN_FILES, _TOKENS_AT_ONCE = 128, 2**20
 
 
 class Corpus:
-    def __init__(self, parts: Sequence[Part | np.ndarray]) -> None:
-        lengths = [part.length if isinstance(part, Part) else len(part) for part in parts]
+    def __init__(self, parts: Sequence[CachedTokens | np.ndarray]) -> None:
+        lengths = [part.length if isinstance(part, CachedTokens) else len(part) for part in parts]
         self._parts, self._starts = parts, [0, *itertools.accumulate(lengths)]
         self._open = functools.lru_cache(_OPEN_FILES)(functools.partial(_open, parts))
 
@@ -25,7 +25,9 @@ class Corpus:
     def digest(self) -> str:
         """It depends on the tokens, and not on the files' names or dates."""
         digests = (
-            part.digests if isinstance(part, Part) else [hashlib.sha256(part.data).hexdigest()]
+            part.digests
+            if isinstance(part, CachedTokens)
+            else [hashlib.sha256(part.data).hexdigest()]
             for part in self._parts
         )
         return hashlib.sha256("".join(itertools.chain(*digests)).encode()).hexdigest()
@@ -39,7 +41,7 @@ class Corpus:
         while start < stop:
             i = bisect.bisect_right(self._starts, start) - 1
             part, offset, end = self._parts[i], self._starts[i], min(stop, self._starts[i + 1])
-            if isinstance(part, Part):
+            if isinstance(part, CachedTokens):
                 found.append(self._open(i).read(start - offset, end - offset).astype(np.int32))
             else:
                 found.append(part[start - offset : end - offset].astype(np.int32))

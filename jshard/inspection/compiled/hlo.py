@@ -7,6 +7,9 @@ import math
 import re
 from collections.abc import Iterator
 
+from jshard.utils.patterns import fold
+from jshard.utils.source_lines import users_line
+
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,<=]*)\](\{[^}]*\})?")
@@ -141,3 +144,14 @@ class Module:
             yield self._tables["FileNames"][file].strip('"'), line
             # The first frame has no parent, so what it shows is the offset of the numbering.
             frame = min(frame - 1, parent - int(re.findall(r"\d+", frames[1])[1]))
+
+
+def origin(module: Module, instruction: Instruction) -> str:
+    # What a compiler pass made has no record of its own, so go by what it was made from.
+    while not instruction.op_name and instruction.operands:
+        instruction = instruction.operands[0]
+    # XLA names merged collectives `shared/(first:second)`.
+    first = re.sub(r"/\((?=[^)]*:)", "/", instruction.op_name)
+    if parameter := re.search(r"\b(?:gather|reduce)\[([^\]:]*)", first):
+        return fold(parameter[1])
+    return users_line(module.frames(instruction)) or instruction.op_name or instruction.name

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import Axes
 from jshard.sharding.scope import current_scope
-from jshard.sharding.specs import spec_of
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import spec_of
 
 # A round of overflow aims at so many rows in its matmuls, to be worth its fixed costs.
 _ROUND_ROWS = 4096
@@ -25,7 +25,7 @@ Names = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ExpertLayout:
     """Mesh axes of more than one device, by what they do here. Outside a plan there are none."""
 
     axes: Axes | None = None
@@ -38,7 +38,7 @@ class Layout:
     overlap: bool = False
 
     @classmethod
-    def current(cls, experts: int, expert_width: int) -> "Layout":
+    def current(cls, experts: int, expert_width: int) -> "ExpertLayout":
         scope = current_scope()
         if not scope or scope.axes.mesh.size == 1 or jax.sharding.get_abstract_mesh().manual_axes:
             return cls()
@@ -110,7 +110,7 @@ class Sizes:
 
     @classmethod
     def of(
-        cls, layout: Layout, shape: Sequence[int], tokens: int, top_k: int, headroom: float
+        cls, layout: ExpertLayout, shape: Sequence[int], tokens: int, top_k: int, headroom: float
     ) -> "Sizes":
         """For experts of `shape`, on a device with so many `tokens`."""
         experts, _, width = shape

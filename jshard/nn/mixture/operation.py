@@ -7,7 +7,7 @@ import numbers
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.mixture.layout import Layout, Sizes
+from jshard.nn.mixture.layout import ExpertLayout, Sizes
 from jshard.nn.mixture.overflow import add_overflow
 from jshard.nn.mixture.pipeline import Activation, in_slots
 from jshard.nn.mixture.routing import Routing, route, within_capacity
@@ -61,7 +61,7 @@ def experts(
             raise ShardingError(f"{name}={factor!r} must be a positive number, such as 1.25.")
     shape, count = x.shape, len(gate)
     x, mask = x.reshape(-1, *shape[-2:]), mask.reshape(-1, shape[-2])
-    layout = Layout.current(count, gate.shape[2])
+    layout = ExpertLayout.current(count, gate.shape[2])
     chosen, weights, routing = route(x, router, mask, top_k, normalize)
     limit = shape[-2]
     if capacity is not None:

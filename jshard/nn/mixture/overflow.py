@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jshard.hardware.overflow import OverflowLoop
-from jshard.nn.mixture.layout import Layout, Sizes
+from jshard.nn.mixture.layout import ExpertLayout, Sizes
 from jshard.nn.mixture.pipeline import Activation, gated
 from jshard.nn.mixture.slots import Sorted, rows_at
-from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.partition_specs import dims_of, spec_of
 
 Matrices = Sequence[jax.Array]
 
@@ -28,7 +28,7 @@ class _Round(NamedTuple):
 
 
 def _run_rounds(
-    layout: Layout, sizes: Sizes, own: Sorted, body: Callable[[_Round, Any], Any], start: Any
+    layout: ExpertLayout, sizes: Sizes, own: Sorted, body: Callable[[_Round, Any], Any], start: Any
 ) -> Any:
     """Peers know the same `most`, so they agree on every round without a word."""
     devices = layout.size(layout.expert)
@@ -52,7 +52,11 @@ def _run_rounds(
 
 
 def _compute(
-    layout: Layout, activation: Activation, rows: jax.Array, weights: jax.Array, matrices: Matrices
+    layout: ExpertLayout,
+    activation: Activation,
+    rows: jax.Array,
+    weights: jax.Array,
+    matrices: Matrices,
 ) -> jax.Array:
     """`[destination, block, width]`, there and back."""
     gate, up, down = matrices
@@ -71,7 +75,7 @@ def _operands(this: _Round, x: jax.Array, weights: jax.Array, matrices: Matrices
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def add_overflow(
-    layout: Layout,
+    layout: ExpertLayout,
     sizes: Sizes,
     activation: Activation,
     y: jax.Array,
@@ -94,11 +98,13 @@ def add_overflow(
     return run(y, own, x, weights, tuple(matrices))
 
 
-def _specs(layout: Layout) -> Any:
+def _specs(layout: ExpertLayout) -> Any:
     return layout.tokens, layout.own, layout.tokens, layout.tokens, layout.weights
 
 
-def _backward(layout: Layout, sizes: Sizes, activation: Activation, saved: Any, dy: Any) -> Any:
+def _backward(
+    layout: ExpertLayout, sizes: Sizes, activation: Activation, saved: Any, dy: Any
+) -> Any:
     def on_shard(dy: Any, own: Sorted, x: Any, weights: Any, matrices: Matrices) -> Any:
         def body(this: _Round, carry: Any) -> Any:
             dx, dweights, stacks, sums = carry

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jshard.nn.mixture.layout import Layout, Sizes
+from jshard.nn.mixture.layout import ExpertLayout, Sizes
 from jshard.nn.mixture.slots import Sorted, combine, dispatch, exchange, send_weights
 from jshard.sharding.remat import MATMUL_NAME
 
@@ -24,7 +24,7 @@ def gated(activation: Activation, gate: jax.Array, up: jax.Array, weights: jax.A
 
 
 def in_slots(
-    layout: Layout,
+    layout: ExpertLayout,
     sizes: Sizes,
     activation: Activation,
     own: Sorted,
@@ -41,7 +41,7 @@ def in_slots(
     return combine(layout, sizes, len(x), own, back)
 
 
-def _widen(layout: Layout, rows: jax.Array, *matrices: jax.Array) -> list[jax.Array]:
+def _widen(layout: ExpertLayout, rows: jax.Array, *matrices: jax.Array) -> list[jax.Array]:
     """`[row, expert, width]` becomes `[expert, row, expert_width]`."""
     with jax.named_scope("experts"):
         rows = _as_whole(layout, rows)
@@ -50,7 +50,7 @@ def _widen(layout: Layout, rows: jax.Array, *matrices: jax.Array) -> list[jax.Ar
 
 
 def _narrow(
-    layout: Layout,
+    layout: ExpertLayout,
     activation: Activation,
     wide: Sequence[jax.Array],
     weights: jax.Array,
@@ -63,12 +63,12 @@ def _narrow(
         return _as_whole(layout, jnp.moveaxis(result, 0, 1))
 
 
-def _as_whole(layout: Layout, x: jax.Array) -> jax.Array:
+def _as_whole(layout: ExpertLayout, x: jax.Array) -> jax.Array:
     """Devices that split an expert share their rows."""
     unshared = () if layout.features else layout.tensor
     return layout.constrain(x, (*layout.groups, *unshared), layout.expert)
 
 
-def _as_wide(layout: Layout, x: jax.Array) -> jax.Array:
+def _as_wide(layout: ExpertLayout, x: jax.Array) -> jax.Array:
     unshared = () if layout.features else layout.tensor
     return layout.constrain(x, layout.expert, (*layout.groups, *unshared), layout.features)

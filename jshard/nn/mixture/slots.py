@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.mixture.layout import Layout, Sizes
+from jshard.nn.mixture.layout import ExpertLayout, Sizes
 
 
 class Sorted(NamedTuple):
@@ -32,7 +32,7 @@ class Sorted(NamedTuple):
         return jnp.where(ranks < self.counts[experts], found, self.order.size)
 
 
-def sort_choices(layout: Layout, chosen: jax.Array, experts: int) -> Sorted:
+def sort_choices(layout: ExpertLayout, chosen: jax.Array, experts: int) -> Sorted:
     def sort(chosen: jax.Array) -> Sorted:
         chosen = chosen.reshape(-1, chosen.shape[-1])
         flat = chosen.ravel()
@@ -56,7 +56,7 @@ def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[indices].get(mode="fill", fill_value=0)
 
 
-def _in_slots(layout: Layout, sizes: Sizes, own: Sorted, span: slice) -> jax.Array:
+def _in_slots(layout: ExpertLayout, sizes: Sizes, own: Sorted, span: slice) -> jax.Array:
     """The choices in those slots, `[destination, slot, expert there]`."""
     experts = jnp.arange(sizes.experts).reshape(layout.size(layout.expert), 1, -1)
     return own.choices_at(experts, jnp.arange(span.start, span.stop)[:, None])
@@ -66,7 +66,7 @@ def _as_rows(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[2:])
 
 
-def exchange(layout: Layout, rows: jax.Array) -> jax.Array:
+def exchange(layout: ExpertLayout, rows: jax.Array) -> jax.Array:
     """Rows go to their experts' devices, or come back from them."""
 
     def swap(rows: jax.Array) -> jax.Array:
@@ -76,7 +76,9 @@ def exchange(layout: Layout, rows: jax.Array) -> jax.Array:
     return layout.on_shards(swap, layout.rows, layout.rows)(rows) if layout.expert else rows
 
 
-def send_weights(layout: Layout, sizes: Sizes, own: Sorted, weights: jax.Array) -> list[jax.Array]:
+def send_weights(
+    layout: ExpertLayout, sizes: Sizes, own: Sorted, weights: jax.Array
+) -> list[jax.Array]:
     """The router's weight of each row, in chunks, on its expert's device."""
 
     def send(own: Sorted, weights: jax.Array) -> list[jax.Array]:
@@ -90,7 +92,7 @@ def send_weights(layout: Layout, sizes: Sizes, own: Sorted, weights: jax.Array) 
 # These two are each other's transposes. JAX's own would be scatters, which need atomics.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def dispatch(
-    layout: Layout, sizes: Sizes, batch: int, own: Sorted, x: jax.Array
+    layout: ExpertLayout, sizes: Sizes, batch: int, own: Sorted, x: jax.Array
 ) -> list[jax.Array]:
     """`[batch, seq, width]` -> chunks of `[row, expert, width]`, ready to exchange."""
 
@@ -105,7 +107,7 @@ def dispatch(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def combine(
-    layout: Layout, sizes: Sizes, batch: int, own: Sorted, chunks: list[jax.Array]
+    layout: ExpertLayout, sizes: Sizes, batch: int, own: Sorted, chunks: list[jax.Array]
 ) -> jax.Array:
     """The reverse of `dispatch`, in which each token's rows are added up."""
     devices = layout.size(layout.expert)

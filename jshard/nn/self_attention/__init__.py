@@ -30,12 +30,12 @@ from jshard.nn.self_attention.kernels import (
     suits_flash,
     visible,
 )
-from jshard.nn.self_attention.long import Layout, long_attention
+from jshard.nn.self_attention.long import AttentionLayout, long_attention
 from jshard.sharding.context_method import Heads, choose_split
 from jshard.sharding.scope import Scope, current_scope
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.utils.current_mesh import on_auto_axes
 from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.partition_specs import dims_of, spec_of
 
 
 @on_auto_axes
@@ -132,7 +132,7 @@ def _is_long(
 def _attend_long(
     scope: Scope | None, scoring: Scoring, qkv: Sequence[jax.Array], documents: Documents | None
 ) -> jax.Array:
-    (q, k, v), device, layout = qkv, _device(scope), Layout()
+    (q, k, v), device, layout = qkv, _device(scope), AttentionLayout()
     if scope and scope.for_solver:  # In whichever layout the solver picks.
         with stand_in_mask(scoring.causal, scoring.window):
             return attention_stand_in(q, k, v, None)
@@ -141,7 +141,7 @@ def _attend_long(
         shards, shape = scope.axes.size(heads), Heads(q.shape[2], *k.shape[2:])
         split = choose_split(scope.axes, scope.context_method, shape, shards)
         k, v = (repeat_to_divide(x, 2, shards * split.head_groups) for x in (k, v))
-        layout = Layout(scope.axes, batch, heads, split, scope.overlap)
+        layout = AttentionLayout(scope.axes, batch, heads, split, scope.overlap)
     scale = q.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
     is_native = getattr(device, "platform", None) == "gpu" and not (
         q.dtype == jnp.bfloat16 and lacks_bfloat16(device)

@@ -48,7 +48,7 @@ class Saved(NamedTuple):
     cotangent: jax.Array
 
 
-class Block(NamedTuple):
+class KeyBlock(NamedTuple):
     """Which keys the queries see. The last three are for a batch of one."""
 
     causal: bool = False
@@ -73,7 +73,7 @@ class PlainKernel:
     scale: float
     dtype: Any  # of the matmuls' operands
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, block: Block) -> Partial:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, block: KeyBlock) -> Partial:
         scores = self._scores(q, k, block)
         lse = jax.nn.logsumexp(scores, axis=-1)
         weights = jnp.exp(scores - jnp.where(lse == -jnp.inf, 0, lse)[..., None])
@@ -81,7 +81,7 @@ class PlainKernel:
         return Partial(out, lse.swapaxes(1, 2).reshape(q.shape[:3]))
 
     def backward(
-        self, saved: Saved, k: jax.Array, v: jax.Array, block: Block
+        self, saved: Saved, k: jax.Array, v: jax.Array, block: KeyBlock
     ) -> Sequence[jax.Array]:
         q, out, lse, cotangent = (_grouped(x, k) for x in saved)
         scores = self._scores(saved.q, k, block)
@@ -95,7 +95,7 @@ class PlainKernel:
             self._product("bhqgk,bqhgd->bkhd", weights, cotangent),
         )
 
-    def _scores(self, q: jax.Array, k: jax.Array, block: Block) -> jax.Array:
+    def _scores(self, q: jax.Array, k: jax.Array, block: KeyBlock) -> jax.Array:
         assert block.mask is not None
         scores = self._product("bqhgd,bkhd->bhqgk", _grouped(q, k), k) * self.scale
         return jnp.where(block.mask[:, None], scores, -jnp.inf)
@@ -119,7 +119,7 @@ class FlashKernel:
     takes_offsets: bool
     stand_in: bool
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, block: Block) -> Partial:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, block: KeyBlock) -> Partial:
         out, lse = cudnn.forward(q, k, v, self._call(q, k, block), stand_in=self.stand_in)
         if block.edges is not None:  # Each document has a row of its own, from its own start.
             tokens = jnp.arange(q.shape[1])
@@ -131,7 +131,7 @@ class FlashKernel:
         return result if read is None else result.only(read)
 
     def backward(
-        self, saved: Saved, k: jax.Array, v: jax.Array, block: Block
+        self, saved: Saved, k: jax.Array, v: jax.Array, block: KeyBlock
     ) -> Sequence[jax.Array]:
         q, lse = saved.q, saved.lse
         if block.edges is not None:
@@ -144,7 +144,7 @@ class FlashKernel:
             return by_q, by_k, by_v
         return only(by_q, queries), only(by_k, keys), only(by_v, keys)
 
-    def _call(self, q: jax.Array, k: jax.Array, block: Block) -> cudnn.Call:
+    def _call(self, q: jax.Array, k: jax.Array, block: KeyBlock) -> cudnn.Call:
         call = cudnn.Call(self.scale, block.causal, block.window)
         if block.mask is not None:
             return call._replace(bias=cudnn.as_bias(block.mask, q.dtype))
@@ -157,7 +157,7 @@ class FlashKernel:
         return call
 
 
-def _read(q: jax.Array, k: jax.Array, block: Block) -> Sequence[jax.Array | None]:
+def _read(q: jax.Array, k: jax.Array, block: KeyBlock) -> Sequence[jax.Array | None]:
     """The queries and the keys that cuDNN reads, and so writes results for. None is all."""
     queries, keys = jnp.arange(q.shape[1]), jnp.arange(k.shape[1])
     if block.counts is not None:

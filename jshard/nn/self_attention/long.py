@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jshard.nn.per_example import merging_vmap
-from jshard.nn.self_attention.blocks import Block, FlashKernel, Kernel, Saved
+from jshard.nn.self_attention.blocks import FlashKernel, Kernel, KeyBlock, Saved
 from jshard.nn.self_attention.context_exchange import Cargo, Exchange
 from jshard.nn.self_attention.kernels import Documents, Scoring
 from jshard.nn.self_attention.reach import Pattern, are_runs
@@ -19,7 +19,7 @@ from jshard.nn.self_attention.stripes import Stripes, Whole, aligned
 from jshard.nn.self_attention.tiles import Tiles
 from jshard.sharding.axes import Axes
 from jshard.sharding.context_method import Split
-from jshard.sharding.specs import spec_of
+from jshard.utils.partition_specs import spec_of
 
 MOST_ROUNDS = 4
 # Queries x heads that a round needs, to keep a GPU busy and to be worth a collective of its own.
@@ -27,7 +27,7 @@ ROUND_ROWS = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class AttentionLayout:
     """Where the work is done. With no `axes`, wherever the arrays are."""
 
     axes: Axes | None = None
@@ -44,7 +44,7 @@ def long_attention(
     documents: Documents | None,
     scoring: Scoring,
     kernel: Kernel,
-    layout: Layout,
+    layout: AttentionLayout,
 ) -> jax.Array:
     """The KV heads must divide among all of `layout`'s groups of heads."""
     job = _Job(scoring, kernel, layout, q.shape[1], k.shape[1])
@@ -64,7 +64,7 @@ def long_attention(
 class _Job:
     scoring: Scoring
     kernel: Kernel
-    layout: Layout
+    layout: AttentionLayout
     queries: int  # before padding
     keys: int
 
@@ -137,7 +137,7 @@ class _Job:
             return aligned(kernel, pattern) if split.stripes == 1 else Stripes(kernel, pattern)
         if scoring.causal or scoring.window or documents is not None:
             return Tiles(kernel, pattern)
-        return Whole(kernel, Block(), self.keys)
+        return Whole(kernel, KeyBlock(), self.keys)
 
 
 def _forward(job: _Job, qkv: Any, documents: Documents | None) -> tuple[jax.Array, Any]:

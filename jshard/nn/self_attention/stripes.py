@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.self_attention.blocks import SEES_NOTHING, Block, Kernel, Partial, Saved, wide_zeros
+from jshard.nn.self_attention.blocks import (
+    SEES_NOTHING,
+    Kernel,
+    KeyBlock,
+    Partial,
+    Saved,
+    wide_zeros,
+)
 from jshard.nn.self_attention.reach import Pattern
 from jshard.nn.self_attention.tiles import Tiles
 
@@ -24,7 +31,7 @@ class Whole:
     """One call of the kernel, on the first so many keys."""
 
     kernel: Kernel
-    block: Block
+    block: KeyBlock
     keys: int
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array) -> Partial:
@@ -41,7 +48,7 @@ def aligned(kernel: Kernel, pattern: Pattern) -> Whole | Tiles:
     """Causal attention, with as many keys as queries."""
     if pattern.documents is not None:
         return Tiles(kernel, pattern)
-    return Whole(kernel, Block(True, pattern.scoring.window), pattern.keys)
+    return Whole(kernel, KeyBlock(True, pattern.scoring.window), pattern.keys)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,9 +24,9 @@ import numpy as np
 from jshard.hardware.compile_only import iterations_scope
 from jshard.nn.self_attention.blocks import (
     SEES_NOTHING,
-    Block,
     FlashKernel,
     Kernel,
+    KeyBlock,
     Partial,
     Saved,
     wide_zeros,
@@ -50,7 +50,7 @@ class Tiles:
         grid = _Grid(self.kernel, self.pattern, q.shape, k.shape)
         keys = grid.in_one_row(k), grid.in_one_row(v)
 
-        def add(queries: jax.Array, total: Partial, _: None, at: jax.Array, block: Block) -> Any:
+        def add(queries: jax.Array, total: Partial, _: None, at: jax.Array, block: KeyBlock) -> Any:
             own_k, own_v = (grid.block(x, at) for x in keys)
             return total.joined(self.kernel.forward(queries, own_k, own_v, block)), None
 
@@ -67,7 +67,7 @@ class Tiles:
         sees_any = grid.reaches[0].sees_any[:, None, :, None] & (tiles.lse > -jnp.inf)
         tiles = tiles._replace(lse=jnp.where(sees_any, tiles.lse, SEES_NOTHING))
 
-        def add(tile: Saved, by_q: jax.Array, by_keys: Any, at: jax.Array, block: Block) -> Any:
+        def add(tile: Saved, by_q: jax.Array, by_keys: Any, at: jax.Array, block: KeyBlock) -> Any:
             own_k, own_v = (grid.block(x, at) for x in keys)
             more, *by_block = self.kernel.backward(tile, own_k, own_v, block)
             return by_q + more, [
@@ -142,7 +142,7 @@ class _Grid:
         def one_tile(shared: Total, inputs: tuple[Any, Reach, jax.Array]) -> tuple[Total, Any]:
             tile, reach, start = inputs
 
-            def add(totals: Any, at: jax.Array, block: Block) -> Any:
+            def add(totals: Any, at: jax.Array, block: KeyBlock) -> Any:
                 return work.add(tile, *totals, at, block)
 
             total, shared = self._fold(add, (work.begin(tile), shared), reach, start)
@@ -164,7 +164,7 @@ class _Grid:
             tile, reach = jax.tree.map(lambda x: x[number], inputs)
             total = jax.tree.map(functools.partial(jnp.where, is_new), work.begin(tile), total)
             at, mask = self._mask(reach, first, first + self._block_size)
-            total, shared = work.add(tile, total, shared, at, Block(mask=mask))
+            total, shared = work.add(tile, total, shared, at, KeyBlock(mask=mask))
             write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=number, axis=0)
             return (total, shared, jax.tree.map(write, results, work.finish(total, reach))), None
 
@@ -179,7 +179,7 @@ class _Grid:
         return self._spans(np, *widest, self._may_pack)
 
     def _fold(
-        self, add: Callable[[Total, Any, Block], Total], total: Total, reach: Reach, start: Any
+        self, add: Callable[[Total, Any, KeyBlock], Total], total: Total, reach: Reach, start: Any
     ) -> Total:
         """`total = add(total, first key, block)` for each block that a tile's documents leave."""
         is_packed, size = self._pattern.are_runs & self._may_pack, self._block_size
@@ -189,13 +189,13 @@ class _Grid:
             with iterations_scope(float(np.mean(usual))):
                 return jax.lax.fori_loop(0, count, lambda i, x: add(x, *nth(i)), total)
 
-        def masked(i: jax.Array) -> tuple[jax.Array, Block]:
+        def masked(i: jax.Array) -> tuple[jax.Array, KeyBlock]:
             at, mask = self._mask(reach, spans.first + i * size, spans.stop)
-            return at, Block(mask=mask)
+            return at, KeyBlock(mask=mask)
 
-        def earlier(i: jax.Array) -> tuple[jax.Array, Block]:
+        def earlier(i: jax.Array) -> tuple[jax.Array, KeyBlock]:
             at = spans.stop + i * size
-            return at, Block(counts=((reach.first < start).sum(), jnp.minimum(start - at, size)))
+            return at, KeyBlock(counts=((reach.first < start).sum(), jnp.minimum(start - at, size)))
 
         total = run(total, spans.masked_blocks, most.masked_blocks, masked)
         if self._has_earlier:
@@ -205,17 +205,17 @@ class _Grid:
             total = run(total, count * is_packed, 1, lambda i: (start, own(i)))
         return total
 
-    def _own_keys(self, reach: Reach, start: jax.Array) -> tuple[Any, Callable[[Any], Block]]:
+    def _own_keys(self, reach: Reach, start: jax.Array) -> tuple[Any, Callable[[Any], KeyBlock]]:
         """How many calls a tile makes on its own keys, and each one's block."""
         size, slots, window = self._size, self._slots, self._pattern.scoring.window
         if not getattr(self._kernel, "takes_offsets", False):
-            return 1, lambda _: Block(True, mask=self._mask(reach, start, start + size)[1])
+            return 1, lambda _: KeyBlock(True, mask=self._mask(reach, start, start + size)[1])
         tokens = jnp.arange(size)
         numbers = jnp.cumsum((reach.first == start + tokens) | (tokens == 0)) - 1
 
-        def block(i: jax.Array) -> Block:
+        def block(i: jax.Array) -> KeyBlock:
             edges = (numbers < (i * slots + jnp.arange(slots + 1))[:, None]).sum(-1)
-            return Block(True, window if window and window < size else None, edges=edges)
+            return KeyBlock(True, window if window and window < size else None, edges=edges)
 
         return numbers[-1] // slots + 1, block
 

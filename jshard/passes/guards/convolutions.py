@@ -18,7 +18,7 @@ from jshard.ir.program import Loop, Program
 from jshard.ir.substitution import Substitution
 from jshard.passes.signature import Signature
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import spec_of
+from jshard.utils.partition_specs import spec_of
 
 CAN_SPLIT_PIXELS = jax.__version_info__ >= (0, 12)  # Checked on 0.10.2 and 0.12.1.
 # The forward operations too, since `jshard.apply` may be differentiated after the passes have run.

@@ -26,7 +26,7 @@ def rotate(loop_op: Op, kernel: Op, constants: dict[Value, Any]) -> list[Op] | N
     for op in body.ops:
         is_tail = op is kernel or not made.isdisjoint(op.inputs)
         (tail if is_tail else rest).append(op)
-        made.update(op.outputs * is_tail)
+        made.update(op.outputs if is_tail else ())
     slots = [slot for slot, x in enumerate(body.outputs) if x in made]
     if not slots or slots[-1] >= loop.carry_count or any(op.has_effects for op in body.walk()):
         return None

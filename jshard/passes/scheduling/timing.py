@@ -182,7 +182,8 @@ class Timing:
     def _send(self, op: Op) -> None:
         self._queue.remove(op)
         self._in_flight[op] = self._busy_until = self._free + self.graph.seconds[op]
-        self._gathered += [op] * (role_of(op) == "weight")
+        if role_of(op) == "weight":
+            self._gathered.append(op)
         self.events.append(Event(True, op))
 
     def _advance(self, time: float) -> None:

@@ -6,7 +6,7 @@ from jshard.hardware.costs import collective_time, kernel_seconds
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_to_schedule_for
 from jshard.ir.primitives import SUMS, factors_of, is_attention
-from jshard.ir.program import Collective, Loop, Op
+from jshard.ir.program import Loop, Op, Send
 from jshard.ir.tracing import inner_programs, is_pallas_kernel
 from jshard.sharding.axes import Axes, device_groups
 
@@ -51,6 +51,6 @@ class Prices:
             self._kernel_seconds(x, devices) for body in inner_programs(op) for x in body.ops
         )
 
-    def _collective_seconds(self, collective: Collective) -> float:
+    def _collective_seconds(self, collective: Send) -> float:
         groups = device_groups(self.axes, collective.axes)
         return collective_time(self.hardware, collective.kind, groups, collective.bytes).seconds

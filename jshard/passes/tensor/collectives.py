@@ -17,14 +17,14 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jshard.ir.primitives import FREE, IDENTITIES
-from jshard.ir.program import Collective, Loop, Op, Program, Value, single
+from jshard.ir.program import Loop, Op, Program, Send, Value, single
 from jshard.ir.tracing import inner_programs
 from jshard.passes.signature import Signature
 from jshard.passes.tensor.token_order import Reorderer, token_dims
 from jshard.passes.tensor.transfers import Transfer
 from jshard.passes.views import SPLIT_SUMS
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import Dims, dims_of
+from jshard.utils.partition_specs import Dims, dims_of
 
 _ADDS = ("add", "add_any")
 # A sum's layout is that of the constraint that follows these.
@@ -206,7 +206,7 @@ class _Exposer:
             for op in self._readers[value]
         )
 
-    def _written_by_hand(self, op: Op) -> Collective | None:
+    def _written_by_hand(self, op: Op) -> Send | None:
         """What a `shard_map` sends, if that is all that it does, as in `jshard.manual`."""
         [body] = inner_programs(op)
         sent = [inner for inner in body.ops if inner.name in _BY_HAND]
@@ -218,4 +218,4 @@ class _Exposer:
         if not set(names) <= {*self._axes.tensor, *self._axes.experts}:
             return None
         size = max(math.prod(x.shape) * x.itemsize for x in (*inner.inputs, *inner.outputs))
-        return Collective(_BY_HAND[inner.name], names, size)
+        return Send(_BY_HAND[inner.name], names, size)

@@ -5,10 +5,10 @@ import math
 
 import jax
 
-from jshard.ir.program import Collective, Value
+from jshard.ir.program import Send, Value
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import Dims, spec_of
 from jshard.sharding.token_order import TokenOrder
+from jshard.utils.partition_specs import Dims, spec_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Transfer:
         return self.axes.size(self.names)
 
     @property
-    def gathering(self) -> Collective:
-        return Collective("all-gather", self.names, self.bytes)
+    def gathering(self) -> Send:
+        return Send("all-gather", self.names, self.bytes)
 
     @property
-    def summing(self) -> Collective:
+    def summing(self) -> Send:
         kind = "all-reduce" if self.dim is None else "reduce-scatter"
-        return Collective(kind, self.names, self.bytes)
+        return Send(kind, self.names, self.bytes)
 
     @property
     def _split(self) -> Dims:

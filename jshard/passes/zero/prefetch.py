@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 import jax
 
-from jshard.ir.program import Op, Program, Value, single
+from jshard.ir.program import Op, Program, Value, barrier, single
+from jshard.ir.tracing import inner_programs
 from jshard.passes.fallbacks import give_up
 from jshard.passes.layer_ranges import take_layers
 from jshard.passes.scheduling.work import TOUCHED, Prices
 from jshard.passes.views import Views, origin
 from jshard.passes.weights import Weight
-from jshard.passes.zero.lookups import fence_lookup
+from jshard.utils.partition_specs import axes_in
 
 # A weight is not worth freeing unless it lies idle for more matmuls than this.
 IDLE_MATMULS = 3
@@ -131,3 +132,19 @@ def _matmul_count(op: Op) -> int:
     if op.name == "scan":
         return IDLE_MATMULS + 1
     return op.name in ("dot_general", "conv_general_dilated")
+
+
+def fence_lookup(op: Op, weight: Weight) -> list[Op]:
+    """What follows `op`, which reads the gathered `weight`.
+
+    XLA repeats a lookup in each kernel that needs its rows, those of the backward pass included.
+    Where the table is split, the collective that joins the rows prevents that.
+    """
+    is_whole = weight.axes.size(axes_in(weight.used)) == 1
+    return [barrier(op.outputs)] if is_whole and _is_lookup(op) else []
+
+
+def _is_lookup(op: Op) -> bool:
+    if op.name.startswith("custom_"):
+        return any(_is_lookup(inner) for body in inner_programs(op) for inner in body.ops)
+    return op.name == "gather"

@@ -35,7 +35,8 @@ def place_reductions(
         for x in join.inputs:
             runs[index].append(position := len(program.outputs))
             each[position] = dataclasses.replace(gradients[index], shape=x.shape)
-            late.update([position] * (index in deferred))
+            if index in deferred:
+                late.add(position)
             program.outputs.append(x)
     partial = _place(program, each, batch_dims, late)
     for index, positions in runs.items():

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.layout import ModelLayout, Placement
-from jshard.sharding.specs import axes_in, one_layer, spec_of, split_over_data, without
+from jshard.sharding.specs import one_layer, split_over_data
+from jshard.utils.partition_specs import axes_in, spec_of, without
 from jshard.utils.patterns import fold, matches
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from jshard.sharding.plan.saving import FORMAT, VERSION
 from jshard.sharding.plan.stages import check_pipeline
 from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Rule
-from jshard.sharding.specs import spec_of
 from jshard.utils.errors import ShardingError
+from jshard.utils.partition_specs import spec_of
 from jshard.utils.trees import Leaf, PyTree
 
 

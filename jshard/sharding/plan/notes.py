@@ -11,8 +11,8 @@ from jshard.sharding.axes import OPTIONAL_AXES
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
 from jshard.sharding.rules import Rule
-from jshard.sharding.specs import axes_in
 from jshard.utils.errors import ShardingWarning, nearest
+from jshard.utils.partition_specs import axes_in
 from jshard.utils.patterns import fold, matches
 from jshard.utils.text import format_bytes, some_of
 from jshard.utils.trees import Leaf

@@ -8,7 +8,8 @@ from jax.sharding import PartitionSpec
 
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import axes_in, dims_of, shard_size, spec_of, split_over_data
+from jshard.sharding.specs import shard_size, split_over_data
+from jshard.utils.partition_specs import axes_in, dims_of, spec_of
 from jshard.utils.trees import PyTree, leaves_with_paths
 
 

@@ -26,17 +26,10 @@ from jshard.sharding.plan.stages import (
 )
 from jshard.sharding.remat import check_remat
 from jshard.sharding.rules import Rule, Table, read_table
-from jshard.sharding.specs import (
-    as_used,
-    axes_in,
-    dims_of,
-    expert_split,
-    spec_of,
-    split_over_data,
-    zero_axes,
-)
+from jshard.sharding.specs import as_used, expert_split, split_over_data, zero_axes
 from jshard.utils.defaults import DefaultNumber, is_given
 from jshard.utils.errors import ShardingError, nearest, require_count
+from jshard.utils.partition_specs import axes_in, dims_of, spec_of
 from jshard.utils.patterns import fold, matches
 from jshard.utils.selection import Patterns, no_match, select
 from jshard.utils.trees import Leaf, PyTree

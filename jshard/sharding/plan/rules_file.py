@@ -10,9 +10,10 @@ from jshard.sharding.layout import ModelLayout
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.plan.as_rules import rules_of
 from jshard.sharding.plan.saving import newer_settings, version_needed
-from jshard.sharding.specs import format_spec, parse_spec, without
+from jshard.sharding.specs import format_spec, parse_spec
 from jshard.utils.errors import ShardingError
 from jshard.utils.files.settings import parse_toml, read_settings_text
+from jshard.utils.partition_specs import without
 
 # Version 2 adds the [layout] table. Version 3 adds to its settings, and is written only with those.
 VERSIONS = (1, 2, 3)

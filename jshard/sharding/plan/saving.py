@@ -5,7 +5,7 @@ from typing import Any
 
 from jshard.sharding.axes import OPTIONAL_AXES, Axes
 from jshard.sharding.layout import ModelLayout, Placement
-from jshard.sharding.specs import dims_of
+from jshard.utils.partition_specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
 # Version 3 adds `cast`, `offload`, remat by layer and the optional axes. A plan that has none of

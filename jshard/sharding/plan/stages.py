@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec
 from jshard.sharding.axes import Axes
 from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import dims_of, spec_of, without
 from jshard.utils.errors import ShardingError, ShardingWarning, require_count
+from jshard.utils.partition_specs import dims_of, spec_of, without
 
 # Of a device's memory, what may go to anything but activations.
 _RESIDENT_SHARE = 2 / 3

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 from jshard.sharding.axes import Axes
 from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.mesh import describe_sizes
-from jshard.sharding.specs import axes_in, dims_of, format_spec, one_layer, without
+from jshard.sharding.specs import format_spec, one_layer
+from jshard.utils.partition_specs import axes_in, dims_of, without
 from jshard.utils.patterns import fold
 from jshard.utils.text import format_bytes, format_table, printable
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from jshard.ir.primitives import LINEAR, SUMS
 from jshard.sharding.axes import Axes
-from jshard.sharding.specs import dims_of
 from jshard.solver.graph.nodes import Graph, Node, Tensor
+from jshard.utils.partition_specs import dims_of
 
 _ADDITIONS = ("add", "add_any", "sub")
 _SCALINGS = ("mul", "div")

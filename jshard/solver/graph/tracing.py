@@ -24,7 +24,7 @@ from jshard.solver.graph.nodes import Graph
 from jshard.solver.graph.usage import Usage, find_usage, is_interleaved
 from jshard.step.batch import cast_batch, check_batch
 from jshard.step.gradients import check_trace
-from jshard.step.objective import Objective
+from jshard.step.objective import FlatLoss
 from jshard.utils.statics import split_arrays
 from jshard.utils.trees import PyTree
 
@@ -56,7 +56,7 @@ def trace_graph(
     )
     key = jax.eval_shape(jax.random.key, jnp.uint32(0)) if has_key else None
     extras, static_extras = split_arrays(extras)
-    objective = Objective(loss_fn, plan, plan.structure, plan.statics, static_extras)
+    objective = FlatLoss(loss_fn, plan, plan.structure, plan.statics, static_extras)
     with following(plan, for_solver=True):
         gradient = trace_model(objective.gradients, plan, inputs, extras, key)
     check_trace(gradient, plan)

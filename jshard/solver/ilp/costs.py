@@ -13,7 +13,7 @@ from jshard.sharding.plan import Plan
 from jshard.solver.graph.fusion import size_of
 from jshard.solver.graph.nodes import Node, Tensor
 from jshard.solver.graph.usage import Usage
-from jshard.solver.ilp.layouts import Cluster, Collective, Layout
+from jshard.solver.ilp.layouts import Cluster, Layout, Move
 from jshard.solver.ilp.options import Option
 
 # A hidden collective still takes cores and memory bandwidth from the kernel that hides it.
@@ -52,7 +52,7 @@ class Anchor(float, enum.Enum):
 class Charge(NamedTuple):
     seconds: float
     stream: int = Stream.SERIAL
-    move: Collective | None = None  # None for compute
+    move: Move | None = None  # None for compute
     calls: float = 0
 
     def times(self, count: float) -> "Charge":
@@ -186,9 +186,7 @@ class Prices:
         many = plan.microbatches
         room = list(cover * usage.share / many)  # in one microbatch
 
-        def send(
-            move: Collective, times: int, is_backward: bool, is_exposed: bool
-        ) -> Iterator[Charge]:
+        def send(move: Move, times: int, is_backward: bool, is_exposed: bool) -> Iterator[Charge]:
             # Small arrays all travel together, at the start or the end of the step.
             iterations = 1 if weight.is_small else usage.iterations
             move, count = move._replace(bytes=move.bytes / iterations), times * iterations
@@ -207,7 +205,7 @@ class Prices:
             if weight.dtype != p.dtype or usage.iterations > 1:
                 yield self._touch(stored * (p.dtype.itemsize + weight.dtype.itemsize) * times)
             if spread:
-                gather = Collective("all-gather", spread, used * weight.dtype.itemsize)
+                gather = Move("all-gather", spread, used * weight.dtype.itemsize)
                 yield from send(gather, times, not residency.is_forward, usage.leads and n == 0)
         if not p.trainable:
             return
@@ -217,14 +215,12 @@ class Prices:
         is_exposed = usage.trails or (is_late and many > 1 and usage.iterations > 1)
         if spread:
             yield from send(
-                Collective("reduce-scatter", spread, used * itemsize), times, True, is_exposed
+                Move("reduce-scatter", spread, used * itemsize), times, True, is_exposed
             )
         if rest := tuple(name for name in cluster.batch if name not in spread):
-            yield from send(
-                Collective("all-reduce", rest, stored * itemsize), times, True, is_exposed
-            )
+            yield from send(Move("all-reduce", rest, stored * itemsize), times, True, is_exposed)
         if repeating := tuple(x for x in plan.axes.tensor if x not in option.stored.split):
-            move = Collective("all-reduce", repeating, stored * itemsize)
+            move = Move("all-reduce", repeating, stored * itemsize)
             time = cluster.time(move)  # XLA merges these, so their latency is shared.
             yield Charge(time.transfer, Stream.SERIAL, move, 1)
         if many > 1:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jshard.hardware.costs import CollectiveTime, collective_time
 from jshard.hardware.gpu import Hardware
 from jshard.sharding.axes import Axes, device_groups
-from jshard.sharding.specs import Dims, dims_of, format_spec, spec_of
+from jshard.sharding.specs import format_spec
+from jshard.utils.partition_specs import Dims, dims_of, spec_of
 
 Names = tuple[str, ...]
 
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
         return f"{text} (partial on {'+'.join(self.partial)})" if self.partial else text
 
 
-class Collective(NamedTuple):
+class Move(NamedTuple):
     kind: str
     axes: Names
     bytes: float  # of the whole array that the group shares: a gather's result, or else the operand
@@ -47,7 +48,7 @@ class Cluster:
         ids = mesh.device_ids if isinstance(mesh, Mesh) else np.arange(mesh.size)
         # Ids may have gaps between processes, so only their order is used.
         self._devices = np.argsort(np.argsort(ids, axis=None))
-        self._times: dict[Collective, CollectiveTime] = {}
+        self._times: dict[Move, CollectiveTime] = {}
 
     def size(self, names: Sequence[str]) -> int:
         return math.prod(self.sizes[name] for name in names)
@@ -58,7 +59,7 @@ class Cluster:
     def elements(self, shape: Sequence[int], layout: Layout) -> float:
         return math.prod(shape) / self.size(layout.split)
 
-    def time(self, move: Collective) -> CollectiveTime:
+    def time(self, move: Move) -> CollectiveTime:
         if move not in self._times:
             groups = self._groups(move.axes)
             self._times[move] = collective_time(self.hardware, move.kind, groups, move.bytes)
@@ -69,16 +70,14 @@ class Cluster:
 
     def moves(
         self, shape: Sequence[int], itemsize: int, source: Layout, target: Layout
-    ) -> Iterator[Collective]:
+    ) -> Iterator[Move]:
         """The collectives from `source` to `target`: first those that shrink the array."""
         before, after = _places(source), _places(target)
         local = [size / self.size(dim) for size, dim in zip(shape, source.dims, strict=True)]
 
-        def move(kind: str, names: Names, places: dict[str, tuple[int, Names]]) -> Collective:
+        def move(kind: str, names: Names, places: dict[str, tuple[int, Names]]) -> Move:
             inner = max((places[name][0] for name in names if name in places), default=0)
-            return Collective(
-                kind, names, math.prod(local) * itemsize, math.prod(local[:inner]) > 1
-            )
+            return Move(kind, names, math.prod(local) * itemsize, math.prod(local[:inner]) > 1)
 
         def shrink(names: Sequence[str]) -> None:
             for name in names:

@@ -96,7 +96,8 @@ def find_links(traced: TracedGraph, options: Options, names: dict[str, list[Node
         for ends, at in ((tied, None), (loose, point)):
             owners = {end.owner for end in ends}
             nodes = [[n for n, _ in y.readers if classes[n] in owners] for y in (x, *alike)]
-            links += [Link(x, source, tuple(ends), at, nodes)] * bool(ends)
+            if ends:
+                links.append(Link(x, source, tuple(ends), at, nodes))
     return links
 
 

@@ -10,7 +10,7 @@ from jshard.solver.graph.fusion import size_of
 from jshard.solver.graph.nodes import Graph, Node, Span, Tensor
 from jshard.solver.graph.tracing import TracedGraph
 from jshard.solver.graph.usage import Usage
-from jshard.solver.ilp.layouts import Cluster, Collective, Layout
+from jshard.solver.ilp.layouts import Cluster, Layout, Move
 from jshard.solver.ilp.links import Link
 from jshard.solver.ilp.options import Option
 
@@ -132,9 +132,7 @@ def reshard_buffers(graph: Graph, link: Link, cluster: Cluster) -> Iterator[Resh
     """A collective's result is there ahead of its readers, and XLA may transpose it for each."""
     x = link.tensor
 
-    def sized(
-        copies: int, applies: Callable[[Collective], bool]
-    ) -> Callable[[Layout, Layout], int]:
+    def sized(copies: int, applies: Callable[[Move], bool]) -> Callable[[Layout, Layout], int]:
         def size(source: Layout, target: Layout) -> int:
             is_held = any(map(applies, cluster.moves(x.shape, x.itemsize, source, target)))
             return is_held * copies * math.ceil(size_of(x) / cluster.size(target.split))

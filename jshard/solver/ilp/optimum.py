@@ -7,7 +7,7 @@ import numpy as np
 
 from jshard.solver.ilp.links import Choice
 from jshard.solver.ilp.problem import Problem
-from jshard.solver.ilp.program import Allowed, Model, count_variables
+from jshard.solver.ilp.program import Allowed, IntegerProgram, count_variables
 
 # Past this many variables, several free axes are solved one at a time rather than together.
 MAX_VARIABLES = 60_000
@@ -69,7 +69,7 @@ def _improve(
     problem: Problem, allowed: Allowed, known: Optimum, limit: int, deadline: float
 ) -> Optimum:
     """Memory is limited only at the moments where a choice has been seen to exceed it."""
-    model, memory = Model(problem, allowed), problem.memory
+    model, memory = IntegerProgram(problem, allowed), problem.memory
     moments: set[int] = set()
     bound = 0.0
     if memory.floor() > limit:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from jshard.ir.factors import Letters, Shape
 from jshard.sharding.layout import Placement
-from jshard.sharding.specs import dims_of, one_layer, spec_of, split_over_data
+from jshard.sharding.specs import one_layer, split_over_data
 from jshard.solver.graph.batch_dims import summed_slots
 from jshard.solver.graph.nodes import Node
 from jshard.solver.ilp.layouts import Cluster, Layout, Names
+from jshard.utils.partition_specs import dims_of, spec_of
 
 REPLICATE, CARRY = -1, -2
 # The last rule of a plan that is yet to be solved. It keeps Flax's annotations out.

@@ -23,7 +23,7 @@ _TOLERANCE = 1e-6
 _TIME_UNITS = 1e6
 
 
-class Answer(NamedTuple):
+class Solution(NamedTuple):
     choice: list[int] | None  # None if none was found
     bound: float  # no choice has a smaller objective; infinite if there is none at all
 
@@ -36,7 +36,7 @@ def count_variables(problem: Problem, allowed: Allowed) -> int:
     return sum(layouts(link.source) * sum(map(layouts, link.targets)) for link in links)
 
 
-class Model:
+class IntegerProgram:
     def __init__(self, problem: Problem, allowed: Allowed) -> None:
         self._problem = problem
         self._times: list[np.ndarray] = []
@@ -111,7 +111,7 @@ class Model:
                 row[variable] += counts[group] * sizes[option]
         return row
 
-    def fastest(self, moments: Iterable[int], limit: float, seconds: float) -> Answer:
+    def fastest(self, moments: Iterable[int], limit: float, seconds: float) -> Solution:
         """The quickest choice that holds at most `limit` bytes at each of `moments`."""
         base, excess = overlap_terms(self._problem.plan.microbatches)
         unit = max(self._problem.seconds([0] * len(self._picks)), 1e-12) / _TIME_UNITS
@@ -125,7 +125,7 @@ class Model:
         answer = self._solve(np.append(times @ base, [1, 1]), dense, seconds)
         return answer._replace(bound=answer.bound * unit)
 
-    def smallest(self, moments: Iterable[int], seconds: float) -> Answer:
+    def smallest(self, moments: Iterable[int], seconds: float) -> Solution:
         """The choice whose most bytes at any of `moments` are fewest."""
         rows = [self._held_at(moment) for moment in moments]
         unit = max(1, *(row.max() for row in rows)) / 1e3
@@ -135,7 +135,7 @@ class Model:
 
     def _solve(
         self, objective: np.ndarray, dense: list[tuple[np.ndarray, float]], seconds: float
-    ) -> Answer:
+    ) -> Solution:
         """`dense` holds further rows with their upper bounds."""
         from scipy import optimize, sparse  # Most uses of jshard need not wait for this.
 
@@ -163,7 +163,7 @@ class Model:
                 options={"time_limit": max(seconds, 0), "mip_rel_gap": _TOLERANCE},
             )
         if result.x is None:
-            return Answer(None, np.inf if result.status == 2 else 0)
+            return Solution(None, np.inf if result.status == 2 else 0)
         choice = [max(picks, key=lambda o: result.x[picks[o]]) for picks in self._picks]
         bound = result.fun if result.status == 0 else result.mip_dual_bound
-        return Answer(choice, max(0, bound or 0))
+        return Solution(choice, max(0, bound or 0))

@@ -19,7 +19,7 @@ from jshard.sharding.plan import Plan
 from jshard.sharding.plan.stages import on_one_stage
 from jshard.sharding.specs import shard_size
 from jshard.solver.ilp.costs import HOST_COPY, Charge, Stream, by_stream, step_seconds
-from jshard.solver.ilp.layouts import Cluster, Collective
+from jshard.solver.ilp.layouts import Cluster, Move
 from jshard.solver.ilp.options import UNDECIDED
 from jshard.solver.ilp.report import Item, prediction_of
 from jshard.solver.search.example_cost import ExampleCost, remat_of
@@ -95,8 +95,8 @@ class WeightCost:
 
     def __init__(self, plan: Plan, hardware: Hardware) -> None:
         self.cluster = Cluster(plan.axes, hardware)
-        self.gathers, self.sums = ([collections.Counter[Collective]() for _ in "ab"] for _ in "ab")
-        self.repeated = collections.Counter[Collective]()  # what keeps replicas equal
+        self.gathers, self.sums = ([collections.Counter[Move]() for _ in "ab"] for _ in "ab")
+        self.repeated = collections.Counter[Move]()  # what keeps replicas equal
         # Elements on one device: of the trained weights as used and as stored, and of all as used.
         self.used, self.stored, self.read = [0, 0], [0, 0], [0, 0]
         own = [p for p in plan.placements if not p.tied_to]
@@ -114,19 +114,15 @@ class WeightCost:
                 continue
             if p.trainable and (names := repeating_axes(plan.axes, weight.stored)):
                 size = stored * weight.reduce_dtype.itemsize
-                self.repeated[Collective("all-reduce", names, size)] += count
+                self.repeated[Move("all-reduce", names, size)] += count
             if weight.gathering.axes:
                 size = used if weight.fp8 and not plan.axes.stages else weight.gathering.bytes
-                self.gathers[is_layer][Collective("all-gather", weight.gathering.axes, size)] += (
-                    count
-                )
+                self.gathers[is_layer][Move("all-gather", weight.gathering.axes, size)] += count
             for hop in filter(None, weight.hops if p.trainable else ()):
-                self.sums[is_layer][Collective(hop.kind, plan.axes.wide(hop.axes), hop.bytes)] += (
-                    count
-                )
+                self.sums[is_layer][Move(hop.kind, plan.axes.wide(hop.axes), hop.bytes)] += count
         self.largest = max(p.stored_bytes(plan.axes) for p in own)
 
-    def sent(self, moves: dict[Collective, int], stream: int, times: float) -> list[Charge]:
+    def sent(self, moves: dict[Move, int], stream: int, times: float) -> list[Charge]:
         return [
             Charge(self.cluster.time(move).seconds, stream, move, 1).times(count * times)
             for move, count in moves.items()
@@ -256,11 +252,11 @@ class _Step:
         )
         if plan.axes.stages and not (is_own and not self._cost.is_unrolled):
             size = weights.stored[is_layer] * once * self._itemsize
-            move = Collective("all-to-all" if is_layer else "all-gather", plan.axes.stages, size)
+            move = Move("all-to-all" if is_layer else "all-gather", plan.axes.stages, size)
             yield from weights.sent({move: 2}, Stream.SERIAL, 1)
 
     def _partly_hidden(
-        self, move: Collective, seconds: float, calls: int, share: float
+        self, move: Move, seconds: float, calls: int, share: float
     ) -> Iterator[Charge]:
         share *= self._plan.overlap
         yield Charge(seconds * (1 - share), Stream.SERIAL, move, calls)
@@ -272,7 +268,7 @@ class _Step:
         axes, ticks = self._plan.axes, self._plan.schedule.ticks
         if axes.stages:
             size = self._cost.stream_bytes * self._examples / axes.size(axes.tensor)
-            move = Collective("collective-permute", axes.stages, size)
+            move = Move("collective-permute", axes.stages, size)
             seconds = self._weights.cluster.time(move).seconds * 4 * ticks
             # Tensor parallelism's collectives wait behind them, on the one stream.
             yield from self._partly_hidden(move, seconds, 4 * ticks, 0 if axes.tensor else 1)
@@ -291,16 +287,14 @@ class _Step:
                 split_seconds(axes, split, heads, shards, tokens, self._hardware) * cost.layers
             )
             kind = "all-to-all" if split.head_groups > 1 else "all-gather"
-            move = Collective(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)
+            move = Move(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)
             yield from self._partly_hidden(move, seconds, 6 * cost.layers, _CONTEXT_SHARE)
 
     def _experts(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost
         if axes.experts and cost.expert_shape:
             tensor = axes.size(axes.tensor)
-            move = Collective(
-                "all-to-all", axes.experts, cost.expert_bytes * self._examples / tensor
-            )
+            move = Move("all-to-all", axes.experts, cost.expert_bytes * self._examples / tensor)
             calls = cost.layers * (4 + (remat_of(self._plan) != "none"))
             is_halved = self._examples * axes.sequence_shards % 2 == 0
             is_chunked = travels_in_chunks(cost.expert_shape[2] // tensor)
@@ -310,7 +304,7 @@ class _Step:
 
     def _offloading(self) -> Iterator[Charge]:
         def copy(size: float, stream: int, times: float) -> Charge:
-            move = Collective(HOST_COPY, (), size)
+            move = Move(HOST_COPY, (), size)
             return Charge(host_copy_seconds(self._hardware, size), stream, move, 1).times(times)
 
         if "optimizer" in self._plan.offload:

@@ -14,7 +14,6 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jshard.sharding.context_method import Heads
 from jshard.sharding.plan import Plan
 from jshard.sharding.plan.as_rules import summarize
-from jshard.sharding.specs import dims_of, spec_of
 from jshard.solver.graph.fusion import size_of
 from jshard.solver.graph.nodes import Node
 from jshard.solver.ilp.costs import Charge
@@ -23,6 +22,7 @@ from jshard.solver.ilp.problem import Problem
 from jshard.solver.ilp.report import charges_of, without_rule
 from jshard.solver.ilp.table import table_of, weight_layouts
 from jshard.solver.search.request import Answer, Request
+from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.patterns import fold
 
 # Two shards tell the arrays that grow with the batch from the rest. Two examples interleave.

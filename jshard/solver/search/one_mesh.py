@@ -12,11 +12,11 @@ from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.plan import Plan
 from jshard.sharding.remat import REMAT_POLICIES
 from jshard.sharding.rules import read_table
-from jshard.sharding.specs import axes_in, spec_of
 from jshard.solver.search.estimate import needs_estimate, price
 from jshard.solver.search.no_fit import no_fit
 from jshard.solver.search.request import Priced, Request
 from jshard.step.gradients import NoLayersError
+from jshard.utils.partition_specs import axes_in, spec_of
 
 # A smaller gain than this is within the cost model's error, so the mesh keeps the roles it has.
 WORTH_NEW_ROLES = 0.05

@@ -18,7 +18,7 @@ from jshard.passes.signature import Signature
 from jshard.passes.weights import Weight
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import dims_of, spec_of
+from jshard.utils.partition_specs import dims_of, spec_of
 
 Arrays = list[jax.Array]
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.sharding.plan import Plan
-from jshard.sharding.specs import Dims, dims_of, spec_of
 from jshard.step.pipeline.layer_loop import Slice
+from jshard.utils.partition_specs import Dims, dims_of, spec_of
 
 
 def cast(plan: Plan, leaves: Sequence[jax.Array], leaf: int) -> jax.Array:

@@ -23,7 +23,7 @@ from jshard.sharding.plan import Plan
 from jshard.sharding.user_code import trace_model
 from jshard.step.gradients import Gradients
 from jshard.step.losses import divisor
-from jshard.step.objective import Inputs, Objective, microbatch_inputs
+from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs
 from jshard.step.pipeline.chunks import Held, Row, Turn, rows_of
 from jshard.step.pipeline.cut import Cut, leak_refusal
 from jshard.step.pipeline.ends import Ends
@@ -45,7 +45,7 @@ class State(NamedTuple):
 
 
 def pipelined_gradients(
-    objective: Objective, leaves: Sequence[jax.Array], whole: Inputs
+    objective: FlatLoss, leaves: Sequence[jax.Array], whole: Inputs
 ) -> Gradients:
     """What `compute_gradients` gives, on a mesh with a stage axis."""
     plan, stages = objective.plan, objective.plan.schedule.stages
@@ -72,7 +72,7 @@ def pipelined_gradients(
     return Gradients([gradients.total(i) for i in plan.trained], means, changed)
 
 
-def _cut(objective: Objective, inputs: Inputs) -> Cut:
+def _cut(objective: FlatLoss, inputs: Inputs) -> Cut:
     plan = objective.plan
     try:
         traced = trace_model(lambda x, *rest: objective.evaluate(x, Inputs(*rest)), plan, *inputs)

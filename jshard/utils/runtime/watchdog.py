@@ -6,12 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-
-from jshard.utils.runtime import activity
 
 DEFAULT_SECONDS, MAX_SECONDS = 30 * 60, 10**7
 
@@ -20,6 +19,41 @@ _LONGEST_TICK_SECONDS = 5.0
 _LEAST_BYTES_A_SECOND = 2**16
 _LEAST_CORES = 0.05
 _COMPILE_EVENTS = "/jax/core/compile/"
+
+
+class Activity(NamedTuple):
+    cpu_seconds: float = 0.0
+    bytes_moved: int = 0  # through files and pipes, by Linux's count, network file systems included
+
+
+def of_process() -> Activity:
+    return Activity(time.process_time(), _bytes_moved(Path("/proc/self")))
+
+
+def thread_ids() -> set[int]:
+    return {thread.native_id for thread in threading.enumerate() if thread.native_id}
+
+
+def of_threads() -> dict[int, Activity]:
+    """By native id. Only Linux tells."""
+    found = {}
+    for thread in thread_ids():
+        folder = Path(f"/proc/self/task/{thread}")
+        try:
+            user, system = (folder / "stat").read_text().rpartition(")")[2].split()[11:13]
+        except OSError:
+            continue
+        seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        found[thread] = Activity(seconds, _bytes_moved(folder))
+    return found
+
+
+def _bytes_moved(folder: Path) -> int:
+    try:
+        counts = dict(line.split(":") for line in (folder / "io").read_text().splitlines())
+    except OSError:
+        return 0
+    return sum(int(counts.get(name, 0)) for name in ("rchar", "wchar", "read_bytes"))
 
 
 class _Watchdog(threading.Thread):
@@ -34,7 +68,7 @@ class _Watchdog(threading.Thread):
         self._tick = min(_LONGEST_TICK_SECONDS, seconds / 10)
 
     def run(self) -> None:
-        self._process, self._threads = activity.of_process(), activity.of_threads()
+        self._process, self._threads = of_process(), of_threads()
         while True:
             self.restart_timer()
             if self.is_over.wait(self._tick):
@@ -50,13 +84,13 @@ class _Watchdog(threading.Thread):
 
     def _own_activity(self) -> tuple[float, float]:
         """Since the last tick, without that of the program's other threads, such as a logger's."""
-        process, threads = activity.of_process(), activity.of_threads()
+        process, threads = of_process(), of_threads()
         computations = list(self.computations)
         others = (
             set.intersection(*computations) if computations else threads.keys() - {self.watched}
         )
         changes = [
-            np.subtract(threads[i], self._threads.get(i, activity.Activity()))
+            np.subtract(threads[i], self._threads.get(i, Activity()))
             for i in others & threads.keys()
         ]
         cpu, moved = np.subtract(process, self._process) - sum(changes)
@@ -138,4 +172,4 @@ def computing() -> Iterator[None]:
 
 
 def _other_threads() -> set[int]:
-    return activity.thread_ids() - {threading.get_native_id()}
+    return thread_ids() - {threading.get_native_id()}

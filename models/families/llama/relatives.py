@@ -1,13 +1,14 @@
-"""The policy of a family that is Llama with a few differences."""
+"""Llama's layout, and the policy of a family that is Llama with a few differences."""
 
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jshard.models.families.layout import check_model_axis
+from jax.sharding import PartitionSpec as P
+
+from jshard.models.families.layout import ACTIVATION_RULES, check_model_axis, vocabulary_rules
 from jshard.models.families.llama import checkpoint
 from jshard.models.families.llama.model import Llama, LlamaConfig
-from jshard.models.families.llama.rules import rules
 from jshard.models.family import Family, Settings, Tensor
 from jshard.models.policy import Policy
 
@@ -56,3 +57,25 @@ def llama_like(
         presets=presets,
     )
     return Policy(model_type=model_type, rules=rules, checks=(check_model_axis,), family=family)
+
+
+def rules(config: LlamaConfig) -> dict[str, P]:
+    biases = [
+        (config.qkv_bias, ("attn/q", "attn/k", "attn/v"), P("model", None)),
+        (config.out_bias, ("attn/o",), P()),
+        (config.mlp_bias, ("mlp/gate", "mlp/up"), P("model")),
+        (config.mlp_bias, ("mlp/down",), P()),
+    ]
+    return {
+        **vocabulary_rules(config),
+        "layers/*/attn/q/kernel": P(None, "model", None),  # width, heads, head_dim
+        "layers/*/attn/k/kernel": P(None, "model", None),
+        "layers/*/attn/v/kernel": P(None, "model", None),
+        "layers/*/attn/o/kernel": P("model", None, None),  # heads, head_dim, width
+        "layers/*/mlp/gate/kernel": P(None, "model"),
+        "layers/*/mlp/up/kernel": P(None, "model"),
+        "layers/*/mlp/down/kernel": P("model", None),
+        **{f"layers/*/{x}/bias": spec for has, names, spec in biases if has for x in names},
+        "**/*norm/scale": P(),
+        **ACTIVATION_RULES,
+    }

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jshard import ShardingError
 from jshard.models.families.llama import llama_like
-from jshard.models.families.llama.rules import rules as llama_rules
+from jshard.models.families.llama.relatives import rules as llama_rules
 from jshard.models.families.mixture.model import MixtureConfig, MixtureOfExperts
 from jshard.models.family import BOOLEANS, Settings, Tensor, require
 from jshard.models.policy import Policy

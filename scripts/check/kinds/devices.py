@@ -43,7 +43,8 @@ def check(setup: Setup) -> Outcome:
         "usable_bytes": limit,
     }
     described = f"{count} x {'simulated CPU' if setup.is_cpu else kinds[0]}"
-    described += f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    if jax.process_count() > 1:
+        described += f" in {jax.process_count()} processes"
     described += f", with {format_bytes(limit)} usable on each" if limit else ""
     return Outcome(True, f"{described}. Each gets a matmul exactly right.", figures)
 

@@ -63,7 +63,7 @@ def compare(llama: Llama, setup: Setup) -> Outcome:
     if not (loss_error <= loss_limit and error <= limit):
         detail = f"{described} the change in {path}, where {loss_limit} and {limit} are allowed."
         return Outcome(False, detail, figures)
-    alone = " With one device, nothing was sharded." * (plan.mesh.size == 1)
+    alone = " With one device, nothing was sharded." if plan.mesh.size == 1 else ""
     return Outcome(True, f"{described} a weight's change at most.{alone}", figures)
 
 

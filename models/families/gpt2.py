@@ -1,20 +1,37 @@
 """GPT-2: learned positions, LayerNorm, multi-head attention and a GELU MLP."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 import jshard
+from jshard.models.families.layout import ACTIVATION_RULES, check_model_axis, vocabulary_rules
+from jshard.models.family import Family, Settings, Tensor, require
 from jshard.models.layers.decoder import Config, Decoder, Reading
 from jshard.models.layers.linear import dense, normal, weight_of
 from jshard.models.layers.mixers import Mixing
 from jshard.models.layers.projections import add, drop, narrow, widen
 from jshard.models.layers.sequence_chunks import by_token
+from jshard.models.policy import Policy
 from jshard.nn.embedding import embed
 
 Carry = tuple[jax.Array, jax.Array | None]  # the residual stream, and dropout's key
+
+# Ours, then transformers' own name and the other that it accepts.
+_RENAMED = {
+    "width": ("n_embd", "hidden_size"),
+    "layers": ("n_layer", "num_hidden_layers"),
+    "heads": ("n_head", "num_attention_heads"),
+    "context": ("n_positions", "max_position_embeddings"),
+}
+_DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257}
+_DROPOUTS = ("embd_pdrop", "resid_pdrop", "attn_pdrop")
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,7 +124,7 @@ class Block(nnx.Module):
         return add(x, update), key
 
 
-class GPT2(Decoder):
+class GPT2Model(Decoder):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs, *, scan: bool = False) -> None:
         super().__init__(config, Block, rngs, scan)
         self.positions = nnx.Embed(config.context, config.width, embedding_init=normal(), rngs=rngs)
@@ -128,3 +145,124 @@ class GPT2(Decoder):
         carry = x, key if self.config.dropout else None
         x, _ = self.run_blocks(lambda block, x, mixing: block(*x, mixing), carry, reading, ())
         return jshard.constrain(self.norm(x), "residual")
+
+
+def read_config(settings: Settings) -> GPT2Config:
+    settings = {**_DEFAULTS, **settings}
+    gelu = require(settings, "activation_function", *_TANH_GELUS, "gelu")
+    require(settings, "scale_attn_weights", True)
+    require(settings, "scale_attn_by_inverse_layer_idx", False)
+    require(settings, "add_cross_attention", False)
+    sizes = {
+        x: settings[alias if alias in settings else own] for x, (own, alias) in _RENAMED.items()
+    }
+    embedding, residual, attention = (float(settings.get(name, 0.1)) for name in _DROPOUTS)
+    return GPT2Config(
+        **sizes,
+        vocabulary=settings["vocab_size"],
+        mlp_width=settings.get("n_inner") or 4 * sizes["width"],
+        tied=bool(require(settings, "tie_word_embeddings", True, False, None)),
+        norm_eps=float(settings.get("layer_norm_epsilon", 1e-5)),
+        exact_gelu=gelu == "gelu",
+        dropout=residual,
+        embedding_dropout=None if embedding == residual else embedding,
+        attention_dropout=attention,
+    )
+
+
+def write_config(c: GPT2Config) -> dict[str, Any]:
+    return {
+        **{own: getattr(c, ours) for ours, (own, _) in _RENAMED.items()},
+        "vocab_size": c.vocabulary,
+        "n_inner": c.mlp_width,
+        "tie_word_embeddings": c.tied,
+        "layer_norm_epsilon": c.norm_eps,
+        "activation_function": "gelu" if c.exact_gelu else "gelu_new",
+        **dict(zip(_DROPOUTS, (c.embedding_rate, c.dropout, c.attention_dropout), strict=True)),
+    }
+
+
+def tensors(c: GPT2Config) -> dict[str, Tensor]:
+    layer = "transformer.h.{}"
+
+    def norm(path: str, name: str) -> dict[str, Tensor]:
+        return {
+            f"{path}/scale": Tensor(f"{name}.weight", (c.width,)),
+            f"{path}/bias": Tensor(f"{name}.bias", (c.width,)),
+        }
+
+    def linear(
+        path: str, name: str, inputs: int, outputs: int, part: int = 0, parts: int = 1
+    ) -> dict[str, Tensor]:
+        def take(fused: np.ndarray) -> np.ndarray:
+            return np.split(fused, parts, axis=-1)[part]
+
+        return {
+            f"layers/*/{path}/kernel": Tensor(
+                f"{layer}.{name}.weight", (inputs, outputs * parts), take
+            ),
+            f"layers/*/{path}/bias": Tensor(f"{layer}.{name}.bias", (outputs * parts,), take),
+        }
+
+    return {
+        "embed/embedding": Tensor("transformer.wte.weight", (c.vocabulary, c.width)),
+        "positions/embedding": Tensor("transformer.wpe.weight", (c.context, c.width)),
+        **norm("layers/*/attn_norm", f"{layer}.ln_1"),
+        **linear("attn/q", "attn.c_attn", c.width, c.width, part=0, parts=3),
+        **linear("attn/k", "attn.c_attn", c.width, c.width, part=1, parts=3),
+        **linear("attn/v", "attn.c_attn", c.width, c.width, part=2, parts=3),
+        **linear("attn/o", "attn.c_proj", c.width, c.width),
+        **norm("layers/*/mlp_norm", f"{layer}.ln_2"),
+        **linear("mlp/up", "mlp.c_fc", c.width, c.mlp_width),
+        **linear("mlp/down", "mlp.c_proj", c.mlp_width, c.width),
+        **norm("norm", "transformer.ln_f"),
+        "lm_head/kernel": Tensor("lm_head.weight", (c.vocabulary, c.width), np.transpose),
+    }
+
+
+def rules(config: GPT2Config) -> dict[str, P]:
+    return {
+        **vocabulary_rules(config),
+        "positions/embedding": P(),
+        "layers/*/attn/o/kernel": P("model", None, None),  # heads, head_dim, width
+        "layers/*/attn/o/bias": P(),
+        "layers/*/attn/*/kernel": P(None, "model", None),  # q, k and v: width, heads, head_dim
+        "layers/*/attn/*/bias": P("model", None),
+        "layers/*/mlp/up/kernel": P(None, "model"),
+        "layers/*/mlp/up/bias": P("model"),
+        "layers/*/mlp/down/kernel": P("model", None),
+        "layers/*/mlp/down/bias": P(),
+        "**/*norm/*": P(),
+        **ACTIVATION_RULES,
+    }
+
+
+def _size(width: int, layers: int, heads: int, vocabulary: int = 50_257) -> GPT2Config:
+    return GPT2Config(
+        vocabulary=vocabulary,
+        width=width,
+        layers=layers,
+        heads=heads,
+        mlp_width=4 * width,
+        context=1024,
+    )
+
+
+_FAMILY = Family(
+    model=GPT2Model,
+    config=GPT2Config,
+    architecture="GPT2LMHeadModel",
+    presets={
+        "gpt2-tiny": _size(128, 2, 8, vocabulary=256),
+        "gpt2": _size(768, 12, 12),
+        "gpt2-medium": _size(1024, 24, 16),
+        "gpt2-large": _size(1280, 36, 20),
+        "gpt2-xl": _size(1600, 48, 25),
+    },
+    read_config=read_config,
+    write_config=write_config,
+    tensors=tensors,
+    prefix="transformer.",
+    ignored=(".attn.bias", ".attn.masked_bias"),
+)
+GPT2 = Policy(model_type="gpt2", rules=rules, checks=(check_model_axis,), family=_FAMILY)
