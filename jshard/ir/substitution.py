@@ -8,20 +8,31 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from jshard.ir.program import Loop, Program
+
+
+def inside(name: str, params: Mapping[str, Any]) -> list[Any]:
+    """The equations that an operation holds, and that are left to XLA to partition."""
+    bodies = () if name in ("shard_map", "pallas_call") else core.jaxprs_in_params(params)
+    return [equation for body in bodies for equation in body.eqns]
+
 
 @dataclasses.dataclass(frozen=True)
 class Substitution:
-    """The body of a `shard_map` is left alone, since its author has partitioned it."""
-
     # By the name of a primitive with one result: replacement(params, *operands).
     replacements: Mapping[str, Callable[..., jax.Array]]
 
     def occurs_in(self, name: str, params: Mapping[str, Any]) -> bool:
         """Whether an operation is one of the primitives, or holds one."""
-        bodies = () if name == "shard_map" else core.jaxprs_in_params(params)
-        inner = (equation for body in bodies for equation in body.eqns)
-        is_held = any(self.occurs_in(x.primitive.name, x.params) for x in inner)
+        is_held = any(self.occurs_in(x.primitive.name, x.params) for x in inside(name, params))
         return is_held or name in self.replacements
+
+    def in_program(self, program: Program) -> Program:
+        program = program.copy()
+        for op in program.walk():
+            if not isinstance(op.run, Loop) and self.occurs_in(op.name, op.params):
+                op.run = self(op.run)
+        return program
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

@@ -7,6 +7,7 @@ from jshard.passes.constraints import add_constraints
 from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fp8 import quantize_matmuls
 from jshard.passes.guards.convolutions import guard_convolutions
+from jshard.passes.guards.dynamic_slices import clamp_starts
 from jshard.passes.guards.host_slices import guard_host_slices
 from jshard.passes.guards.layouts import hold_gathered_weights, mend_constraints
 from jshard.passes.layer_ranges import name_layer_ranges
@@ -23,6 +24,7 @@ PASSES: tuple[Pass, ...] = (
     name_layer_ranges,
     add_constraints,
     mend_constraints,
+    clamp_starts,
     split_sequences,
     follow_weights,
     expose_tensor_collectives,

@@ -8,7 +8,8 @@ from tests.helpers import python
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 28))]
+    "seed",
+    [*range(12), 81_039, *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 28))],
 )
 def test_an_odd_program_equals_one_device(seed):
     case = Case(seed)

@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import primitives
 from jax.sharding import PartitionSpec
 
-from jshard.ir.program import Loop, Program
+from jshard.ir.program import Program
 from jshard.ir.substitution import Substitution
 from jshard.passes.signature import Signature
 from jshard.sharding.axes import Axes
@@ -30,23 +30,10 @@ _POOLS = (
 
 
 def guard_convolutions(program: Program, signature: Signature) -> Program:
-    program = program.copy()
-    _guard(program, safe_convolutions(signature.plan.axes))
-    return program
-
-
-def safe_convolutions(axes: Axes) -> Substitution:
-    """A decorator, for a function that no pass sees."""
+    axes = signature.plan.axes
     pools = {pool.name: functools.partial(_pool, axes, pool) for pool in _POOLS}
-    return Substitution({"conv_general_dilated": functools.partial(_convolve, axes), **pools})
-
-
-def _guard(program: Program, substitution: Substitution) -> None:
-    for op in program.ops:
-        if isinstance(op.run, Loop):
-            _guard(op.run.body, substitution)
-        elif substitution.occurs_in(op.name, op.params):
-            op.run = substitution(op.run)
+    convolve = functools.partial(_convolve, axes)
+    return Substitution({"conv_general_dilated": convolve, **pools}).in_program(program)
 
 
 def _convolve(axes: Axes, params: Mapping[str, Any], *operands: jax.Array) -> jax.Array:

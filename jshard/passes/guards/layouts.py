@@ -7,6 +7,7 @@
   and among three axes, those that share a dimension come in the mesh's order.
 - XLA aborts, on jax 0.12.1, where a batch's axis moves to a dimension that another axis splits
   too, if neither's size divides the other's. It may also if there are more devices than elements.
+- On jax 0.12.1, XLA refuses a `cond` whose branches end in constraints that differ.
 """
 
 import functools
@@ -15,11 +16,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.ir.program import Loop, Program, Value
-from jshard.ir.substitution import Substitution
+from jshard.ir.substitution import Substitution, inside
 from jshard.passes.signature import Signature
 from jshard.passes.zero.prefetch import USED
 from jshard.sharding.axes import Axes
@@ -31,12 +31,17 @@ def mend_constraints(program: Program, signature: Signature) -> Program:
     """Those that the model writes, and those of the plan's rules."""
     axes, program = signature.plan.axes, program.copy()
     substitution = Substitution({_CONSTRAINT: functools.partial(_constrain, axes)})
+    in_branches = Substitution({_CONSTRAINT: functools.partial(_constrain_before_barrier, axes)})
     for op in program.walk():
         if op.name == _CONSTRAINT:
             if safe := _safer(axes, op.params["sharding"], op.inputs[0].shape):
                 op.params = {**op.params, "sharding": safe}
                 op.run = functools.partial(_constrain_all, safe)
-        elif not isinstance(op.run, Loop) and _holds_unsafe(axes, op.name, op.params):
+        elif isinstance(op.run, Loop):
+            continue
+        elif _constrains_in_branch(op.name, op.params):
+            op.run = in_branches(op.run)
+        elif _holds_unsafe(axes, op.name, op.params):
             op.run = substitution(op.run)
     return program
 
@@ -71,20 +76,29 @@ def _held(run: Any, axes: Axes, specs: Mapping[int, PartitionSpec], *arrays: Any
     return [axes.constrain(x, specs[i]) if i in specs else x for i, x in enumerate(run(*arrays))]
 
 
+def _constrains_in_branch(name: str, params: Mapping[str, Any], is_in_branch: bool = False) -> bool:
+    return (is_in_branch and name == _CONSTRAINT) or any(
+        _constrains_in_branch(x.primitive.name, x.params, is_in_branch or name == "cond")
+        for x in inside(name, params)
+    )
+
+
 def _holds_unsafe(axes: Axes, name: str, params: Mapping[str, Any]) -> bool:
-    bodies = () if name == "shard_map" else core.jaxprs_in_params(params)
     return any(
         _safer(axes, x.params["sharding"], getattr(x.invars[0].aval, "shape", ()))
         if x.primitive.name == _CONSTRAINT
         else _holds_unsafe(axes, x.primitive.name, x.params)
-        for body in bodies
-        for x in body.eqns
+        for x in inside(name, params)
     )
 
 
 def _constrain(axes: Axes, params: Mapping[str, Any], x: jax.Array) -> jax.Array:
     given = params["sharding"]
     return jax.lax.with_sharding_constraint(x, _safer(axes, given, x.shape) or given)
+
+
+def _constrain_before_barrier(axes: Axes, params: Mapping[str, Any], x: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(_constrain(axes, params, x))
 
 
 def _constrain_all(sharding: NamedSharding, x: jax.Array) -> list[jax.Array]:
