@@ -13,11 +13,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-# What these folders test leans on JAX. Elsewhere, a test that does has to say so.
-CORE = (
-    *("checkpoints", "generated", "hardware", "inspection", "ir", "manual", "models", "nn"),
-    *("passes", "sharding", "solver", "step", "trainer", "utils"),
-)
+# What these folders test reads JAX's traces. Elsewhere, a test that depends on the version says so.
+EACH_JAX = ("generated", "ir", "manual", "passes", "sharding")
 
 
 def pytest_addoption(parser):
@@ -37,6 +34,7 @@ def simulate_devices():
     # Tiny models spend their time compiling.
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_optimization_level=0 --xla_cpu_collective_call_terminate_timeout_seconds=600"
+        " --xla_gpu_disable_gpuasm_optimizations"
     )
     if jax.__version_info__ < (0, 11):  # The older emitters, gone since, compile in half the time.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
@@ -65,10 +63,15 @@ def gpus(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    def leave_out(marker):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(marker)])
+        items[:] = [x for x in items if not x.get_closest_marker(marker)]
+
     if not config.option.markexpr and not config.getoption("rehearse"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
-        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
+        leave_out("gpu")
+    if jax.__version_info__ >= (0, 12):
+        leave_out("oldest_jax")
     for item in items:
         is_quick = not any(map(item.get_closest_marker, ("cuda", "gpu", "hub", "slow")))
-        if is_quick and item.path.relative_to(Path(__file__).parent).parts[0] in CORE:
-            item.add_marker("core")
+        if is_quick and item.path.relative_to(Path(__file__).parent).parts[0] in EACH_JAX:
+            item.add_marker("each_jax")

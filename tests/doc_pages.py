@@ -83,4 +83,6 @@ def check_calls(code):
             module, _, name = ast.unparse(node.func).rpartition(".")
             function = getattr(importlib.import_module(module), name)
             keywords = {keyword.arg: None for keyword in node.keywords if keyword.arg}
+            if isinstance(function, type) and issubclass(function, Exception):
+                continue  # These have no signature, and take anything.
             inspect.signature(function).bind_partial(*node.args, **keywords)

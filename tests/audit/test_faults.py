@@ -12,7 +12,7 @@ from jshard.step import train_step as step_module
 from tests.audit.machine import Audit
 from tests.inspection.gpus import array, h100s
 
-pytestmark = [pytest.mark.cuda, pytest.mark.core]
+pytestmark = [pytest.mark.cuda, pytest.mark.each_jax]
 
 
 def hlo_of(function, *args):

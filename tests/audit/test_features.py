@@ -18,7 +18,7 @@ from jshard.step.xla_options import jit_step
 from tests.audit.machine import Audit, fp8_accumulations
 from tests.inspection.gpus import h100s, job
 
-pytestmark = [pytest.mark.cuda, pytest.mark.core]
+pytestmark = [pytest.mark.cuda, pytest.mark.each_jax]
 
 SIZES = {"layers": 3, "width": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "mlp_width": 512}
 

@@ -191,6 +191,7 @@ def test_a_step_past_the_usable_share_is_out_of_memory():
 
 
 @pytest.mark.cuda
+@pytest.mark.oldest_jax
 def test_the_workspace_of_a_mask_that_a_model_gives_cudnn_is_counted():
     mesh = h100s(data=1)
 
@@ -203,6 +204,7 @@ def test_the_workspace_of_a_mask_that_a_model_gives_cudnn_is_counted():
 
 
 @pytest.mark.cuda
+@pytest.mark.each_jax
 def test_packed_documents_of_odd_length_compile():
     mesh = h100s(data=1)
     plan = jshard.make_plan({"w": jnp.ones(1)}, mesh)
@@ -223,7 +225,7 @@ def test_a_plugin_that_did_not_start_is_refused_with_the_fix(monkeypatch):
         jshard.absent_devices("h100", 8)
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 @pytest.mark.cuda
 def test_kernels_for_absent_gpus_are_kept_and_change_no_report():
     mesh = h100s(data=1)  # jax 0.10.2 builds an all-reduce's own kernel every time.
@@ -248,7 +250,7 @@ def test_an_old_cudnn_gets_no_packed_documents(version, packs, monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_the_version_of_cudnn_is_the_installed_ones():
     major, minor, *_ = importlib.metadata.version("nvidia-cudnn-cu13").split(".")
     assert runtime.cudnn_version() == (int(major), int(minor)) >= (9, 26)

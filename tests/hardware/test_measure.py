@@ -33,6 +33,7 @@ def test_rates_follow_from_the_timings_and_leave_out_the_dispatch(monkeypatch):
 
 
 @pytest.mark.cuda
+@pytest.mark.each_jax
 def test_on_a_gpu_each_call_is_run_and_little_else():
     mesh = h100s(data=2)
 

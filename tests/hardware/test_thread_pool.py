@@ -22,6 +22,7 @@ print(sum("XLAEigen" in open(name).read() for name in glob.glob("/proc/self/task
         ({"JAX_NUM_CPU_DEVICES": "8", "PJRT_NPROC": "11"}, 11),
     ],
 )
+@pytest.mark.each_jax
 def test_each_simulated_device_has_threads_for_several_collectives(settings, threads):
     env = {k: v for k, v in os.environ.items() if k != "PJRT_NPROC"} | {"JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", COUNT_THREADS]

@@ -46,7 +46,7 @@ def test_zero_and_tensor_parallelism_hide_together():
     assert found.step_ms < found.sustained_step_ms * jshard.HARDWARE["h100"].sustained_share
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_llama3_8b_trains_on_one_gpu_with_its_optimizer_on_the_host():
     found = checked_report({"data": 1}, batch=1, seq=4096, offload=["optimizer"], remat="matmuls")
     assert found.peak_bytes <= 70 * GIB
@@ -73,7 +73,7 @@ def test_fp8_weights_are_gathered_in_fp8():
     assert {c.bytes // 2**20 for c in gathers} == {n * 4096 // 2**20 for n in (1024, 4096, 14336)}
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_a_context_axis_hides_its_traffic():
     found = checked_report({"context": 8}, batch=1, seq=2**17, remat="full")
     assert exposed_share(found) <= 0.03
@@ -86,7 +86,7 @@ def test_a_million_tokens_fit_eight_gpus():
     assert exposed_share(found) <= 0.01
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 @pytest.mark.parametrize("mesh", [{"data": 4}, {"model": 4}], ids=str)
 def test_what_attention_saves_can_be_offloaded(mesh):
     work = {"layers": 4, "batch": 4, "seq": 2048, "offload": ["activations"]}
@@ -131,7 +131,7 @@ def test_uneven_routing_is_priced_by_its_rounds():
     assert any("busiest at 2 times" in note for note in uneven.notes)
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_a_pipelines_memory_does_not_grow_with_its_microbatches():
     mesh = {"stage": 4, "data": 2}
     few = report(mesh, batch=16, microbatches=8, remat="attention")

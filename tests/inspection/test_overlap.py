@@ -29,7 +29,7 @@ def attention_calls(hlo):
     return collections.Counter({"forward": "", "backward": "Backward"}[call] for call in calls)
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_llama2_7b_under_a_plain_jit():
     subject, tx = job(scan=True), optax.adamw(1e-4)
     step = jax.jit(jshard.make_train_step(jshard.models.loss, tx, subject.plan), donate_argnums=0)
@@ -134,6 +134,7 @@ def test_the_reduction_dtype_is_the_users_choice():
 @pytest.mark.parametrize(
     ("remat", "forward"), [("full", 2), ("matmuls", 2), ("attention", 1), ("minimal", 1)]
 )
+@pytest.mark.each_jax
 def test_remat_attention_runs_the_kernel_once(remat, forward):
     calls = attention_calls(report(layers=1, seq=512, remat=remat).hlo)
     assert calls == {"": forward, "Backward": 1}

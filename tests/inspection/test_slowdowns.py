@@ -18,7 +18,7 @@ from tests.inspection.test_findings import codes, pin
 
 # Triton's is the one backend whose kernels can declare a cost on both versions of jax.
 IS_DEPRECATED = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-pytestmark = [pytest.mark.cuda, pytest.mark.core, IS_DEPRECATED]
+pytestmark = [pytest.mark.cuda, pytest.mark.each_jax, IS_DEPRECATED]
 
 H100 = jshard.HARDWARE["h100"]
 

@@ -23,6 +23,7 @@ def launched(hlo):
     return [x for computation in computations for x in computation.instructions]
 
 
+@pytest.mark.oldest_jax
 def test_llama_1b_fits_42_gib_with_no_whole_logits_and_three_head_matmuls():
     found = report(ONE_GPU, model="llama3.2-1b", batch=4)
     assert found.peak_bytes <= 42 * GIB
@@ -33,6 +34,7 @@ def test_llama_1b_fits_42_gib_with_no_whole_logits_and_three_head_matmuls():
     assert not [x for x in instructions if "concatenate" in x.name and x.bytes > 2**22]
 
 
+@pytest.mark.oldest_jax
 def test_gpt2_keeps_its_activations_layout_and_adds_its_biases_inside_cublas():
     found = report(ONE_GPU, model="gpt2", layers=1, batch=32, seq=1024)
     activations = [a for x in launched(found.hlo) if x.opcode == "fusion" for a in x.arrays]
@@ -42,12 +44,14 @@ def test_gpt2_keeps_its_activations_layout_and_adds_its_biases_inside_cublas():
 
 
 @pytest.mark.parametrize(("zero", "scan"), [(0, False), (3, True)])
+@pytest.mark.oldest_jax
 def test_every_matmul_of_a_layer_is_an_fp8_kernel(zero, scan):
     found = report(layers=1 + scan, seq=512, zero=zero, scan=scan, fp8=True)
     targets = [x.target for x in launched(found.hlo) if x.target.startswith("__cublas")]
     assert sum(target.endswith("$f8") for target in targets) == len(targets) - 3 == 3 * 7
 
 
+@pytest.mark.each_jax
 def test_packed_documents_keep_flash_attention():
     subject, tx = job({"data": 2, "model": 4}, layers=1, batch=2, seq=512), optax.sgd(0.1)
     batch = {**subject.batch_shapes, "segments": subject.batch_shapes["tokens"]}

@@ -91,7 +91,7 @@ def test_the_host_stops_at_each_test_of_a_loop_whose_length_xla_does_not_know(kn
 
 
 @pytest.mark.cuda
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_zero_and_tensor_parallelism_share_one_stream():
     found = report({"data": 2, "model": 8}, model="llama3-8b", layers=1, batch=2, seq=1024)
     assert set(found.collective_streams) - {"main"} == {"communication_stream[0]"}
@@ -103,7 +103,7 @@ def test_zero_and_tensor_parallelism_share_one_stream():
 
 
 @pytest.mark.cuda
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_a_while_loop_stops_the_host_and_a_scan_does_not():
     def inner(x):
         return jax.lax.while_loop(lambda y: y.sum() < 9, lambda y: y * 2, x)

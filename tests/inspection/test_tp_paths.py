@@ -41,7 +41,7 @@ def test_sequence_parallelism_splits_each_all_reduce_in_two():
 
 
 @pytest.mark.parametrize("batch", [1, 32])
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_decoding_moves_no_weight_and_copies_no_cache(batch, monkeypatch):
     monkeypatch.setattr(costs, "_RAMP_SECONDS", 0)  # so that time stands for bytes
     subject = job({"model": 8}, model="llama3-70b", layers=2, batch=batch, seq=2048, zero=0)

@@ -62,6 +62,7 @@ def test_no_preset_is_rematerialized_by_the_partitioner(preset, mesh, capfd):
     assert "all-to-all" not in text
 
 
+@pytest.mark.each_jax
 def test_one_seed_gives_the_same_weights_on_any_mesh_scanned_or_not():
     def weights(mesh, scan=False, seed=3):
         def init():

@@ -88,6 +88,7 @@ def test_scanned_layers(preset, mesh, options):
         ("gpt2-tiny", "4x2", {"zero": 2, "overrides": {"@residual": P("data", None, None)}}),
     ],
 )
+@pytest.mark.each_jax
 def test_tensor_parallelism_by_hand(preset, mesh, options):
     check(preset, MESHES[mesh], loss=jshard.manual.by_hand(jshard.models.loss), **options)
 

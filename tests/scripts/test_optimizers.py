@@ -8,7 +8,7 @@ from jshard.models.finetuning.optimizers import make_optimizer
 from tests.helpers import assert_close, plain_run, sharded_run, token_batches
 
 
-@pytest.mark.core
+@pytest.mark.each_jax
 def test_a_finite_gradient_of_any_size_is_clipped_to_the_limit():
     tx = make_optimizer(lambda _: 1.0, 1, "sgd", weight_decay=0, clip=2.0)
     update = jax.jit(lambda g: tx.update(g, tx.init(g), g)[0])

@@ -111,9 +111,12 @@ def test_fsdp2_with_and_without_tensor_parallelism_in_real_processes():
 
 
 def test_a_model_that_the_peers_would_get_wrong_is_refused():
-    config = dataclasses.replace(job("llama-tiny").config, window=8)
+    plain = job("llama-tiny")
+    objective = dataclasses.replace(
+        plain.objective, config=dataclasses.replace(plain.config, window=8)
+    )
     with pytest.raises(jshard.ShardingError, match="this model has window"):
-        training.jax_step(dataclasses.replace(job("llama-tiny"), config=config))
+        training.jax_step(dataclasses.replace(plain, objective=objective))
 
 
 def test_a_loss_scale_changes_no_result(monkeypatch):

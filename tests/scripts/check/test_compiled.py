@@ -26,6 +26,7 @@ def compile_only(name, count=2, **options):
 
 
 @pytest.mark.parametrize(("name", "is_cudnn"), [("l4", True), ("t4", False)])
+@pytest.mark.oldest_jax
 def test_attention_is_cudnns_where_the_card_has_it(name, is_cudnn):
     text = attention.comparison(compile_only(name)).lower().compile().as_text()
     calls = text.count(f'custom_call_target="{attention.CUDNN_CALL}')
@@ -33,6 +34,7 @@ def test_attention_is_cudnns_where_the_card_has_it(name, is_cudnn):
 
 
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.oldest_jax
 def test_long_attention_and_experts_take_less_memory_than_the_timed_step(count):
     setup = compile_only("h100", count)
     programs = long_attention.comparisons(setup)

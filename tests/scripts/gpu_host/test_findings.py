@@ -61,6 +61,7 @@ def test_fp8_and_decoding_have_their_own_targets(tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "is_tuned"), [("bfloat16", True), ("float32", False)])
+@pytest.mark.each_jax
 def test_the_tuned_path_is_told_from_the_compilers_dump(tmp_path, dtype, is_tuned):
     mesh = jshard.make_mesh(devices=jshard.absent_devices("h100", 1))
     job, tx = make_job(JobFlags(layers=1, batch=2, seq=128, dtype=dtype), mesh), inputs.optimizer()
