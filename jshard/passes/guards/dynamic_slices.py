@@ -19,7 +19,7 @@ from jshard.passes.signature import Signature
 def clamp_starts(program: Program, signature: Signature) -> Program:
     if signature.plan.axes.mesh.size == 1:
         return program
-    # Reads too, since `jshard.apply` may be differentiated later, and a read's gradient is an update.
+    # A read's gradient is an update, and `jshard.apply` may be differentiated later.
     substitution = Substitution({"dynamic_update_slice": _update, "dynamic_slice": _read})
     return substitution.in_program(program)
 
