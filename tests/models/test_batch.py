@@ -6,7 +6,7 @@ import pytest
 import jshard
 from jshard.models import create, load, loss, rules
 from tests.helpers import assert_matches_plain_run
-from tests.models.test_families import CASES, written_by_transformers
+from tests.models.hub.test_families import CASES, written_by_transformers
 
 TOKENS = np.random.default_rng(0).integers(0, 100, (4, 10))
 COLUMN, LENGTH = np.arange(10), np.array([[10], [7], [4], [2]])

@@ -5,8 +5,8 @@ import pytest
 
 from tests.helpers import python
 from tests.models.checkpoints import write_checkpoint
-from tests.models.test_export import bits
-from tests.models.test_families import CASES, read_by_transformers, written_by_transformers
+from tests.models.hub.test_export import bits
+from tests.models.hub.test_families import CASES, read_by_transformers, written_by_transformers
 
 
 def command(*args):

@@ -14,7 +14,7 @@ from jshard.models import export, generate, load, load_adapter
 from jshard.scripts.main import app
 from tests.helpers import assert_close
 from tests.models.checkpoints import TEMPLATE, TENSORS, write_chat_tokenizer, write_checkpoint
-from tests.models.test_text_files import end_tokens, read
+from tests.models.hub.test_text_files import end_tokens, read
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,13 @@ import jshard
 from jshard.models import add_lora, export, grow_vocabulary, load, load_adapter, loss, rules
 from tests.data.samples import write_tokenizer
 from tests.helpers import sharded_run
-from tests.models.test_adapters import with_random_adapters
-from tests.models.test_families import CASES, LLAMA, read_by_transformers, written_by_transformers
+from tests.models.hub.test_adapters import with_random_adapters
+from tests.models.hub.test_families import (
+    CASES,
+    LLAMA,
+    read_by_transformers,
+    written_by_transformers,
+)
 from tests.released.surface import run
 
 pytestmark = pytest.mark.hub

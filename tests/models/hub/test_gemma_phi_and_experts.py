@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jshard
 import jshard.models
 from jshard.models.hub import read_config
-from tests.models.test_families import (
+from tests.models.hub.test_families import (
     LLAMA,
     TOKENS,
     assert_agrees,
