@@ -94,14 +94,6 @@ class Problem:
                 times = times + self.link_times(link, source, target)
         return step_seconds(times, self.plan.microbatches, with_penalty=with_penalty)
 
-    def compute_seconds(self, choice: Choice) -> float:
-        return sum(
-            work.count * charge.seconds
-            for work in self.work
-            for charge in work.price(self.option(work.node, choice))
-            if charge.is_compute
-        )
-
     def makes_gradient(self, node: Node) -> bool:
         return any(takes_gradient(reader) for x in node.outputs for reader, _ in x.readers)
 
