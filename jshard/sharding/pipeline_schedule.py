@@ -122,7 +122,7 @@ class Schedule:
                     heapq.heappush(free, int(read[at]))
                 if forward.is_real[at]:
                     written[at] = heapq.heappop(free)
-                    held[forward.microbatch[at], forward.chunk[at]] = written[at]
+                    held[forward.microbatch[at], forward.chunk[at]] = int(written[at])
                 else:
                     written[at] = free[0]
         return written, read

@@ -53,7 +53,7 @@ def find_tensors(source: files.Source, family: Family) -> dict[str, Stored]:
 def narrowest_dtype(source: files.Source, config: Config) -> Any:
     """That which holds every tensor exactly."""
     found = find_tensors(source, find_family(config)).values()
-    dtypes = [DTYPES[x.dtype] for x in found if x.dtype in DTYPES] or [jnp.float32]
+    dtypes: list[Any] = [DTYPES[x.dtype] for x in found if x.dtype in DTYPES] or [jnp.float32]
     return functools.reduce(jnp.promote_types, dtypes)
 
 

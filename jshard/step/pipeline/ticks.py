@@ -197,7 +197,7 @@ def _when(phase: Phase, tick: jax.Array, body: Callable[[jax.Array, Any], Any], 
         return jax.lax.fori_loop(number, number + is_due, body, carry)
 
 
-def _chosen(condition: jax.Array, these: Arrays, others: Arrays) -> Arrays:
+def _chosen(condition: jax.Array | np.ndarray, these: Arrays, others: Arrays) -> Arrays:
     """`condition` is a scalar, or has one entry for each stage."""
     shaped = (condition.reshape(-1, *[1] * (x.ndim - 1)) for x in these)
     return [jnp.where(*each) for each in zip(shaped, these, others, strict=True)]
