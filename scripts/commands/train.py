@@ -1,10 +1,12 @@
 """`jshard train`."""
 
 import dataclasses
+import functools
 import json
 import logging
 import signal
 import sys
+import traceback
 from typing import Annotated, Any
 
 import typer
@@ -55,12 +57,22 @@ def train_command(
         finetune(on_end=end, **as_keywords(flags, run))
 
 
+@functools.cache
 def _quieten_orbax() -> None:
     """It logs a traceback of each failure that it then raises."""
     import orbax.checkpoint  # noqa: F401 (Its import sets up the logger.)
 
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # After a failure Orbax closes its event loop, and TensorStore's other transfers still call it.
+    # Only this hook sees those errors.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda x: None if _is_in_orbax(x.exc_traceback) else report(x)
+
+
+def _is_in_orbax(trace: Any) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace))
+    return any(module.startswith(("orbax.", "asyncio.")) for module in modules)
 
 
 def _print_examples(examples: list[dict[str, Any]], seq: int | None) -> None:
