@@ -24,7 +24,7 @@ from jshard.data.sources.records import at, records_of
 from jshard.data.sources.schema import Schema
 from jshard.data.sources.text import Place
 from jshard.data.tokens.cache import Cache, Notes
-from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from jshard.data.tokens.tokenizer import Tokenizer, as_tokenizer
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.files.disk import named_path
 from jshard.utils.files.hub import Source
@@ -127,7 +127,7 @@ def make_reader(
     run_version: int | None,
 ) -> Reader:
     if vocabulary is None:
-        tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+        tokenizer = as_tokenizer(tokenizer)
         vocabulary = tokenizer.size
     require_count("vocabulary", vocabulary)
     how, folder = Schema(field, dict(columns or {})), named_path("cache", cache) if cache else None

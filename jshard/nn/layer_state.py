@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jshard.utils.trees import PyTree, is_variable, nodes_with_paths
+from jshard.utils.trees import PyTree, nodes_with_paths, variables_by_path
 
 
 class Written(NamedTuple):
@@ -21,12 +21,12 @@ def watching(layer: PyTree) -> Callable[[], Written]:
     """A function that gives what has been written since."""
     # Flattened, since a variable may hold a dict that is changed in place.
     before: dict[str, Any] = {
-        path: jax.tree.flatten(x.get_raw_value()) for path, x in _variables(layer).items()
+        path: jax.tree.flatten(x.get_raw_value()) for path, x in variables_by_path(layer).items()
     }
 
     def written() -> Written:
         found = Written({}, {})
-        for path, variable in _variables(layer).items():
+        for path, variable in variables_by_path(layer).items():
             leaves, structure = jax.tree.flatten(variable.get_raw_value())
             if path not in before or before[path][1] != structure:
                 found.sown[path] = variable
@@ -38,7 +38,7 @@ def watching(layer: PyTree) -> Callable[[], Written]:
 
 
 def write(layer: PyTree, written: Written) -> None:
-    variables = _variables(layer)
+    variables = variables_by_path(layer)
     for path, value in written.values.items():
         variables[path].set_raw_value(value)
     for path, variable in written.sown.items():
@@ -50,10 +50,6 @@ def write(layer: PyTree, written: Written) -> None:
             for parent in parents:
                 owner = _children(owner)[parent]
             setattr(owner, name, variable)
-
-
-def _variables(tree: PyTree) -> dict[str, nnx.Variable]:
-    return {path: node for path, node in nodes_with_paths(tree, is_variable) if is_variable(node)}
 
 
 def _children(node: PyTree) -> dict[str, Any]:

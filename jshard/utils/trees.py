@@ -60,6 +60,10 @@ def nodes_with_paths(
     ]
 
 
+def variables_by_path(tree: PyTree) -> dict[str, nnx.Variable]:
+    return {path: node for path, node in nodes_with_paths(tree, is_variable) if is_variable(node)}
+
+
 def _boxed_leaves(tree: PyTree) -> list[tuple[str, Any, Any]]:
     """The path, value and box of each leaf. A box's own `value` key is left out of the path."""
     found = []

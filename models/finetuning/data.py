@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from jshard import ShardingError
-from jshard.data import Dataset, Tokenizer, load_template, load_tokenizer
+from jshard.data import Dataset, load_template
 from jshard.data.api import make_reader
 from jshard.data.chats.template import ANSWER, QUESTION
 from jshard.data.preview import first_examples
 from jshard.data.sources.schema import parse_columns
+from jshard.data.tokens.tokenizer import as_tokenizer
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.job import Job
 from jshard.models.finetuning.recipe import Start, make_recipe, tokenizer_of_adapter
@@ -55,8 +56,7 @@ def preview(
 def markup(flags: JobFlags, run: TrainFlags, start: Start) -> Iterator[int]:
     """The special tokens that the data will have. Nothing is loaded until one is asked for."""
     with contextlib.suppress(ShardingError):  # Its data may need no tokenizer, or no template.
-        given = _tokenizer(flags, run, start)
-        tokenizer = given if isinstance(given, Tokenizer) else load_tokenizer(given)
+        tokenizer = as_tokenizer(_tokenizer(flags, run, start))
         end = tokenizer.end_of_text if run.end_of_text is None else run.end_of_text
         yield from [] if end is None else [end]
         template = load_template(tokenizer, run.chat_template)

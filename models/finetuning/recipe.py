@@ -12,7 +12,7 @@ import jax
 
 import jshard
 from jshard import ShardingError
-from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from jshard.data.tokens.tokenizer import as_tokenizer
 from jshard.models.context import extended_config
 from jshard.models.creation import create
 from jshard.models.families.llama.rope_scaling import Yarn
@@ -197,8 +197,7 @@ def make_recipe(
     if flags.grow_vocabulary and vocabulary is None:
         if tokenizer is None and start.is_random:
             raise ShardingError("--grow-vocabulary needs a --tokenizer to grow a preset for.")
-        own = tokenizer or start.tokenizer()
-        vocabulary = (own if isinstance(own, Tokenizer) else load_tokenizer(own)).size
+        vocabulary = as_tokenizer(tokenizer or start.tokenizer()).size
     size = max(base.vocabulary, vocabulary or 0) if flags.grow_vocabulary else base.vocabulary
     untrained: Iterable[int] = ()
     if lora_options(flags, dtype) and not begun and start.checkpoint and start.lasts:

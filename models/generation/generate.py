@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 import jshard
 from jshard import ShardingError
 from jshard.data.chats.template import ChatTemplate, load_template
-from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from jshard.data.tokens.tokenizer import Tokenizer, as_tokenizer
 from jshard.models.creation import rules
 from jshard.models.generation.decoding import new_tokens
 from jshard.models.generation.programs import weights_for_generation
@@ -64,8 +64,8 @@ def generate(
     """
     if not isinstance(model, Decoder):
         raise ShardingError(f"generate takes one of jshard's models, not a {type(model).__name__}.")
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer)
+    if tokenizer is not None:
+        tokenizer = as_tokenizer(tokenizer)
     if tokenizer is None and (own := model.origin.tokenizer):
         tokenizer = dataclasses.replace(own, ends=(*model.origin.ends, *own.ends))
     is_one = isinstance(prompts, str) or is_chat(prompts)

@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jshard.data.chats.template import ChatTemplate, load_template
-from jshard.data.tokens.tokenizer import Tokenizer, find_tokenizer, for_model, load_tokenizer
+from jshard.data.tokens.tokenizer import (
+    Tokenizer,
+    as_tokenizer,
+    find_tokenizer,
+    for_model,
+)
 from jshard.data.tokens.tokenizer_config import end_tokens, read_optional
 from jshard.models.hub.special_tokens import Vocabularies
 from jshard.models.layers.decoder import Config
@@ -41,8 +46,8 @@ def text_files(
     """The arguments are `export`'s. A file that needs no change is copied as it is."""
     if tokenizer is None and source and files.find_file(source, "tokenizer.json"):
         tokenizer = source
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer)
+    if tokenizer is not None:
+        tokenizer = as_tokenizer(tokenizer)
     found = _tokenizer_files(tokenizer, source)
     is_foreign = tokenizer is not None and tokenizer.source != str(source)
     trained, vocabulary = list(stop), config.vocabulary

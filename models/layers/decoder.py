@@ -228,10 +228,8 @@ class Decoder(nnx.Module):
         A random key in `x` couples its rows. Giving `by_position`, arrays `[..., seq, _, _]`,
         promises that `block` treats each token alone, but for one call of `mixing`.
         """
-        tables, mixers = (
-            by_position or (),
-            list(map(self.config.mixer_of, range(self.config.layers))),
-        )
+        tables = by_position or ()
+        mixers = list(map(self.config.mixer_of, range(self.config.layers)))
         run_layers = functools.partial(jshard.run_layers, trace_once=True, kinds=mixers)
         if reading.caches:
 

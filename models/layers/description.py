@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jshard.models.layers.linear import Adapter
-from jshard.utils.trees import is_variable, nodes_with_paths
+from jshard.utils.trees import nodes_with_paths, variables_by_path
 
 Description = Mapping[str, Any]
 
 
 def describe_model(model: Any) -> dict[str, Any]:
     nodes = nodes_with_paths(model, lambda node: isinstance(node, Adapter))
-    variables = {path: x for path, x in nodes_with_paths(model, is_variable) if is_variable(x)}
+    variables = variables_by_path(model)
     return {
         "config": _as_json(model.config),
         "source": model.origin.source,

@@ -46,10 +46,8 @@ def narrow(x: jax.Array, layer: Dense) -> jax.Array:
     group, lora = manual_group(layer.in_features[0]) if is_open(layer) else None, _split_lora(layer)
     if group:
         is_split = is_sequence_parallel(group, (*x.shape[:2], *layer.out_features))
-        y, lora = (
-            manual.row_parallel(x, base_weight(layer), sequence_parallel=is_split),
-            lora_of(layer),
-        )
+        y = manual.row_parallel(x, base_weight(layer), sequence_parallel=is_split)
+        lora = lora_of(layer)
     elif lora:
         y = _summed(layer.product(x))
     else:

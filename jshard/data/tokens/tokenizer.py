@@ -79,6 +79,10 @@ class Tokenizer:
         return None if self.backend is None else _folder_of(self.source)
 
 
+def as_tokenizer(given: Tokenizer | Source) -> Tokenizer:
+    return given if isinstance(given, Tokenizer) else load_tokenizer(given)
+
+
 def load_tokenizer(source: Source, *, file_alone: bool = False) -> Tokenizer:
     """The tokenizer of a folder, a hub name or a tokenizer.json, or "bytes" for UTF-8's bytes.
 

@@ -115,8 +115,9 @@ def _safer(axes: Axes, sharding: Any, shape: Sequence[int]) -> NamedSharding | N
     entries = list(sharding.spec)
     order = axes.wide(axes.mesh.axis_names)
     for i, names in enumerate(given):
-        if len(order) > 2 and axes.wide(names) != tuple(x for x in order if x in names):
-            entries[i] = names = tuple(x for x in order if x in names)
+        ordered = tuple(x for x in order if x in names)
+        if len(order) > 2 and axes.wide(names) != ordered:
+            entries[i] = names = ordered
         if lacking and axes.data in axes.wide(names) and axes.can_misplace_rows:
             names = tuple(x for name in names for x in [*lacking * (name == axes.data), name])
             entries[i] = names if shape[i] % axes.size(names) == 0 else None
