@@ -20,7 +20,7 @@ from jshard.sharding.plan.rules_file import read_rules
 from jshard.solver.solve import solve
 from jshard.step.applied import apply
 from jshard.step.batch import shard_batch
-from jshard.step.losses import Max, Mean, Output, Sum
+from jshard.step.losses import AfterStep, Max, Mean, Output, Sum
 from jshard.step.state import TrainState, abstract_state, init_state
 from jshard.step.train_step import make_train_step
 from jshard.step.xla_options import compiler_options
@@ -30,6 +30,7 @@ _checkout.find_siblings()
 
 __all__ = [
     "HARDWARE",
+    "AfterStep",
     "Hardware",
     "Max",
     "Mean",

@@ -2,7 +2,8 @@
 
 import jax
 
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder
 from jshard.utils.errors import ShardingError, require_count
 
 

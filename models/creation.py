@@ -7,12 +7,12 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
-from jshard.models.family import Family
-from jshard.models.layers.decoder import Config, Decoder, Origin
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder, Origin
 from jshard.models.lora import adapter_rules
 from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
-from jshard.models.registry import PRESETS, config_of, find_policy
+from jshard.models.registry import PRESETS, config_of, find_family, find_policy
 
 
 def create(preset: str | Config, *, seed: int = 0, scan: bool = False, **changes: Any) -> Decoder:
@@ -47,13 +47,6 @@ def rules(model: Any) -> dict[str, PartitionSpec]:
 def rules_by(policy: Policy, model: Any, config: Any) -> dict[str, PartitionSpec]:
     table = table_for(policy.rules, config)
     return {**adapter_rules(model, table), **table} if isinstance(model, Decoder) else table
-
-
-def find_family(subject: Config | str) -> Family:
-    policy = find_policy(subject)
-    if policy.family is None:
-        raise ShardingError(f"The policy of {policy.name} has no family, so cannot build a model.")
-    return policy.family
 
 
 def _preset(preset: str | Config) -> Config:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jshard import ShardingError
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder
 
 Settings = Mapping[str, Any]  # a config.json
 BOOLEANS = (False, True, None)  # for `require`: a switch that is off by default
@@ -45,9 +46,11 @@ class Family:
     architecture: str  # its class in transformers
     read_config: Callable[[Settings], Config]
     write_config: Callable[[Any], Settings]
-    tensors: Callable[[Any], dict[str, Tensor]]  # by path, with * for the layer
+    tensors: Callable[[Any], dict[str, Tensor]]  # by path, with * for any layer or its number
     prefix: str  # which a checkpoint of the bare model leaves off its names
     ignored: tuple[str, ...] = ()  # endings of tensors that are not weights
+    # Whether a tensor is one that the model does not use, and that an export copies unchanged.
+    is_carried: Callable[[Any, str], bool] | None = None
     presets: Mapping[str, Config] = dataclasses.field(default_factory=dict)
 
 

@@ -13,21 +13,19 @@ from jax.sharding import PartitionSpec
 
 from jshard import ShardingError
 from jshard.models.layers.decoder import Decoder
-from jshard.models.layers.linear import Adapter, Dense, lora_of, weight_of
+from jshard.models.layers.linear import Adapter, Buffer, Dense, Frozen, Matrix, lora_of, weight_of
+from jshard.models.layers.stacks import any_layer, layers_of
+from jshard.models.places import module_of, tensors_of
 from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import nearest, require_count
 from jshard.utils.partition_specs import dims_of, spec_of
-from jshard.utils.patterns import fold, matches
+from jshard.utils.patterns import matches
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.selection import select
 from jshard.utils.trees import Leaf, describe_leaves, is_variable
 
-LAYERS, DEFAULT_RANK = "layers/**/kernel", 16
-
-
-class Frozen(nnx.Variable[Any]):
-    """A weight that is not an `nnx.Param`, and so is not trained."""
+LAYERS, ALL_LINEAR, DEFAULT_RANK = "layers/**/kernel", "all-linear", 16
 
 
 @no_mesh()
@@ -41,13 +39,18 @@ def add_lora(
     seed: int = 0,
     train: str | Iterable[str] = (),
     tokens: Iterable[int] = (),
+    dropout: float = 0.0,
 ) -> Decoder:
     """A frozen copy of `model` that adds `alpha / rank * a @ b` to each matrix in `targets`.
 
     `b` starts at zero, so it computes what `model` does. `alpha` defaults to twice the rank. The
     frozen weights are cast to `dtype`, which should be the compute dtype: no step casts them.
     `train` names weights that are not frozen. The rows of `tokens`, such as new ones, train in the
-    embedding and the head, unless one of the other two options covers that table.
+    embedding and the head, unless one of the other two options covers that table. `dropout` is
+    the rate for the input of each projection's adapter, which applies where the model has a key.
+
+    A target is a path's pattern, or PEFT's name, such as "q_proj" or "all-linear". A pattern
+    reaches experts or a router only if it says so, as in "layers/**/experts/*/kernel".
     """
     if not isinstance(model, Decoder):
         raise ShardingError(
@@ -62,6 +65,14 @@ def add_lora(
             "This model has LoRA already. Export it, which merges that, and load it."
         )
     chosen, dtype = _select(model, targets), float_dtype("dtype", dtype)
+    if not 0 <= dropout < 1:
+        raise ShardingError(f"dropout={dropout} must be at least 0 and below 1.")
+    if dropout and (
+        whole_use := [x for x in chosen if isinstance(owner_of(model, x.path), Matrix)]
+    ):
+        raise ShardingError(
+            f"LoRA on {any_layer(whole_use[0])} cannot have dropout, as in PEFT. Leave out one."
+        )
     whole, tokens = select("train", train, describe_leaves(model)), sorted(set(map(int, tokens)))
     if not all(0 <= token < model.config.vocabulary for token in tokens):
         raise ShardingError(f"tokens= must be within the vocabulary of {model.config.vocabulary}.")
@@ -70,9 +81,10 @@ def add_lora(
         if path not in whole and all(leaf.path != path for leaf in chosen):
             owner_of(frozen, path).lora = adapter_of_rows(model, tokens, path, dtype)
     for leaf in chosen:
-        a, b = paced(_initial(leaf, input_dims(model, leaf), rank, seed))
-        scale = (alpha or 2 * rank) / rank
-        owner_of(frozen, leaf.path).lora = Adapter(a, b, scale, stacked=leaf.stacked)
+        a, b = paced(_initial(model, leaf, rank, seed))
+        scale, owner = (alpha or 2 * rank) / rank, owner_of(frozen, leaf.path)
+        rate = float(dropout) if isinstance(owner, Dense) else 0.0
+        owner.lora = Adapter(a, b, scale, stacked=leaf.stacked, dropout=rate)
     return frozen
 
 
@@ -110,7 +122,9 @@ def merged(model: Decoder) -> Decoder:
         getattr(owner, name).set_raw_value(paced(_merged_weight(owner, leaf.stacked)))
         del owner.lora
     return jax.tree.map(
-        lambda x: nnx.Param(x.get_raw_value(), **x.get_metadata()), copy, is_leaf=is_variable
+        lambda x: x if isinstance(x, Buffer) else nnx.Param(x.get_raw_value(), **x.get_metadata()),
+        copy,
+        is_leaf=is_variable,
     )
 
 
@@ -129,7 +143,7 @@ def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[st
         inputs = adapter.a.ndim - leaf.stacked - 1
         owner = any_layer(leaf).rpartition("/")[0]
         rules[f"{owner}/lora/a"] = spec_of([*dims[:inputs], ()])
-        rules[f"{owner}/lora/b"] = spec_of([(), *dims[inputs:]])
+        rules[f"{owner}/lora/b"] = spec_of([*dims[: expert_dims(model, leaf)], (), *dims[inputs:]])
     return rules
 
 
@@ -148,7 +162,7 @@ def matrices_of(model: Decoder) -> list[Leaf]:
         leaf
         for leaf in describe_leaves(model)
         if leaf.path.endswith(("/kernel", "/embedding"))
-        and isinstance(owner_of(model, leaf.path), Dense | nnx.Embed)
+        and isinstance(owner_of(model, leaf.path), Dense | Matrix | nnx.Embed)
     ]
 
 
@@ -157,13 +171,14 @@ def input_dims(model: Decoder, leaf: Leaf) -> int:
     return len(module.in_features) if isinstance(module, Dense) else 1
 
 
+def expert_dims(model: Decoder, leaf: Leaf) -> int:
+    """1 for a stack of experts, each of which has factors of its own, and otherwise 0."""
+    is_matrix = isinstance(owner_of(model, leaf.path), Matrix)
+    return len(leaf.shape) - leaf.stacked - 2 if is_matrix else 0
+
+
 def is_adapter(path: str) -> bool:
     return path.endswith(("/lora/a", "/lora/b"))
-
-
-def any_layer(leaf: Leaf) -> str:
-    """The leaf's path with `*` for its layer, stacked or not."""
-    return leaf.path.replace("layers/", "layers/*/", 1) if leaf.stacked else fold(leaf.path)
 
 
 def _adapted(model: Decoder) -> list[tuple[Leaf, Adapter]]:
@@ -179,29 +194,70 @@ def owner_of(model: Decoder, path: str) -> Any:
 
 def _select(model: Decoder, targets: str | Iterable[str]) -> list[Leaf]:
     matrices, chosen = matrices_of(model), {}
-    for pattern in [targets] if isinstance(targets, str) else list(targets) or [""]:
-        found = {x.path: x for x in matrices if matches(pattern, x.path, stacked=x.stacked)}
-        if not found:
-            raise ShardingError(
-                f"The LoRA target {pattern!r} matches no matrix. The nearest paths are "
-                f"{nearest(pattern, map(any_layer, matrices))}."
-            )
-        chosen.update(found)
+    for target in [targets] if isinstance(targets, str) else list(targets) or [""]:
+        is_pattern = not target or "/" in target or "*" in target
+        for each in [target] if is_pattern else target.split(","):
+            found = (_by_pattern if is_pattern else _by_name)(model, matrices, each.strip())
+            chosen.update({leaf.path: leaf for leaf in found})
     return list(chosen.values())
 
 
-def _initial(leaf: Leaf, inputs: int, rank: int, seed: int) -> tuple[jax.Array, jax.Array]:
+def _by_pattern(model: Decoder, matrices: list[Leaf], pattern: str) -> list[Leaf]:
+    def is_within_reach(leaf: Leaf) -> bool:
+        named = {"experts", "router"} & set(leaf.path.split("/")) & set(pattern.split("/"))
+        return bool(named) or not isinstance(owner_of(model, leaf.path), Matrix)
+
+    found = [x for x in matrices if matches(pattern, x.path, stacked=x.stacked)]
+    if found := list(filter(is_within_reach, found)):
+        return found
+    raise ShardingError(
+        f"The LoRA target {pattern!r} matches no matrix. The nearest paths are "
+        f"{nearest(pattern, map(any_layer, matrices))}."
+    )
+
+
+def _by_name(model: Decoder, matrices: list[Leaf], name: str) -> list[Leaf]:
+    """As in PEFT, experts that the hub stores as modules answer to those modules' names too."""
+    tensors, found, known = tensors_of(matrices, model.config), [], {ALL_LINEAR}
+    for leaf in matrices:
+        is_named = []
+        for i, tensor in zip(layers_of(leaf, model.config) or [0], tensors[leaf.path], strict=True):
+            names = [tensor.pieces()[0].name, (tensor.otherwise or tensor).name.format(i)]
+            names += map(module_of, tuple(names))
+            known.update(x.rpartition(".")[2] for x in names[2:])
+            is_linear = tensor.otherwise or isinstance(owner_of(model, leaf.path), Dense)
+            is_all = name == ALL_LINEAR and is_linear and leaf.path.startswith("layers/")
+            is_named.append(is_all or any(f".{x}".endswith(f".{name}") for x in names))
+        if any(is_named) and not all(is_named):
+            raise ShardingError(
+                f"The LoRA target {name!r} names only some layers of {leaf.path}, a stack."
+            )
+        found += [leaf] if any(is_named) else []
+    if not found:
+        raise ShardingError(
+            f"The LoRA target {name!r} matches no matrix. The nearest names are "
+            f"{nearest(name, known)}, and the nearest paths "
+            f"{nearest(name, map(any_layer, matrices))}."
+        )
+    return found
+
+
+def _initial(model: Decoder, leaf: Leaf, rank: int, seed: int) -> tuple[jax.Array, jax.Array]:
     """The same for a layer whether or not it is stacked."""
     stack, shape = leaf.shape[: leaf.stacked], leaf.shape[leaf.stacked :]
+    experts = expert_dims(model, leaf)
+    split = experts + input_dims(model, leaf)
     key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(any_layer(leaf).encode()))
     # A table may serve as the head too, whose input is its width.
-    bound = math.prod(shape[1:] if leaf.path.endswith("embedding") else shape[:inputs]) ** -0.5
+    bound = (
+        math.prod(shape[1:] if leaf.path.endswith("embedding") else shape[experts:split]) ** -0.5
+    )
 
     def draw(layer: Any) -> jax.Array:
         return bound * jax.random.uniform(
-            jax.random.fold_in(key, layer), (*shape[:inputs], rank), minval=-1
+            jax.random.fold_in(key, layer), (*shape[:split], rank), minval=-1
         )
 
-    index = next((int(name) for name in leaf.path.split("/") if name.isdecimal()), 0)
-    a = jax.vmap(draw)(jnp.arange(stack[0])) if stack else draw(index)
-    return a, jnp.zeros((*stack, rank, *shape[inputs:]))
+    layers = layers_of(leaf, model.config) or [0]
+    a = jax.vmap(draw)(jnp.array(layers)) if stack else draw(layers[0])
+    return a, jnp.zeros((*stack, *shape[:experts], rank, *shape[split:]))

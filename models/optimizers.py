@@ -45,7 +45,9 @@ def _dimensions(model: Decoder, leaf: Leaf) -> MuonDimensionNumbers | None:
     is_matrix = len(dims) >= 2 and leaf.path.endswith(("/kernel", "/lora/a", "/lora/b"))
     if not (is_matrix and leaf.path.startswith("layers/")):
         return None
-    if leaf.path.endswith("/lora/a"):
+    if "/experts/" in leaf.path:  # Each is a matrix of its own.
+        dims, inputs = dims[-2:], 1
+    elif leaf.path.endswith("/lora/a"):
         inputs = len(dims) - 1
     elif leaf.path.endswith("/lora/b"):
         inputs = 1

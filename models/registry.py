@@ -7,15 +7,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from jshard import ShardingError
-from jshard.models.families.gemma import GEMMA3
+from jshard.models.families.deepseek import DEEPSEEK_V3
+from jshard.models.families.gemma.gemma2 import GEMMA2
+from jshard.models.families.gemma.gemma3 import GEMMA3
+from jshard.models.families.gemma.gemma4 import GEMMA4
+from jshard.models.families.glm import GLM4_MOE
 from jshard.models.families.gpt2 import GPT2
+from jshard.models.families.gpt_oss import GPT_OSS
+from jshard.models.families.granite import GRANITE
 from jshard.models.families.llama import LLAMA
-from jshard.models.families.mistral import MISTRAL
+from jshard.models.families.ministral3 import MINISTRAL3
+from jshard.models.families.mistral import MINISTRAL, MISTRAL
 from jshard.models.families.mixtral import MIXTRAL
+from jshard.models.families.olmo import OLMO2, OLMO3
 from jshard.models.families.phi import PHI3
-from jshard.models.families.qwen import QWEN2, QWEN3
-from jshard.models.families.qwen_moe import QWEN3_MOE
-from jshard.models.layers.decoder import Config
+from jshard.models.families.qwen.dense import QWEN2, QWEN3
+from jshard.models.families.qwen.hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
+from jshard.models.families.qwen.moe import QWEN2_MOE, QWEN3_MOE
+from jshard.models.families.smollm import SMOLLM3
+from jshard.models.family import Family
+from jshard.models.layers.config import Config
 from jshard.models.policy import Policy
 
 ENTRY_POINTS = "jshard.policies"
@@ -54,6 +65,18 @@ def find_policy(subject: Any) -> Policy:
     )
 
 
+def find_family(subject: Config | str) -> Family:
+    policy = find_policy(subject)
+    if policy.family is None:
+        raise ShardingError(f"The policy of {policy.name} has no family, so cannot build a model.")
+    return policy.family
+
+
+def known_families() -> list[str]:
+    _register_installed()
+    return sorted(key for key, x in _policies.items() if isinstance(key, str) and x.family)
+
+
 def known_policy(subject: Any) -> Policy | None:
     if isinstance(subject, Policy):
         return subject
@@ -88,5 +111,9 @@ def _register_installed() -> None:
             register(policy)
 
 
-for _policy in (LLAMA, GPT2, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE, GEMMA3, PHI3):
+for _policy in (
+    *(LLAMA, GPT2, MISTRAL, MINISTRAL, MINISTRAL3, QWEN2, QWEN3, MIXTRAL, QWEN2_MOE, QWEN3_MOE),
+    *(QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, GEMMA2, GEMMA3, GEMMA4, PHI3, OLMO2, OLMO3, SMOLLM3),
+    *(GRANITE, DEEPSEEK_V3, GLM4_MOE, GPT_OSS),
+):
     register(_policy)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jshard.models.creation import create
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder
 from jshard.models.layers.linear import base_weight
 from jshard.models.lora import has_lora
 from jshard.utils.current_mesh import no_mesh

@@ -55,8 +55,8 @@ def find_sources(slots: Sequence[Slot], stored: Stored) -> list[Source]:
     """It raises unless every leaf is stored in its shape and dtype, and nothing else is."""
     slots = [slot for slot in slots if not slot.is_empty]
     by_name = {slot.name: slot for slot in slots}
-    stored_layers = _stacks(stored.keys() - by_name.keys())
-    wanted_layers = _stacks(by_name.keys() - stored.keys())
+    stored_layers = _stacks({x: stored[x]["shape"] for x in stored if x not in by_name})
+    wanted_layers = _stacks({x: slot.kept for x, slot in by_name.items() if x not in stored})
     sources = [Source([s.name], s.plain, [s]) for s in slots if s.name in stored]
     for stack, names in stored_layers.items():
         if stack in by_name and stack not in stored:
@@ -75,19 +75,40 @@ def find_sources(slots: Sequence[Slot], stored: Stored) -> list[Source]:
     return sources
 
 
-def _stacks(names: set[str]) -> dict[str, list[str]]:
-    """For each name that lacks an index that some of `names` have, those names in order."""
-    found: dict[tuple[str, int], dict[int, str]] = collections.defaultdict(dict)
-    for name in sorted(names):
+def _stacks(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[str]]:
+    """For each name that a stack of some of these arrays would have, their names in order."""
+    lists: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
+    for name in sorted(shapes):
         parts = name.split("/")
         for i, part in enumerate(parts):
             if part.isdecimal():
-                found["/".join(parts[:i] + parts[i + 1 :]), i][int(part)] = name
-    return {
-        stack: [layers[i] for i in range(len(layers))]
-        for (stack, _), layers in found.items()
-        if max(layers) == len(layers) - 1
-    }
+                lists["/".join(parts[:i]), "/".join(parts[i + 1 :])][int(part)] = name
+    found, kinds = collections.defaultdict(list), _kinds_of_layers(lists, shapes)
+    for (before, after), layers in lists.items():
+        if max(layers) == len(layers) - 1:
+            found[f"{before}/{after}".strip("/")] = [layers[i] for i in range(len(layers))]
+        # The optimizer's trees end as the parameters' do.
+        for own in (x for path, x in kinds.items() if before.endswith(path)):
+            for i in sorted(layers.keys() & own.keys()):
+                found[f"{before}/stack{own[i]}/{after}"].append(layers[i])
+    return dict(found)
+
+
+def _kinds_of_layers(
+    lists: Mapping[tuple[str, str], Mapping[int, str]], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, dict[int, int]]:
+    """By the path of a list whose layers' weights differ, the number of each layer's stack."""
+    weights: Any = collections.defaultdict(lambda: collections.defaultdict(set))
+    for (before, after), layers in lists.items():
+        for i, name in layers.items() if before.startswith("params/") else ():
+            weights[before.removeprefix("params")][i].add((after, *shapes[name]))
+    found = {}
+    for path, layers in weights.items():
+        numbers: dict[frozenset[Any], int] = {}
+        own = {i: numbers.setdefault(frozenset(layers[i]), len(numbers)) for i in sorted(layers)}
+        if len(numbers) > 1:
+            found[path] = own
+    return found
 
 
 def _from_layers(names: list[str], slot: Slot, stored: Stored) -> list[Source]:

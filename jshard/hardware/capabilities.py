@@ -38,6 +38,14 @@ def widest_flash_head(card: Any) -> int:
     return 256 if (compute_capability(card) or (9, 0))[0] == 9 else 128
 
 
+def has_latent_attention(card: Any, key_width: int, value_width: int) -> bool:
+    """Whether the kernel trains with two widths. It has DeepSeek's, on Hopper and Blackwell."""
+    return (compute_capability(card) or (9, 0))[0] in (9, 10) and (key_width, value_width) == (
+        192,
+        128,
+    )
+
+
 def has_packed_attention(card: Any) -> bool:
     """Whether the kernel takes documents as offsets, as it does from Hopper on."""
     if not (9, 0) <= (compute_capability(card) or (0, 0)) < (12, 0):

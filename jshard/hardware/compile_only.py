@@ -161,7 +161,8 @@ def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> tu
     batch, length, heads, _ = q.shape
     operands = [q, k, v] if mask is None else [q, k, v, mask.astype(q.dtype)]
     statistics = jax.ShapeDtypeStruct((batch, heads, length), jnp.float32)
-    out, saved = opaque_attention("forward", [_shape(q), statistics], *operands)
+    like = jax.ShapeDtypeStruct((batch, length, heads, v.shape[3]), q.dtype)
+    out, saved = opaque_attention("forward", [like, statistics], *operands)
     return out, (*operands, saved, out)
 
 

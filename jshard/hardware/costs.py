@@ -8,8 +8,6 @@ import numpy as np
 
 from jshard.hardware.gpu import Hardware
 
-# Attention's backward pass has five matmuls to the forward pass's two.
-_ATTENTION_BACKWARD = 2.5
 # A matmul's tiles fill and drain the GPU for about this long.
 # On an H100 that puts one of 1024 x 1024 x 1024 at 43% of the rate, and one of 4096 at 98%.
 _RAMP_SECONDS = 4e-6
@@ -84,10 +82,17 @@ def kernel_seconds(
 
 
 def attention_flops(
-    queries: Sequence[int], keys: int, *, causal: bool, backward: bool, window: int | None = None
+    queries: Sequence[int],
+    values: Sequence[int],
+    *,
+    causal: bool,
+    backward: bool,
+    window: int | None = None,
 ) -> float:
-    """For queries of shape `[batch, seq, heads, head_dim]`, over so many keys."""
+    """For arrays of these shapes, `[batch, seq, heads, head_dim]`."""
+    keys, key_width, value_width = values[1], queries[3], values[3]
     reach = min(window or keys, keys, queries[1])
     seen = reach - reach**2 / (2 * queries[1]) if causal else keys  # by the average query
-    flops = 4 * math.prod(queries) * seen
-    return flops * _ATTENTION_BACKWARD if backward else flops
+    # The backward pass makes the scores again, and two gradients of each matmul.
+    widths = 3 * key_width + 2 * value_width if backward else key_width + value_width
+    return 2 * math.prod(queries[:3]) * seen * widths

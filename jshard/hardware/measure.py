@@ -56,7 +56,7 @@ def _rates(mesh: Mesh) -> dict[str, float]:
     heads = (1, 128, 2, 32) if is_cpu else (2, 4096, 16, 128) if is_flash else (1, 2048, 8, 128)
     seconds = functools.partial(seconds_per_call, mesh=mesh, dtype=dtype)
 
-    flops = sum(attention_flops(heads, heads[1], causal=True, backward=x) for x in (False, True))
+    flops = sum(attention_flops(heads, heads, causal=True, backward=x) for x in (False, True))
     attend = functools.partial(attention, implementation="cudnn" if is_flash else "xla")
     rates = {
         "matmul_flops": 2 * side**3 / seconds(matmul, shape=(side, side)),

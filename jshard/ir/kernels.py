@@ -106,20 +106,21 @@ def is_stand_in(op: Op) -> bool:
 
 def attention(op: Op) -> Factors:
     """By examples and by heads. Keys with too few heads for the split are read whole."""
-    q, k = (x.shape for x in op.inputs[:2])
+    q, k, v = (x.shape for x in op.inputs[:3])
     if len(q) != 4:
         return whole(op)
     batch, _, heads, _ = q
+    by_token = q, k, v, (*q[:3], v[3])
 
     def letters(shape: Shape) -> Letters:
         rows = 0 if shape[:1] == (batch,) else None
-        if shape in (q, k):
+        if shape in by_token:
             return rows, None, 1, None
         by_heads = 1 if shape[1:2] == (heads,) else None
         return tuple(itertools.islice([rows, by_heads, *[None] * len(shape)], len(shape)))
 
-    is_backward = sum(x.shape in (q, k) for x in op.outputs) >= 3
+    is_backward = sum(x.shape in by_token for x in op.outputs) >= 3
     is_causal = is_stand_in(op) or "CAUSAL" in str(op.params.get("mask_type"))
-    flops = attention_flops(q, k[1], causal=is_causal, backward=is_backward)
+    flops = attention_flops(q, v, causal=is_causal, backward=is_backward)
     operands, results = (tuple(letters(x.shape) for x in xs) for xs in (op.inputs, op.outputs))
     return Factors("attention", (batch, heads), operands, results, flops)

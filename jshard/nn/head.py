@@ -5,9 +5,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jshard.nn.head_chunks import Chunk, each_loss, in_chunks, total_loss
+from jshard.nn.head_chunks import Chunk, HeadLoss, each_loss, in_chunks, total_loss
 from jshard.utils.current_mesh import on_auto_axes
-from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.errors import ShardingError, require_count, require_positive
 
 
 @on_auto_axes
@@ -20,6 +20,8 @@ def cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     tied: bool = False,
     vocabulary: int | None = None,
+    soft_cap: float | None = None,
+    z_loss: float = 0.0,
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ head` with `targets`, in float32 or wider.
 
@@ -35,23 +37,26 @@ def cross_entropy(
         "none" returns them all, at the cost of making the logits again in the backward pass.
       tied: whether `head` is an embedding table, `[vocabulary, width]`.
       vocabulary: how many of the logits are real, if `head` is padded.
+      soft_cap: each logit becomes `soft_cap * tanh(logit / soft_cap)`, as in Gemma 2.
+      z_loss: each position's loss gains this times the square of its logits' log-sum-exp, which
+        keeps the logits small, as in PaLM.
     """
     x, head, targets = (jnp.asarray(array) for array in (x, head, targets))
     weights = jnp.ones(targets.shape) if weights is None else jnp.asarray(weights)
     vocabulary = _check_shapes(x, head, targets, weights, tied, vocabulary)
     if reduction not in ("mean", "sum", "none"):
         raise ShardingError(f"reduction={reduction!r} is not one of mean, sum and none.")
+    soft_cap = None if soft_cap is None else require_positive("soft_cap", soft_cap)
+    loss = HeadLoss(vocabulary, soft_cap, read_z_loss("z_loss", z_loss))
     weights = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
-    targets = targets.astype(jnp.int32)
-    targets = jnp.where(weights == 0, jnp.clip(targets, 0, vocabulary - 1), targets)
-    whole = Chunk(x, targets, weights)
+    whole = Chunk(x, targets.astype(jnp.int32), weights)
     whole = whole if x.ndim == 3 else jax.tree.map(lambda array: array[None], whole)
-    form, head, chunks = in_chunks(whole, head, vocabulary, tied)
+    form, head, chunks = in_chunks(whole, head, loss, tied)
     if reduction == "none":
         losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_strided else 1)
         losses = jax.lax.collapse(losses, 1)[:, : targets.shape[-1]]
         return losses.reshape(targets.shape) * weights
-    total, count = total_loss(form, head, chunks), weights.sum()
+    total, count = total_loss(form, head, chunks)[0], weights.sum()
     return total if reduction == "sum" else total / jnp.where(count == 0, 1, count)
 
 
@@ -83,5 +88,13 @@ def _check_shapes(
     )
 
 
-def head_loss(*arrays: jax.Array, vocabulary: int, is_table: bool) -> jax.Array:
-    return cross_entropy(*arrays, reduction="sum", tied=is_table, vocabulary=vocabulary)
+def read_z_loss(name: str, weight: float | None) -> float:
+    is_off = weight is None or (not isinstance(weight, jax.core.Tracer) and weight == 0)
+    return 0.0 if is_off else require_positive(name, weight)
+
+
+def head_loss(
+    whole: Chunk, head: jax.Array, loss: HeadLoss, tied: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The weighted sum of the losses, and the z-loss's part in it, of arrays known to agree."""
+    return total_loss(*in_chunks(whole, head, loss, tied))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard.nn.activations import activation_spec, constrain, split_sequence
-from jshard.nn.logits import cross_entropy
+from jshard.nn.logits import Losses, cross_entropy
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
 from jshard.nn.model_group import Group
 from jshard.sharding.scope import current_scope
@@ -28,8 +28,17 @@ class Chunk(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Form:
+class HeadLoss:
+    """How a head's logits become losses."""
+
     vocabulary: int
+    soft_cap: float | None = None
+    z_loss: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    loss: HeadLoss
     is_table: bool
     group: Group | None
     is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
@@ -43,9 +52,10 @@ class _Form:
 
 
 def in_chunks(
-    whole: Chunk, head: jax.Array, vocabulary: int, is_table: bool
+    whole: Chunk, head: jax.Array, loss: HeadLoss, is_table: bool
 ) -> tuple[_Form, jax.Array, Chunk]:
     x, targets, weights = whole
+    targets = jnp.where(weights == 0, jnp.clip(targets, 0, loss.vocabulary - 1), targets)
     (batch, length), logits = targets.shape, head.shape[not is_table]
     count, size = _chunk_shape(batch, length, logits)
     group = manual_group(logits)
@@ -68,7 +78,7 @@ def in_chunks(
         x = split(x if is_scattered else constrain(x, "hidden"))
     dtype = jnp.result_type(x, head)
     chunks = Chunk(x.astype(dtype), split(targets), split(weights))
-    return _Form(vocabulary, is_table, group, is_scattered, is_strided), head.astype(dtype), chunks
+    return _Form(loss, is_table, group, is_scattered, is_strided), head.astype(dtype), chunks
 
 
 def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
@@ -106,27 +116,31 @@ def _gathered(form: _Form, chunk: Chunk) -> Chunk:
     return chunk._replace(x=constrain(constrain(chunk.x, "residual"), "hidden"))
 
 
-def _losses(form: _Form, head: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
+def _losses(form: _Form, head: jax.Array, chunk: Chunk) -> Losses:
     """Each position's loss, and the gradient of their weighted sum by the logits."""
     product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
     product = jnp.moveaxis(product, 0, 2) if form.group else product
     logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
     loss = form.group.cross_entropy if form.group else cross_entropy
-    losses, gradient = loss(logits, chunk.targets, form.vocabulary)
-    gradient = (gradient * chunk.weights[..., None]).astype(logits.dtype)
+    losses = loss(logits, chunk.targets, **vars(form.loss))
+    gradient = (losses.gradient * chunk.weights[..., None]).astype(logits.dtype)
     gradient = constrain(gradient, "logits").reshape(product.shape)
-    return losses, jnp.moveaxis(gradient, 2, 0) if form.group else gradient
+    return losses._replace(gradient=jnp.moveaxis(gradient, 2, 0) if form.group else gradient)
+
+
+def _terms(form: _Form, head: jax.Array, chunks: Chunk) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[:2], chunks)
 
 
 def _unweighted(form: _Form, head: jax.Array, chunks: Chunk) -> jax.Array:
-    return jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[0], chunks)
+    return _terms(form, head, chunks)[0]
 
 
 def _each_backward(form: _Form, inputs: Any, cotangent: jax.Array) -> tuple[jax.Array, Any]:
     """The gradient of a total whose weights are the cotangent."""
     head, chunks = inputs
     by_head, by_x = jax.grad(
-        lambda head, x: total_loss(form, head, Chunk(x, chunks.targets, cotangent)), (0, 1)
+        lambda head, x: total_loss(form, head, Chunk(x, chunks.targets, cotangent))[0], (0, 1)
     )(head, chunks.x)
     return by_head, chunks._make([by_x, None, None])
 
@@ -136,12 +150,14 @@ each_loss.defvjp(lambda form, *inputs: (_unweighted(form, *inputs), inputs), _ea
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def total_loss(form: _Form, head: jax.Array, chunks: Chunk) -> jax.Array:
-    return (_unweighted(form, head, chunks) * chunks.weights).sum()
+def total_loss(form: _Form, head: jax.Array, chunks: Chunk) -> tuple[jax.Array, jax.Array]:
+    """And the z-loss's part in that, which is only to report, and has no gradient."""
+    losses, z = _terms(form, head, chunks)
+    return (losses * chunks.weights).sum(), (z * chunks.weights).sum()
 
 
 @functools.partial(total_loss.defjvp, symbolic_zeros=True)
-def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """The total is a scalar, so its gradients can be taken at once, while a chunk's logits last."""
     (head, chunks), (head_tangent, chunk_tangents) = primals, tangents
     wide = jnp.promote_types(head.dtype, jnp.float32)
@@ -149,20 +165,21 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[jax.Array, jax
 
     def iterate(by_head: jax.Array | None, chunk: Chunk) -> tuple[jax.Array | None, Any]:
         chunk = _gathered(form, chunk)
-        losses, by_logits = _losses(form, head, chunk)
+        losses, z, by_logits = _losses(form, head, chunk)
         if by_head is not None:
             by_head += jnp.einsum(
                 f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
             )
         by_x = jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head)
-        return by_head, (losses, constrain(by_x, "residual") if form.is_scattered else by_x)
+        return by_head, (losses, z, constrain(by_x, "residual") if form.is_scattered else by_x)
 
     start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
-    by_head, (losses, by_x) = jax.lax.scan(iterate, start, chunks)
+    by_head, (losses, z, by_x) = jax.lax.scan(iterate, start, chunks)
     total = (losses * chunks.weights).sum()
     pairs: Any = (by_head, head_tangent), (by_x, chunk_tangents.x), (losses, chunk_tangents.weights)
     terms = [jnp.sum(g.astype(wide) * t.astype(wide)) for g, t in pairs if not _is_zero(t)]
-    return total, sum(terms, jnp.zeros_like(total))
+    zero = jnp.zeros_like(total)
+    return (total, (z * chunks.weights).sum()), (sum(terms, zero), zero)
 
 
 def _is_zero(tangent: Any) -> bool:

@@ -15,6 +15,7 @@ class Written(NamedTuple):
 
     values: dict[str, PyTree]  # of those that it had
     sown: dict[str, nnx.Variable]  # those that it has gained, or that hold more than they did
+    aux: PyTree = None  # what the block returned beside its carry
 
 
 def watching(layer: PyTree) -> Callable[[], Written]:

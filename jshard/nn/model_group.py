@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jshard.nn.logits import cross_entropy
+from jshard.nn.logits import Losses, cross_entropy
 from jshard.sharding.axes import Axes
 from jshard.sharding.token_order import TokenOrder
 from jshard.utils.errors import ShardingError
@@ -82,13 +82,15 @@ class Group:
         return self._on_shards(total, before, after)(partials)
 
     def cross_entropy(
-        self, logits: jax.Array, targets: jax.Array, vocabulary: int
-    ) -> tuple[jax.Array, jax.Array]:
+        self, logits: jax.Array, targets: jax.Array, vocabulary: int, **terms: Any
+    ) -> Losses:
         """Logits split by vocabulary -> whole losses, and their gradients split as the logits."""
         self.require_even("the logits", logits.shape, -1)
         split, whole = self.spec(targets.shape, targets.ndim), self.spec(targets.shape, None)
         return self._on_shards(
-            lambda x, y: cross_entropy(x, y, vocabulary, self.axis), (split, whole), (whole, split)
+            lambda x, y: cross_entropy(x, y, vocabulary, self.axis, **terms),
+            (split, whole),
+            Losses(whole, whole, split),  # type: ignore[arg-type]
         )(logits, targets)
 
     def parts(self, name: str, x: jax.Array, dim: int) -> jax.Array:

@@ -1,7 +1,7 @@
 """What a loss function may return."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,9 +38,14 @@ class Mean:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class MeanWithMetrics(Mean):
-    """A loss that serves wherever a `Mean` does, and brings metrics as an `Output` would."""
+    """A loss that serves wherever a `Mean` does, and brings metrics as an `Output` would.
+
+    A model does not know where it lies in the parameters, so each of its `updates` is for the leaf
+    whose path ends so. It applies only if a weight beside that leaf trains.
+    """
 
     metrics: Mapping[str, Any]
+    updates: Mapping[str, "AfterStep"] = dataclasses.field(default_factory=dict)
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +54,21 @@ class Sum:
     """A metric that is added up over microbatches, such as a count of tokens."""
 
     value: ArrayLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AfterStep:
+    """In an `Output`'s updates: once a step, the leaf becomes `update(leaf, total)`.
+
+    `total` is `value` added up over the microbatches. So the result does not depend on their
+    number, and a pipeline allows it.
+    """
+
+    value: ArrayLike
+    update: Callable[[jax.Array, jax.Array], jax.Array] = dataclasses.field(
+        metadata={"static": True}
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +88,8 @@ class Output:
       loss: a scalar or a `Mean`.
       metrics: a dict. Over microbatches an array is averaged, a `Mean` is weighted by its count,
         a `Sum` is added up, and of a `Max` the largest is kept.
-      updates: new values of untrained leaves, as a tree with the parameters' own paths.
+      updates: new values of untrained leaves, as a tree with the parameters' own paths. Each is
+        an array, which the next microbatch sees, or an `AfterStep`.
     """
 
     loss: ArrayLike | Mean
@@ -127,11 +148,16 @@ def read_result(result: Any) -> tuple[dict[str, Any], PyTree]:
     return means, output.updates
 
 
+def as_total(value: ArrayLike) -> jax.Array:
+    """A count stays whole, since float32 would round it past 2**24."""
+    value = jnp.asarray(value)
+    least = jnp.float32 if jnp.issubdtype(value.dtype, jnp.inexact) else jnp.int32
+    return value.astype(jnp.promote_types(value.dtype, least))
+
+
 def _as_metric(x: ArrayLike | Mean | Sum | Max) -> Mean | Sum | Max:
-    if isinstance(x, Sum | Max):  # A count stays whole, since float32 would round it past 2**24.
-        value = jnp.asarray(x.value)
-        least = jnp.float32 if jnp.issubdtype(value.dtype, jnp.inexact) else jnp.int32
-        return type(x)(value.astype(jnp.promote_types(value.dtype, least)))
+    if isinstance(x, Sum | Max):
+        return type(x)(as_total(x.value))
     mean = x if isinstance(x, Mean) else Mean(x, 1)
     total, count = jnp.asarray(mean.total), jnp.asarray(mean.count)
     dtype = jnp.promote_types(total.dtype, jnp.float32)

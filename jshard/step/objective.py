@@ -12,10 +12,13 @@ from jshard.nn.activations import constrain_inputs
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.step.batch import constrain_batch
-from jshard.step.losses import read_result
+from jshard.step.losses import AfterStep, MeanWithMetrics, as_total, read_result
 from jshard.utils.errors import ShardingError, nearest
 from jshard.utils.statics import Statics
-from jshard.utils.trees import PyTree, leaves_with_paths, share_variables
+from jshard.utils.trees import PyTree, leaves_with_paths, nodes_with_paths, share_variables
+
+# Among the metrics, by leaf, so that they are added up over microbatches and stages as those are.
+AFTER_STEP = "jshard.after_step"
 
 
 class Inputs(NamedTuple):
@@ -60,6 +63,9 @@ class FlatLoss:
         before = dict(leaves_with_paths(params))
         result = self.loss_fn(params, *arguments, **extras)
         means, updates = read_result(result)
+        if after_step := self._after_step(result, updates):
+            means[AFTER_STEP] = after_step
+        updates = jax.tree.map(lambda x: None if _is_late(x) else x, updates, is_leaf=_is_late)
         # NNX changes variables in place. Any that it adds, like intermediates, are not state, and
         # its transforms write even the trained ones back, unchanged.
         untrained = {p.path for p in self.plan.placements if not p.trainable}
@@ -88,7 +94,29 @@ class FlatLoss:
     def with_trained(self, leaves: Sequence[Any], trained: Sequence[Any]) -> list[Any]:
         return replaced(leaves, dict(zip(self.plan.trained, trained, strict=True)))
 
-    def _position_to_update(self, path: str, shape: tuple[int, ...]) -> int:
+    def _after_step(self, result: Any, updates: PyTree) -> dict[int, AfterStep]:
+        found = {path: x for path, x in nodes_with_paths(updates, _is_late) if _is_late(x)}
+        if isinstance(loss := getattr(result, "loss", result), MeanWithMetrics):
+            for ending, update in loss.updates.items():
+                found |= dict.fromkeys(self._beside_trained(ending), update)
+        return {
+            self._position_to_update(path, None): dataclasses.replace(x, value=as_total(x.value))
+            for path, x in found.items()
+        }
+
+    def _beside_trained(self, ending: str) -> list[str]:
+        placements = self.plan.placements
+        owners = {p.path.rpartition("/")[0] for p in placements if p.trainable}
+        paths = [p.path for p in placements if f"/{p.path}".endswith(f"/{ending}")]
+        paths = [path for path in paths if path.rpartition("/")[0] in owners]
+        if len(paths) > 1:
+            raise ShardingError(
+                f"The loss updates {ending}, which could be {paths[0]} or {paths[1]}. Return its "
+                "total and count as a jshard.Mean, with its updates under the model's own path."
+            )
+        return paths
+
+    def _position_to_update(self, path: str, shape: tuple[int, ...] | None) -> int:
         plan = self.plan
         if path not in plan.positions:
             raise ShardingError(
@@ -102,12 +130,16 @@ class FlatLoss:
                 f"Output's updates has {path}, which the optimizer trains. Leave it out of the "
                 "updates, or out of make_plan's trainable=."
             )
-        if shape != placement.shape:
+        if shape not in (None, placement.shape):
             raise ShardingError(
                 f"The loss changes the shape of {path} from {placement.shape} to {shape}. "
                 "An update must keep its leaf's shape."
             )
         return plan.positions[placement.tied_to or path]
+
+
+def _is_late(node: Any) -> bool:
+    return isinstance(node, AfterStep)
 
 
 def replaced(values: Sequence[Any], changes: dict[int, Any]) -> list[Any]:

@@ -22,7 +22,7 @@ from jshard.step.batch import cast_batch, check_batch, constrain_batch
 from jshard.step.gradients import Gradients, compute_gradients
 from jshard.step.loss_scale import next_scale
 from jshard.step.losses import Mean, is_metric
-from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs, replaced
+from jshard.step.objective import AFTER_STEP, FlatLoss, Inputs, microbatch_inputs, replaced
 from jshard.step.optimizer_update import handles_nonfinite, update
 from jshard.step.pipeline.ticks import pipelined_gradients
 from jshard.step.replicas import from_first_replica
@@ -89,6 +89,7 @@ def make_train_step(
             scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
             compute = pipelined_gradients if plan.axes.stages else compute_gradients
             result = compute(objective, plan.flatten(state.params), inputs._replace(scale=scale))
+            result = _with_late_updates(result, plan, plan.flatten(state.params))
             if any(plan.placements[i].is_copy for i in result.changed):
                 return step_under(_uncast(plan, result.changed), state, batch, extras)
             result, shardings = _alike_on_replicas(result, plan), state_shardings(state, plan)
@@ -104,6 +105,18 @@ def make_train_step(
             return advance(state.opt_state)
 
     return train_step
+
+
+def _with_late_updates(result: Gradients, plan: Plan, leaves: Sequence[jax.Array]) -> Gradients:
+    means, changed = dict(result.means), dict(result.changed)
+    for i, late in means.pop(AFTER_STEP, {}).items():
+        p, new = plan.placements[i], late.update(changed.get(i, leaves[i]), late.value)
+        if jnp.shape(new) != p.shape:
+            raise ShardingError(
+                f"An AfterStep changes the shape of {p.path} from {p.shape} to {jnp.shape(new)}."
+            )
+        changed[i] = jnp.asarray(new, p.dtype)
+    return Gradients(result.values, means, changed)
 
 
 def _uncast(plan: Plan, changed: Collection[int]) -> Plan:

@@ -17,7 +17,7 @@ FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 # A run may go on with other values of these, but a finished one is not their result.
 _DECISIVE_FLAGS = (
     *("learning-rate", "schedule", "warmup-steps", "decay-to", "weight-decay", "clip", "batch"),
-    *("mask-documents", "balancing", "z-loss"),
+    *("mask-documents", "balancing", "z-loss", "output-z-loss", "bias-rate", "lora-dropout"),
 )
 
 Record = dict[str, Any]

@@ -12,10 +12,11 @@ from jax.sharding import PartitionSpec as P
 import jshard
 from jshard.models.families.layout import ACTIVATION_RULES, check_model_axis, vocabulary_rules
 from jshard.models.family import Family, Settings, Tensor, require
-from jshard.models.layers.decoder import Config, Decoder, Reading
-from jshard.models.layers.linear import dense, normal, weight_of
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder, Reading
+from jshard.models.layers.linear import dense, drop, normal, weight_of
 from jshard.models.layers.mixers import Mixing
-from jshard.models.layers.projections import add, drop, narrow, widen
+from jshard.models.layers.projections import add, narrow, widen
 from jshard.models.layers.sequence_chunks import by_token
 from jshard.models.policy import Policy
 from jshard.nn.embedding import embed
@@ -152,6 +153,7 @@ def read_config(settings: Settings) -> GPT2Config:
     gelu = require(settings, "activation_function", *_TANH_GELUS, "gelu")
     require(settings, "scale_attn_weights", True)
     require(settings, "scale_attn_by_inverse_layer_idx", False)
+    require(settings, "per_layer_config", None, {})
     require(settings, "add_cross_attention", False)
     sizes = {
         x: settings[alias if alias in settings else own] for x, (own, alias) in _RENAMED.items()

@@ -3,7 +3,7 @@
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jshard.models.layers.decoder import Config
+from jshard.models.layers.config import Config
 from jshard.sharding.axes import Axes
 
 # Megatron's layout, with the residual stream split by sequence between the matmuls.

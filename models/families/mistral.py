@@ -1,27 +1,34 @@
-"""Mistral: Llama with attention over a sliding window."""
+"""Mistral and Ministral: Llama with a sliding window, in all layers or in some."""
 
 from typing import Any
 
 from jshard.models.families.llama import LlamaConfig, llama_like
-from jshard.models.family import Settings, require
+from jshard.models.families.llama.layer_types import read_windows, write_windows
+from jshard.models.family import Settings
+
+_DEFAULTS = {
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+}
 
 
 def _read(settings: Settings) -> dict[str, Any]:
-    require(settings, "layer_types", None)  # transformers takes such a config for Ministral's.
-    return {"window": settings["sliding_window"]}
+    return read_windows(settings, lambda _: settings["sliding_window"] is None)
+
+
+def _write(c: LlamaConfig) -> dict[str, Any]:
+    """transformers takes any Mistral with layer_types for a Ministral."""
+    return (write_windows(c) if c.full_layers else {}) | {"sliding_window": c.window}
 
 
 MISTRAL = llama_like(
     "mistral",
     "MistralForCausalLM",
-    defaults={
-        "intermediate_size": 14_336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "sliding_window": 4096,
-    },
+    defaults=_DEFAULTS,
     read=_read,
-    write=lambda config: {"sliding_window": config.window},
+    write=_write,
     presets={
         "mistral-7b": LlamaConfig(
             model_type="mistral",
@@ -36,4 +43,7 @@ MISTRAL = llama_like(
             window=4096,
         )
     },
+)
+MINISTRAL = llama_like(
+    "ministral", "MinistralForCausalLM", defaults=_DEFAULTS, read=_read, write=_write
 )

@@ -14,9 +14,10 @@ import jshard
 from jshard.models.families.llama import llama_like
 from jshard.models.families.llama.model import Block, Llama, LlamaConfig
 from jshard.models.family import Settings, Tensor, require
-from jshard.models.layers.decoder import Config
+from jshard.models.layers.config import Config
+from jshard.models.layers.linear import drop
 from jshard.models.layers.mixers import Mixing
-from jshard.models.layers.projections import add, drop
+from jshard.models.layers.projections import add
 from jshard.models.layers.sequence_chunks import by_token
 from jshard.utils.errors import require_count
 
@@ -36,7 +37,6 @@ class LongRope:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PhiConfig(LlamaConfig):
     model_type: str = "phi3"
-    rotary_share: float = 1.0  # of each head's dimensions
     long_rope: LongRope | None = None
     residual_dropout: float = 0.0  # of each addition to the residual stream
 
@@ -44,11 +44,6 @@ class PhiConfig(LlamaConfig):
         super().__post_init__()
         if self.rope_scaling:
             raise jshard.ShardingError("Phi-3 has no rope_scaling but long_rope.")
-        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
-            raise jshard.ShardingError(
-                f"partial_rotary_factor={self.rotary_share} must leave an even number of the "
-                f"head's {self.head_dim} dimensions."
-            )
         rope = self.long_rope
         for factors in (rope.short_factors, rope.long_factors) if rope else ():
             if len(factors) != self.rotary_dim // 2 or not all(x > 0 for x in factors):
@@ -65,10 +60,6 @@ class PhiConfig(LlamaConfig):
     @property
     def drops_in_layers(self) -> bool:
         return bool(self.dropouts)
-
-    @property
-    def rotary_dim(self) -> int:
-        return int(self.head_dim * self.rotary_share)
 
     @property
     def reads_every_token(self) -> bool:
@@ -100,7 +91,7 @@ class PhiBlock(Block):
 class Phi(Llama):
     block_type = PhiBlock
 
-    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def rotation(self, positions: jax.Array) -> tuple[jax.Array, ...]:
         c, rope = self.config, self.config.long_rope
         frequencies = c.rope_theta ** -(np.arange(0, c.rotary_dim, 2) / c.rotary_dim)
         chosen, scale = jnp.asarray(frequencies, jnp.float32), 1.0
@@ -140,7 +131,6 @@ def _read(settings: Settings) -> dict[str, Any]:
 def _write(c: PhiConfig) -> dict[str, Any]:
     settings = {
         "sliding_window": c.window,
-        _SHARE: c.rotary_share,
         "resid_pdrop": c.residual_dropout,
     }
     if not (rope := c.long_rope):

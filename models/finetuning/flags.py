@@ -95,9 +95,16 @@ class JobFlags:
         int | None, Option(min=1, max=4096, help="Freeze the model, and train LoRA of this rank.")
     ] = None
     lora: Annotated[
-        list[str] | None, Option(metavar="PATTERN", help="LoRA's matrices. Default: the layers'.")
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="LoRA's matrices, or PEFT's names. Default: the layers' projections.",
+        ),
     ] = None
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None
+    lora_dropout: Annotated[
+        float | None, Option(min=0, max=0.999, help="The rate of dropout on LoRA's inputs.")
+    ] = None
     adapter: Annotated[
         str | None, Option(metavar="FOLDER", help="LoRA in PEFT's format, to go on training.")
     ] = None
@@ -108,12 +115,21 @@ class JobFlags:
         int | None,
         Option(min=2, max=2**24, metavar="TOKENS", help="Stretch the model's positions, by YaRN."),
     ] = None
-    dropout: Annotated[bool, Option(help="Apply the dropout in the checkpoint's config.")] = True
+    dropout: Annotated[
+        bool, Option(help="Apply the dropout in the checkpoint's config, and LoRA's.")
+    ] = True
     balancing: Annotated[
         float | None,
         Option(min=0, help="The weight of experts' balancing loss. Default: the model's."),
     ] = None
     z_loss: Annotated[float | None, Option(min=0, help="The weight of the router's z-loss.")] = None
+    output_z_loss: Annotated[
+        float | None, Option(min=0, help="The weight of the z-loss of the head's logits.")
+    ] = None
+    bias_rate: Annotated[
+        float | None,
+        Option(min=0, help="How far a step moves a router's balancing bias. Default: 0.001."),
+    ] = None
     headroom: Annotated[
         float | None,
         Option(

@@ -21,7 +21,8 @@ from jshard.models.finetuning.optimizers import Optimizer, make_optimizer
 from jshard.models.finetuning.recipe import Recipe, Start, make_recipe
 from jshard.models.finetuning.runs import find_start
 from jshard.models.finetuning.solving import request_for
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder
 from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes, reshaped
 from jshard.sharding.plan.rules_file import read_rules_file
@@ -95,7 +96,7 @@ class Job:
     @property
     def rng(self) -> jax.Array | None:
         """For dropout, and apart from the key that draws a preset's weights."""
-        if not (self.flags.dropout and self.config.dropouts):
+        if not (self.flags.dropout and self.recipe.has_dropout):
             return None
         return jax.random.fold_in(jax.random.key(self.recipe.seed), 2**31)
 

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 
 from jshard import Plan, ShardingError
 from jshard.data import Dataset, read
-from jshard.models.families.mixture.model import MixtureConfig
 from jshard.models.finetuning.flags import JobFlags
-from jshard.models.layers.decoder import Config, loss
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import loss
 from jshard.trainer import Validation
+
+_OF_EXPERTS = ("balancing", "z_loss", "headroom", "bias_rate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +60,15 @@ class NextToken(Objective):
 
     @property
     def loss(self) -> Callable[..., Any]:
-        given = {name: getattr(self.flags, name) for name in ("balancing", "z_loss", "headroom")}
+        given = {name: getattr(self.flags, name) for name in (*_OF_EXPERTS, "output_z_loss")}
         options = {name: value for name, value in given.items() if value is not None}
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
-            if not isinstance(self.config, MixtureConfig):
+            if name in _OF_EXPERTS and not self.config.routed_layers:
                 model = self.flags.model
                 raise ShardingError(f"{flag} is for a mixture of experts, and {model} is none.")
+            if name == "bias_rate" and not getattr(self.config, "sigmoid_router", False):
+                raise ShardingError(f"{self.flags.model} has no balancing bias for {flag} to move.")
             if not math.isfinite(value):
                 raise ShardingError(f"{flag} must be a finite number.")
         return functools.partial(loss, **options) if options else loss
@@ -83,7 +87,7 @@ class NextToken(Objective):
         return validate
 
     def flops_per_token(self, plan: Plan, seq: int) -> int:
-        """6 N + 12 x layers x width x seq: N has no input embedding, and attention counts whole.
+        """6 N and the token mixers': N has no input embedding, and attention counts whole.
 
         A frozen weight gets no gradient, so counts 4 times. Of experts, N has those used.
         """
@@ -94,5 +98,5 @@ class NextToken(Objective):
             if not p.path.startswith(lookups)
         )
         head = plan.placements[plan.positions["embed/embedding"]]
-        attention = 12 * config.layers * config.width * seq
-        return body + (4 + 2 * head.trainable) * config.vocabulary * config.width + attention
+        mixing = sum(config.mixing_flops(layer, seq) for layer in range(config.layers))
+        return body + (4 + 2 * head.trainable) * config.vocabulary * config.width + mixing

@@ -18,10 +18,12 @@ from jshard.models.creation import create
 from jshard.models.families.llama.rope_scaling import Yarn
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.hub import read_config
+from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.models.hub.adapter_loading import adapter_weights, load_adapter
 from jshard.models.hub.loading import load_checkpoint
 from jshard.models.hub.untrained_tokens import untrained_tokens
-from jshard.models.layers.decoder import Config, Decoder
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import DEFAULT_RANK, LAYERS, add_lora
 from jshard.models.registry import PRESETS
 from jshard.models.vocabulary import grow_vocabulary
@@ -100,6 +102,11 @@ class Recipe:
             return jax.eval_shape(self.create).config
         return self._extended(dataclasses.replace(self.base, vocabulary=self.vocabulary))
 
+    @functools.cached_property
+    def has_dropout(self) -> bool:
+        in_adapter = self.flags.adapter and read_adapter_config(self.flags.adapter).dropout
+        return bool(self.config.dropouts or self.flags.lora_dropout or in_adapter)
+
     @property
     def tokens(self) -> list[int]:
         """Those whose rows train beside LoRA. Frozen, they would stay like each other."""
@@ -157,7 +164,8 @@ class Recipe:
             )
         # A run whose record names no tokens began with the grown tables whole.
         whole = [] if self.tokens else grown
-        return add_lora(model, **lora, seed=self.seed, train=whole, tokens=self.tokens)
+        lora |= {"seed": self.seed, "dropout": self.flags.lora_dropout or 0.0}
+        return add_lora(model, **lora, train=whole, tokens=self.tokens)
 
     def _extended(self, config: Config) -> Config:
         """A run keeps the stretch that it began with."""
@@ -212,7 +220,7 @@ def tokenizer_of_adapter(adapter: str | None) -> str | None:
 
 def lora_options(flags: JobFlags, dtype: Any) -> dict[str, Any] | None:
     """For `add_lora`, if any flag asks for it."""
-    if (flags.lora_rank, flags.lora_alpha) == (None, None) and not flags.lora:
+    if (flags.lora_rank, flags.lora_alpha, flags.lora_dropout) == (None,) * 3 and not flags.lora:
         return None
     rank = flags.lora_rank or DEFAULT_RANK
     alpha = 2 * rank if flags.lora_alpha is None else flags.lora_alpha

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 import jshard
 from jshard import ShardingError
 from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer
-from jshard.models.creation import create, find_family, rules
+from jshard.models.creation import create, rules
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.recipe import (
     Recipe,
@@ -27,11 +27,12 @@ from jshard.models.finetuning.recipe import (
     tokenizer_of_adapter,
 )
 from jshard.models.hub.loading import load_checkpoint
-from jshard.models.layers.decoder import Config, Decoder, Origin
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder, Origin
 from jshard.models.layers.description import from_json
-from jshard.models.layers.linear import Adapter
-from jshard.models.lora import Frozen, adapter_of_rows, merged, owner_of
-from jshard.models.registry import PRESETS
+from jshard.models.layers.linear import Adapter, Buffer, Frozen
+from jshard.models.lora import adapter_of_rows, merged, owner_of
+from jshard.models.registry import PRESETS, find_family
 from jshard.models.vocabulary import grow_vocabulary
 from jshard.sharding.plan.planner import float_dtype
 from jshard.trainer import Description, record
@@ -257,7 +258,9 @@ class _Described(Recipe):
         for path, own in described["adapters"].items():
             is_stacked = self.flags.scan and path.startswith("layers/")
             factors = jnp.zeros(own["a"]), jnp.zeros(own["b"])
-            adapter = Adapter(*factors, own["scale"], stacked=is_stacked)
+            adapter = Adapter(
+                *factors, own["scale"], stacked=is_stacked, dropout=own.get("dropout", 0.0)
+            )
             if own["tokens"]:
                 table = "embed/embedding" if path.startswith("embed/") else "lm_head/kernel"
                 adapter = adapter_of_rows(model, own["tokens"], table, None)
@@ -303,7 +306,12 @@ class _FromRun(Start):
 
 def _arranged(model: Decoder, dtype: Any, scan: bool, plan: jshard.Plan | None) -> Decoder:
     dtype = float_dtype("dtype", "float32" if dtype is None else dtype)
-    model = jax.tree.map(lambda x: paced(x.astype(dtype)), model).restacked(scan)
+
+    def cast(variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
+        is_kept = isinstance(variable, Buffer)
+        return jax.tree.map(lambda x: x if is_kept else paced(x.astype(dtype)), variable)
+
+    model = jax.tree.map(cast, model, is_leaf=is_variable).restacked(scan)
     if plan is None:
         return model
     pairs = zip(plan.flatten(model), jax.tree.leaves(plan.shardings), strict=True)

@@ -27,7 +27,6 @@ from jshard.models.finetuning.optimizers import RATE_FACTORS, make_optimizer, ma
 from jshard.models.finetuning.parsing import call_with_flags
 from jshard.models.finetuning.runs import COMMAND, find_start, use_its_revisions
 from jshard.models.finetuning.train_flags import TrainFlags
-from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.trainer import Description
 from jshard.trainer.cluster import require_same_settings
 from jshard.trainer.memory import require_room
@@ -108,8 +107,6 @@ def train_job(
     shared = {COMMAND.option(name): x for name, x in vars(run).items() if name not in _OF_EACH_HOST}
     require_same_settings(job.plan, shared | {"the batch": f"{job.batch} x {job.seq}"}, "flags")
     use_compile_cache(run.compile_cache, job.plan.axes.device)
-    if job.flags.adapter and read_adapter_config(job.flags.adapter).settings.get("lora_dropout"):
-        log("jshard has no dropout in LoRA, so it does not apply the adapter's lora_dropout.")
 
     # What can be refused without the data is refused before that is read.
     state = jshard.abstract_state(job.create, _optimizer(run, run.steps, before)[1], job.plan)

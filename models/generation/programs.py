@@ -13,6 +13,7 @@ import jshard
 from jshard import ShardingError, manual
 from jshard.models.generation.sampling import Sampling
 from jshard.models.layers.decoder import Decoder, Reading
+from jshard.models.layers.linear import buffer_paths
 from jshard.sharding.scope import following
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import PyTree
@@ -21,7 +22,7 @@ TP_PATHS = ("compiler", "manual")
 # A loop of known length runs with no word to the host, which hears of its tokens all at once.
 TOKENS_A_CALL = 8
 
-Caches = list[nnx.Cache[Any]]  # Each holds what its layer's mixer keeps.
+Caches = dict[int, nnx.Cache[Any]]  # By layer, what its mixer keeps.
 
 
 class Cursor(NamedTuple):
@@ -66,8 +67,9 @@ class Programs:
         made: Any = 0,
     ) -> tuple[Caches, Cursor]:
         """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
-        caches = [nnx.Cache(None) for _ in range(model.config.layers)]
-        x = model.features(prompts, None, Reading(caches=caches))
+        config = model.config
+        caches: Caches = {config.cache_of(layer): nnx.Cache(None) for layer in range(config.layers)}
+        x = model.features(prompts, None, Reading(caches=caches, lengths=lengths))
         is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
         last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
         texts = None
@@ -108,7 +110,7 @@ class Programs:
         return self._everywhere(Cursor(tokens, positions, made + 1, texts))
 
     def _grow(self, caches: Caches, slots: int) -> Caches:
-        return [nnx.Cache(cache.get_raw_value().with_slots(slots)) for cache in caches]
+        return {i: nnx.Cache(x.get_raw_value().with_slots(slots)) for i, x in caches.items()}
 
     def _everywhere(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: self._plan.axes.constrain(x, PartitionSpec()), tree)
@@ -129,9 +131,10 @@ def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:
 
     Given shapes, it gives shapes.
     """
-    leaves = []
+    leaves, buffers = [], buffer_paths(model)
     for x, placement in zip(plan.flatten(model), plan.placements, strict=True):
         is_cast = plan.compute_dtype is not None and jnp.issubdtype(x.dtype, jnp.floating)
+        is_cast &= placement.path not in buffers
         dtype, used = plan.compute_dtype if is_cast else x.dtype, plan.axes.sharding(placement.used)
         if isinstance(x, jax.ShapeDtypeStruct):
             leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=used))

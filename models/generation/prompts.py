@@ -7,7 +7,7 @@ import numpy as np
 
 from jshard.data.chats.template import ChatTemplate
 from jshard.data.tokens.tokenizer import Tokenizer
-from jshard.models.layers.decoder import Config
+from jshard.models.layers.config import Config
 from jshard.utils.errors import ShardingError, require_count
 
 DEFAULT_MAX_TOKENS, DEFAULT_ANSWER_TOKENS = 64, 512

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jshard.models.family import Settings, require
@@ -19,7 +19,7 @@ _HONOURED = (
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("modules_to_save", "ensure_weight_tying", "init_lora_weights", "lora_dropout"),
-    *("base_model_name_or_path", "revision", BASE_OVERRIDES),
+    *("target_parameters", "base_model_name_or_path", "revision", BASE_OVERRIDES),
 )
 # Bookkeeping, how it was initialized, and settings of features that are refused when they are on.
 # PEFT itself corrects fan_in_fan_out by the kind of each layer.
@@ -38,6 +38,7 @@ class AdapterConfig:
 
     source: files.Source
     settings: Settings
+    spelt: Callable[[str], str] = str  # a module's name, as the adapter has it
 
     @property
     def base(self) -> str | None:
@@ -45,8 +46,12 @@ class AdapterConfig:
 
     def is_target(self, module: str, *, is_linear: bool) -> bool | None:
         """None if the config leaves that to PEFT's table of defaults."""
-        targets = self.settings.get("target_modules")
-        if self._names(self.settings.get("exclude_modules"), module) or self.is_saved(module):
+        targets, is_saved, module = (
+            self.settings.get("target_modules"),
+            self.is_saved(module),
+            self.spelt(module),
+        )
+        if is_saved or self._names(self.settings.get("exclude_modules"), module):
             return False
         if targets is None:
             return None
@@ -55,9 +60,16 @@ class AdapterConfig:
         is_exact = isinstance(targets, str) or module in targets
         return self._names(targets, module) and (is_exact or self._is_in_chosen_layer(module))
 
+    def is_target_parameter(self, name: str) -> bool:
+        return self._names(self.settings.get("target_parameters"), self.spelt(name))
+
+    @property
+    def dropout(self) -> float:
+        return float(self.settings.get("lora_dropout") or 0)
+
     def is_saved(self, module: str) -> bool:
         """Whether it is trained and stored whole."""
-        parts = module.split(".")
+        parts = self.spelt(module).split(".")
         within = [".".join(parts[: i + 1]) for i in range(len(parts))]
         endings = tuple(self.settings.get("modules_to_save") or ())
         return any(name.endswith(endings) for name in within)
@@ -71,7 +83,7 @@ class AdapterConfig:
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def _by_pattern(self, field: str, module: str, default: Any) -> Any:
-        patterns = (self.settings.get(field) or {}).items()
+        patterns, module = (self.settings.get(field) or {}).items(), self.spelt(module)
         return next((x for key, x in patterns if self._match(rf"(.*\.)?({key})", module)), default)
 
     def _names(self, names: str | list[str] | None, module: str) -> bool:
@@ -127,6 +139,7 @@ def _check(settings: Settings) -> None:
         ("exclude_modules", str, str | list),
         ("layers_pattern", str, str | list),
         ("modules_to_save", str, list),
+        ("target_parameters", str, list),
         ("layers_to_transform", int, int | list),
         (BASE_OVERRIDES, dict, dict),
         ("rank_pattern", dict, dict),
@@ -137,6 +150,9 @@ def _check(settings: Settings) -> None:
         is_right = isinstance(value, whole) and all(isinstance(x, item) for x in _as_list(value))
         if value is not None and not is_right:
             raise ShardingError(f"{name} cannot be {str(value)[:80]}")
+    rate = settings.get("lora_dropout") or 0
+    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+        raise ShardingError(f"lora_dropout={rate!r} must be at least 0 and below 1")
     for rank in (settings.get("r", 8), *(settings.get("rank_pattern") or {}).values()):
         require_count("r", rank)
     for alpha in (settings.get("lora_alpha", 8), *(settings.get("alpha_pattern") or {}).values()):
@@ -149,28 +165,35 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def settings_of_adapter(
-    shapes: Mapping[str, tuple[int, float]], modules: Collection[str], saved: Collection[str]
+    shapes: Mapping[str, tuple[int, float]],
+    modules: Collection[str],
+    parameters: Collection[str],
+    last_parts: int | None,
 ) -> dict[str, Any]:
-    """`shapes` has the rank and alpha of each module with LoRA, out of all of the `modules`."""
+    """`shapes` has the rank and alpha of each module with LoRA, out of all of the `modules`.
+
+    Some of those are `parameters`. A name is cut to its `last_parts`, if all that end so are alike.
+    """
     rank, alpha = collections.Counter(shapes.values()).most_common(1)[0][0]
 
-    def short(module: str) -> str:
-        """Its last part, where all the modules that end so are alike."""
-        last = module.rpartition(".")[2]
-        others = (x for x in modules if x.rpartition(".")[2] == last)
-        return last if all(shapes.get(x) == shapes[module] for x in others) else module
+    def ending(module: str) -> str:
+        return ".".join(module.split(".")[-last_parts:]) if last_parts else module
 
-    named = {short(module): shape for module, shape in shapes.items()}
+    found = collections.defaultdict(set)
+    for module in modules:
+        found[ending(module)].add(shapes.get(module))
+    short = {x: ending(x) if len(found[ending(x)]) == 1 else x for x in shapes}
+    named = {short[module]: shape for module, shape in shapes.items()}
+    of_parameters = sorted({short[x] for x in shapes if x in parameters})
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "inference_mode": True,
-        "target_modules": sorted(named),
+        "target_modules": sorted(named.keys() - set(of_parameters)),
+        **({"target_parameters": of_parameters} if of_parameters else {}),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {name: x for name, (x, _) in named.items() if x != rank},
         "alpha_pattern": {name: x for name, (_, x) in named.items() if x != alpha},
-        "lora_dropout": 0.0,
         "bias": "none",
-        "modules_to_save": sorted(saved) or None,
     }

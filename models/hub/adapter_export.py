@@ -1,6 +1,7 @@
 """A model's LoRA alone, as PEFT stores it."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,28 +12,31 @@ from jshard.models.hub.adapter_places import (
     HEAD,
     PREFIX,
     AdaptedMatrix,
+    as_peft_stores,
     factor_names,
     indices_of,
     matrices_in_checkpoint,
-    module_of,
+    wrapper_of,
 )
-from jshard.models.hub.places import tensors_of
+from jshard.models.hub.multimodal import whole_name
 from jshard.models.hub.weights import whole_tensors
 from jshard.models.layers.decoder import Decoder
+from jshard.models.layers.linear import adapters_in
 from jshard.models.lora import adapter_of, has_lora, is_adapter
+from jshard.models.places import tensors_of
 from jshard.models.sharding import to_host
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import describe_leaves
 
 
 class _Factors(NamedTuple):
-    down: np.ndarray  # PEFT's A: rank, inputs
-    up: np.ndarray  # its B: outputs, rank
+    down: np.ndarray  # PEFT's A: experts or 1, rank, inputs
+    up: np.ndarray  # its B: experts or 1, outputs, rank
     scale: float
 
 
 def adapter_files(
-    model: Decoder, base_vocabulary: int | None
+    model: Decoder, base_vocabulary: int | None, is_multimodal: bool
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors of adapter_model.safetensors, and the fields of adapter_config.json."""
     if not has_lora(model):
@@ -50,34 +54,50 @@ def adapter_files(
     joined = {module: _joined(found) for module, found in parts.items()}
     if model.config.tied and table in joined:  # The update of the table is the head's too.
         down, up, scale = joined[table]
-        joined[HEAD] = _Factors(up.T, down.T, scale)
+        joined[HEAD] = _Factors(up.mT, down.mT, scale)
 
     is_resized = base_vocabulary not in (None, model.config.vocabulary)
     tensors, saved = _whole(model, set(joined), table, is_resized)
+    parameters = {module for x in matrices if x.is_parameter for module in x.modules}
     for module, (down, up, _) in joined.items():
-        tensors.update(zip(factor_names(module, module in tables), (down, up), strict=True))
-    shapes = {module: (len(x.down), _plain(x.scale * len(x.down))) for module, x in joined.items()}
-    modules = {HEAD, *(module for x in matrices for module in x.modules)}
-    settings = settings_of_adapter(shapes, modules, saved)
-    layers = (x for x in matrices if not x.is_table and joined.keys() & x.modules)
-    settings["fan_in_fan_out"] = any(not indices_of(x).is_transposed for x in layers)
+        owner = wrapper_of(module, joined.__contains__) if module in parameters else module
+        tensors.update(
+            zip(factor_names(owner, module in tables), as_peft_stores(down, up), strict=True)
+        )
+    spelt = whole_name if is_multimodal else str
+    shapes = {
+        spelt(name): (x.down.shape[1], _plain(x.scale * x.down.shape[1]))
+        for name, x in joined.items()
+    }
+    modules = {HEAD, *(spelt(module) for x in matrices for module in x.modules)}
+    # PEFT takes a bare name for the experts' too, and any ending for a vision tower's.
+    last_parts = None if is_multimodal else 2 if parameters else 1
+    settings = settings_of_adapter(shapes, modules, set(map(spelt, parameters)), last_parts)
+    settings["modules_to_save"] = sorted(map(spelt, saved)) or None
+    settings["lora_dropout"] = max(x.dropout for x in adapters_in(model).values())
+    layers = (
+        x for x in matrices if not (x.is_table or x.is_parameter) and joined.keys() & x.modules
+    )
+    settings["fan_in_fan_out"] = any(not indices_of(x, x.tensors[0]).is_transposed for x in layers)
     if model.config.tied and (table in joined or table in saved):
         settings["ensure_weight_tying"] = True
-    return {PREFIX + k: np.ascontiguousarray(x) for k, x in tensors.items()}, settings
+    return {PREFIX + spelt(k): np.ascontiguousarray(x) for k, x in tensors.items()}, settings
 
 
 def _factors_of(model: Decoder, matrix: AdaptedMatrix) -> Iterator[tuple[str, _Factors]]:
     """For each layer, over all the inputs and outputs of the module that the matrix is part of."""
     if (adapter := adapter_of(model, matrix.leaf)) is None:
         return
-    at, count, rank = indices_of(matrix), len(matrix.modules), adapter.a.shape[-1]
-    all_a = to_host(adapter.a[...]).reshape(count, -1, rank)[:, : len(at.inputs)]
-    all_b = to_host(adapter.b[...]).reshape(count, rank, -1)[..., : len(at.outputs)]
-    for module, a, b in zip(matrix.modules, all_a, all_b, strict=True):
-        is_used = a.any(axis=0) | b.any(axis=1)  # The rest pads a stack to one rank.
-        down = np.zeros((is_used.sum(), at.module_inputs), a.dtype)
-        up = np.zeros((at.module_outputs, is_used.sum()), b.dtype)
-        down[:, at.inputs], up[at.outputs] = a.T[is_used], b[is_used].T
+    leading, rank = (len(matrix.modules), math.prod(matrix.experts)), adapter.a.shape[-1]
+    all_a = to_host(adapter.a[...]).reshape(*leading, -1, rank)
+    all_b = to_host(adapter.b[...]).reshape(*leading, rank, -1)
+    for module, tensor, a, b in zip(matrix.modules, matrix.tensors, all_a, all_b, strict=True):
+        at = indices_of(matrix, tensor)
+        a, b = a[:, : len(at.inputs)], b[..., : len(at.outputs)]
+        is_used = a.any(axis=(0, 1)) | b.any(axis=(0, 2))  # The rest pads a stack to one rank.
+        down = np.zeros((len(a), is_used.sum(), at.module_inputs), a.dtype)
+        up = np.zeros((len(a), at.module_outputs, is_used.sum()), b.dtype)
+        down[..., at.inputs], up[:, at.outputs] = a.mT[:, is_used], b[:, is_used].mT
         if is_used.any():
             yield module, _Factors(down, up, adapter.scale)
 
@@ -88,7 +108,7 @@ def _joined(parts: list[_Factors]) -> _Factors:
     for part in parts:
         key, up = part.down.tobytes(), part.up * (part.scale / (scale or 1))
         downs[key], ups[key] = part.down, ups[key] + up if key in ups else up
-    return _Factors(np.concatenate([*downs.values()]), np.concatenate([*ups.values()], 1), scale)
+    return _Factors(np.concatenate([*downs.values()], 1), np.concatenate([*ups.values()], 2), scale)
 
 
 def _whole(
@@ -97,7 +117,9 @@ def _whole(
     """The weights that the base cannot give, and the modules among them that were trained."""
     leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
     tensors = tensors_of(leaves, model.config)
-    modules = {leaf.path: {module_of(x.name) for x in tensors[leaf.path]} for leaf in leaves}
+    modules = {
+        leaf.path: {x.name.rpartition(".")[0] for x in tensors[leaf.path]} for leaf in leaves
+    }
     saved = {module for leaf in leaves if leaf.trainable for module in modules[leaf.path]}
     if both := sorted(saved & adapted):
         raise ShardingError(

@@ -3,32 +3,36 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jshard.models.creation import find_family
 from jshard.models.hub.adapter_config import BASE_OVERRIDES, AdapterConfig, read_adapter_config
 from jshard.models.hub.adapter_places import (
     HEAD,
     PREFIX,
     WEIGHTS,
     AdaptedMatrix,
+    Indices,
+    by_expert,
     factor_names,
     indices_of,
     matrices_in_checkpoint,
-    module_of,
+    wrapper_of,
 )
 from jshard.models.hub.config import with_overrides
 from jshard.models.hub.loading import read_slice
-from jshard.models.hub.places import tensors_of
-from jshard.models.hub.stored import DTYPES, Stored, listed, read_header
+from jshard.models.hub.multimodal import text_name, whole_name
+from jshard.models.hub.safetensors_files import DTYPES, Stored, listed, read_header
 from jshard.models.layers.decoder import Decoder
 from jshard.models.layers.linear import Adapter, base_weight
 from jshard.models.lora import freeze, has_lora, owner_of
+from jshard.models.places import module_of, tensors_of
+from jshard.models.registry import find_family
 from jshard.models.vocabulary import laid_out_like, with_tables
 from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
@@ -75,14 +79,34 @@ def adapter_weights(source: files.Source) -> Path:
     )
 
 
+class _Factors(NamedTuple):
+    down: np.ndarray  # experts or 1, rank, inputs
+    up: np.ndarray  # experts or 1, outputs, rank
+    scale: float
+    at: Indices
+
+
+def _speller(example: str) -> Callable[[str], str]:
+    """transformers once put the text model's prefix ahead of all else."""
+    return whole_name if example.startswith("model.") else "language_model.{}".format
+
+
 class _Reader:
     def __init__(self, config: AdapterConfig) -> None:
-        self._config, self._used = config, set[str]()
+        self._used = set[str]()
         self._factors: dict[str, Stored] = {}
         self._of_base: dict[str, Stored] = {}  # in place of the base's weights
         self._saved: dict[str, Stored] = {}  # of modules_to_save, which are copies that train
-        for stored in read_header(adapter_weights(config.source)):
-            name = stored.name.removeprefix(PREFIX)
+        named = {
+            x.name.removeprefix(PREFIX): x for x in read_header(adapter_weights(config.source))
+        }
+        self._of_towers: list[str] = []
+        if spelling := next(filter(text_name, named), None):  # Its base is multimodal.
+            config = dataclasses.replace(config, spelt=_speller(spelling))
+            self._of_towers = [x for x in named if not (text_name(x) or x.startswith(HEAD))]
+            named = {text_name(x) or x: y for x, y in named.items() if x not in self._of_towers}
+        self._config = config
+        for name, stored in named.items():
             plain = name
             for wrapper in (".base_layer.", ".original_module.", ".modules_to_save."):
                 plain = plain.replace(wrapper, ".")
@@ -154,27 +178,49 @@ class _Reader:
 
     def adapter_for(self, matrix: AdaptedMatrix) -> Adapter | None:
         """A stack's layers are padded to one rank with zeros, which get no gradient."""
-        config, shape, split = self._config, matrix.shape, matrix.input_dims
-        chosen = {i: x for i, x in enumerate(matrix.modules) if self._is_target(x, matrix)}
-        if not chosen:
+        found = {i: x for i in range(len(matrix.modules)) if (x := self._factors_of(matrix, i))}
+        if not found:
             return None
-        at, pairs = indices_of(matrix), {}
-        for layer, module in chosen.items():
-            names, rank = factor_names(module, matrix.is_table), config.rank(module)
-            shapes = (rank, at.module_inputs), (at.module_outputs, rank)
-            pairs[layer] = [self._take(self._factors, *x) for x in zip(names, shapes, strict=True)]
-        count, most = len(matrix.modules), max(map(config.rank, chosen.values()))
-        scale = max(map(config.scale, chosen.values()), key=abs)
-        a = np.zeros((count, math.prod(shape[:split]), most), np.float32)
-        b = np.zeros((count, most, math.prod(shape[split:])), np.float32)
-        for layer, pair in pairs.items():
-            down, up = (np.asarray(x.map(), np.float32) for x in pair)
-            share = config.scale(chosen[layer]) / (scale or 1)
-            a[layer, : len(at.inputs), : len(down)] = down.T[at.inputs]
-            b[layer, : len(down), : len(at.outputs)] = share * up[at.outputs].T
-        stack = (count,) * matrix.leaf.stacked
+        shape, split = matrix.shape, matrix.input_dims
+        leading = len(matrix.modules), math.prod(matrix.experts)
+        most = max(x.down.shape[1] for x in found.values())
+        scale = max((x.scale for x in found.values()), key=abs)
+        a = np.zeros((*leading, math.prod(shape[:split]), most), np.float32)
+        b = np.zeros((*leading, most, math.prod(shape[split:])), np.float32)
+        for layer, (down, up, own_scale, at) in found.items():
+            a[layer, :, : len(at.inputs), : down.shape[1]] = down.mT[:, at.inputs]
+            b[layer, :, : down.shape[1], : len(at.outputs)] = (
+                own_scale / (scale or 1) * up[:, at.outputs].mT
+            )
+        stack = (*leading[: matrix.leaf.stacked], *matrix.experts)
         a, b = a.reshape(*stack, *shape[:split], most), b.reshape(*stack, most, *shape[split:])
-        return Adapter(jnp.asarray(a), jnp.asarray(b), scale, stacked=matrix.leaf.stacked)
+        dropout = 0.0 if matrix.is_table or matrix.is_parameter else self._config.dropout
+        return Adapter(
+            jnp.asarray(a), jnp.asarray(b), scale, stacked=matrix.leaf.stacked, dropout=dropout
+        )
+
+    def _factors_of(self, matrix: AdaptedMatrix, layer: int) -> _Factors | None:
+        config, name, tensor = self._config, matrix.modules[layer], matrix.tensors[layer]
+        owners, experts = [name], math.prod(matrix.experts)
+        if matrix.is_parameter and config.is_target_parameter(name):
+            owners = [wrapper_of(name, config.is_target_parameter)]
+        elif matrix.is_parameter:  # Until transformers 5, each expert was a module, as on the hub.
+            tensor, experts = matrix.on_the_hub[layer], 1
+            name, *_ = owners = [module_of(x.name) for x in tensor.pieces()]
+            if factor_names(name, False)[0] not in self._factors or not self._is_target(
+                name, matrix
+            ):
+                return None
+        elif not self._is_target(name, matrix):
+            return None
+        at, rank = indices_of(matrix, tensor), config.rank(name) * experts
+        shapes, pairs = ((rank, at.module_inputs), (at.module_outputs, rank)), []
+        for owner in owners:
+            wanted = zip(factor_names(owner, matrix.is_table), shapes, strict=True)
+            down, up = (np.asarray(self._take(self._factors, *x).map(), np.float32) for x in wanted)
+            pairs.append(by_expert(down, up, experts))
+        downs, ups = zip(*pairs, strict=True)
+        return _Factors(np.concatenate(downs), np.concatenate(ups), config.scale(name), at)
 
     def _is_target(self, module: str, matrix: AdaptedMatrix) -> bool:
         is_linear = not matrix.is_table and module != HEAD
@@ -204,6 +250,12 @@ class _Reader:
         unread = sorted({*self._factors, *self._of_base, *self._saved} - self._used)
         if unknown := [name for name in unread if name not in known]:
             raise self._error(f"there is no place for {listed(unknown, ', ')}")
+        if self._of_towers:
+            message = (
+                f"The adapter {self._config.source} has {listed(self._of_towers, ', ')} outside "
+                "the text model. They are left out."
+            )
+            warnings.warn(message, ShardingWarning, stacklevel=3)
         if unread:
             message = (
                 f"The config of the adapter {self._config.source} does not target "

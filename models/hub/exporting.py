@@ -1,5 +1,6 @@
 """Write a model as a folder that transformers loads."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -16,15 +18,22 @@ from safetensors.numpy import save_file
 from jshard import ShardingError
 from jshard.data.chats.template import ChatTemplate, load_template
 from jshard.data.tokens.tokenizer import Tokenizer
+from jshard.models.family import Settings
 from jshard.models.hub.adapter_config import BASE_OVERRIDES
 from jshard.models.hub.adapter_config import FILE as ADAPTER_CONFIG
 from jshard.models.hub.adapter_export import adapter_files
 from jshard.models.hub.adapter_places import WEIGHTS as ADAPTER_WEIGHTS
-from jshard.models.hub.config import context_overrides, read_config, settings_for
-from jshard.models.hub.text_files import text_files
+from jshard.models.hub.config import context_overrides, is_part_of, read_config, settings_for
+from jshard.models.hub.multimodal import PROCESSOR_FILES
+from jshard.models.hub.safetensors_files import Stored
+from jshard.models.hub.stored import find_tensors
+from jshard.models.hub.text_files import read_files, text_files
 from jshard.models.hub.weights import narrowed, whole_tensors
 from jshard.models.layers.decoder import Decoder
+from jshard.models.layers.linear import buffer_paths
 from jshard.models.lora import is_adapter
+from jshard.models.places import tensors_of
+from jshard.models.registry import find_family
 from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.files import disk
@@ -58,7 +67,8 @@ def export(
       dtype: of the files. By default nothing is rounded: a tensor goes back in the dtype that it
         was loaded from if that holds its values exactly, and otherwise in its own.
       source: the checkpoint whose tokenizer and other settings are copied. By default, the one
-        that the model was loaded from.
+        that the model was loaded from. So are its tensors that the model does not use, such as a
+        vision tower's.
       tokenizer: "bytes", a tokenizer.json, a folder or a hub name, in place of the source's.
       chat_template: a Jinja file, or a folder or hub name with one, in place of the tokenizer's.
       stop: the tokens that training put after a text. They join those at which generation stops.
@@ -78,7 +88,7 @@ def export(
     groups: Iterable[dict[str, np.ndarray]]
     if adapter:
         vocabulary = read_config(source).vocabulary if source else None
-        tensors, settings = adapter_files(model, vocabulary)
+        tensors, settings = adapter_files(model, vocabulary, is_part_of(model.config, inherited))
         settings["base_model_name_or_path"] = source and files.absolute(source)
         if source and (overrides := context_overrides(model.config, read_config(source))):
             settings[BASE_OVERRIDES] = overrides
@@ -87,8 +97,15 @@ def export(
         finish = functools.partial(writer.finish_adapter, settings, extras)
     else:
         settings = settings_for(model.config, inherited) | tokens
-        groups = _in_files(_tensors(model, dtype), file_bytes)
-        finish = functools.partial(writer.finish_model, settings, extras)
+        model, carried = _beside_source(model, source, inherited)
+        if source and is_part_of(model.config, inherited):
+            extras = (
+                read_files({x: files.find_file(source, x, quiet=True) for x in PROCESSOR_FILES})
+                | extras
+            )
+        groups = _in_files(_tensors(model, dtype, carried), file_bytes)
+        apart = {*_of_own_dtype(model), *(x.name for x in carried)}
+        finish = functools.partial(writer.finish_model, settings, extras, apart)
     processes.on_first(writer.begin)
     try:
         for tensors in groups:
@@ -108,11 +125,44 @@ def require_empty(folder: Path) -> None:
             raise ShardingError(f"{folder} is not empty. Export to a new folder.")
 
 
-def _tensors(model: Decoder, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _beside_source(
+    model: Decoder, source: files.Source | None, settings: Settings
+) -> tuple[Decoder, list[Stored]]:
+    """The model with its tensors spelt as the source's are, and those that only the source has."""
+    is_alike = settings.get("model_type") == model.config.model_type
+    may_carry = is_part_of(model.config, settings) or (
+        is_alike and find_family(model.config).is_carried
+    )
+    if source is None or not may_carry:
+        return model, []
+    contents, copy = find_tensors(source, read_config(source)), jax.tree.map(lambda x: x, model)
+    copy.origin = dataclasses.replace(model.origin, tensors=contents.spellings)
+    return copy, contents.carried
+
+
+def _tensors(model: Decoder, dtype: Any, carried: list[Stored]) -> Iterator[tuple[str, np.ndarray]]:
     leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
+    buffers = _names_of(model, buffer_paths(model))
     for name, whole in whole_tensors(model, leaves, merge=True):
         spelling, loaded_from = model.origin.tensors.get(name, (name, None))
-        yield spelling, narrowed(name, whole, dtype, loaded_from)
+        yield spelling, narrowed(name, whole, None if spelling in buffers else dtype, loaded_from)
+    for stored in carried:
+        whole = np.array(stored.map(), order="C")
+        yield stored.name, whole.astype(jnp.bfloat16) if stored.is_quantized else whole
+
+
+def _of_own_dtype(model: Decoder) -> set[str]:
+    """Buffers, and small weights that came in float32, as some do in a narrower checkpoint."""
+    leaves = describe_leaves(model)
+    small = {x.path for x in leaves if len(x.shape) == 1 + x.stacked or "/router/" in x.path}
+    wide = {spelling for spelling, dtype in model.origin.tensors.values() if dtype == jnp.float32}
+    return _names_of(model, buffer_paths(model)) | (_names_of(model, small) & wide)
+
+
+def _names_of(model: Decoder, paths: set[str]) -> set[str]:
+    leaves, spelt = [x for x in describe_leaves(model) if x.path in paths], model.origin.tensors
+    names = (x.name for own in tensors_of(leaves, model.config, spelt).values() for x in own)
+    return {spelt.get(name, (name,))[0] for name in names}
 
 
 def _in_files(
@@ -132,7 +182,7 @@ class _Writer:
     def __init__(self, folder: Path) -> None:
         self._folder, self._partial = folder, folder / _PARTIAL
         self._names: list[list[str]] = []  # of the tensors in each file
-        self._dtype: Any = None
+        self._dtypes: dict[str, Any] = {}
         self._bytes = 0
 
     def begin(self) -> None:
@@ -147,15 +197,18 @@ class _Writer:
         except (OSError, safetensors.SafetensorError) as error:
             raise ShardingError(f"Cannot write to {self._folder}: {error}.") from error
         self._names.append(list(tensors))
-        for array in tensors.values():
-            self._dtype = jnp.promote_types(self._dtype or array.dtype, array.dtype)
+        for name, array in tensors.items():
+            self._dtypes[name] = array.dtype
             self._bytes += array.nbytes
 
     def finish_adapter(self, settings: dict[str, Any], extras: dict[str, bytes]) -> None:
         config = json.dumps(settings, indent=2).encode()
         self._publish([ADAPTER_WEIGHTS], {**extras, ADAPTER_CONFIG: config})
 
-    def finish_model(self, settings: dict[str, Any], extras: dict[str, bytes]) -> None:
+    def finish_model(
+        self, settings: dict[str, Any], extras: dict[str, bytes], apart: set[str]
+    ) -> None:
+        """The tensors in `apart` have no say in the checkpoint's dtype."""
         count = len(self._names)
         names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
         if count == 1:
@@ -165,7 +218,9 @@ class _Writer:
             index = {"metadata": {"total_size": self._bytes}, "weight_map": places}
             extras = {**extras, "model.safetensors.index.json": json.dumps(index).encode()}
         # transformers loads in this dtype, so it must hold every tensor.
-        settings = {**settings, "dtype": str(self._dtype), "torch_dtype": str(self._dtype)}
+        dtypes = {dtype for name, dtype in self._dtypes.items() if name not in apart}
+        dtype = str(functools.reduce(jnp.promote_types, dtypes))
+        settings = {**settings, "dtype": dtype, "torch_dtype": dtype}
         self._publish(names, {**extras, "config.json": json.dumps(settings, indent=2).encode()})
 
     def _publish(self, names: list[str], extras: dict[str, bytes]) -> None:

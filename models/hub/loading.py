@@ -13,13 +13,16 @@ from jax.sharding import Mesh, NamedSharding
 
 import jshard
 from jshard import ShardingError
-from jshard.models.creation import create, find_family, rules
+from jshard.models.creation import create, rules
 from jshard.models.family import Tensor
 from jshard.models.hub.config import read_config
-from jshard.models.hub.places import tensors_of
-from jshard.models.hub.stored import DTYPES, Stored, are_equal, check_tensors, find_tensors
-from jshard.models.layers.decoder import Config, Decoder, Origin
+from jshard.models.hub.safetensors_files import Stored
+from jshard.models.hub.stored import are_equal, check_tensors, find_tensors
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder, Origin
+from jshard.models.layers.linear import buffer_paths
 from jshard.models.lora import is_adapter
+from jshard.models.places import tensors_of
 from jshard.sharding.layout import check_shapes
 from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import one_layer
@@ -50,7 +53,8 @@ def load_checkpoint(
         plan = jshard.make_plan(skeleton, mesh, rules(config))
     shardings = _shardings(plan, leaves) if plan else [None] * len(leaves)
 
-    found = find_tensors(source, find_family(config))
+    contents, buffers = find_tensors(source, config), buffer_paths(skeleton)
+    found = contents.weights
     wanted = tensors_of(leaves, config, found)
     if config.tied and _HEAD in found:
         _tie(source, config, found, wanted["embed/embedding"][0].name)
@@ -62,13 +66,11 @@ def load_checkpoint(
             shape, stack = leaf.shape[leaf.stacked :], sharding
             if leaf.stacked and sharding:
                 sharding = NamedSharding(sharding.mesh, one_layer(sharding.spec))
-            layers = [_place(found, x, shape, dtype, sharding) for x in wanted[leaf.path]]
+            own = leaf.dtype if leaf.path in buffers else dtype
+            layers = [_place(found, x, shape, own, sharding) for x in wanted[leaf.path]]
             arrays.append(paced(_stacker(stack)(layers)) if leaf.stacked else layers[0])
     model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
-    model.origin = Origin(
-        files.absolute(source),
-        {name: (x.name, jnp.dtype(DTYPES[x.dtype])) for name, x in found.items()},
-    )
+    model.origin = Origin(files.absolute(source), contents.spellings)
     return model
 
 
@@ -112,10 +114,14 @@ def read_slice(
     index: Iterable[slice] | None,
 ) -> np.ndarray:
     """A copy of one shard of the parameter, whose padding is zeros."""
-    view = tensor.inward(stored.map())
+    bounds = [slice(*each.indices(n)) for each, n in zip(index or (), shape, strict=True)]
+    experts = slice(None)
+    if stored.is_quantized and len(shape) == len(stored.shape) == 3:  # Only its own are widened.
+        experts, count = bounds[0], bounds[0].stop - bounds[0].start
+        bounds[0], shape = slice(0, count), (count, *shape[1:])
+    view = tensor.inward(stored.map(experts))
     if view.size == math.prod(shape):  # Heads are a dimension of their own.
         view = view.reshape(shape)
-    bounds = [slice(*each.indices(n)) for each, n in zip(index or (), shape, strict=True)]
     part = view[tuple(bounds)]
     shard = np.zeros([each.stop - each.start for each in bounds], dtype)
     _copy(part, shard[tuple(map(slice, part.shape))])

@@ -14,7 +14,7 @@ from jshard.data.tokens.tokenizer import (
 )
 from jshard.data.tokens.tokenizer_config import end_tokens, read_optional
 from jshard.models.hub.special_tokens import Vocabularies
-from jshard.models.layers.decoder import Config
+from jshard.models.layers.config import Config
 from jshard.utils.errors import ShardingError
 from jshard.utils.files import disk
 from jshard.utils.files import hub as files
@@ -94,10 +94,10 @@ def _tokenizer_files(tokenizer: Tokenizer | None, source: files.Source | None) -
     main = paths["tokenizer.json"] = find_tokenizer(tokenizer.source) if tokenizer else None
     if main is None or main.name == "tokenizer.json":  # Else they may be another tokenizer's.
         paths |= {name: files.find_file(folder, name, quiet=bool(main)) for name in _OLDER_FORMS}
-    return _read(paths)
+    return read_files(paths)
 
 
-def _read(paths: Mapping[str, Path | None]) -> dict[str, bytes]:
+def read_files(paths: Mapping[str, Path | None]) -> dict[str, bytes]:
     with disk.explained("read the tokenizer's files"):
         return {name: path.read_bytes() for name, path in paths.items() if path}
 
@@ -154,7 +154,9 @@ def _set_generation(
     source, tokenizer = vocabularies.source, vocabularies.tokenizer
     config = read_optional(source, "config.json") if source else {}
     for folder in filter(None, (source, tokenizer.folder if tokenizer and is_foreign else None)):
-        for name, content in _read({_GENERATION: files.find_file(folder, _GENERATION)}).items():
+        for name, content in read_files(
+            {_GENERATION: files.find_file(folder, _GENERATION)}
+        ).items():
             if name in found:
                 _update(found, name, _json({name: content}, name))
             found.setdefault(name, content)

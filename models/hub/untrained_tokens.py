@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jshard.models.creation import find_family
 from jshard.models.hub.adapter_places import HEAD
 from jshard.models.hub.stored import find_tensors
-from jshard.models.layers.decoder import Config
+from jshard.models.layers.config import Config
+from jshard.models.registry import find_family
 from jshard.utils.files.hub import Source
 
 # Rows that were never a target get the same updates, and end up this alike. Learned ones do not.
@@ -19,7 +19,7 @@ def untrained_tokens(source: Source, config: Config, tokens: Iterable[int]) -> l
     """Those of `tokens` whose row in the head is like another's, so that neither can win."""
     tokens = sorted({token for token in tokens if token < config.vocabulary})
     family = find_family(config)
-    found = find_tensors(source, family) if tokens else {}
+    found = find_tensors(source, config).weights if tokens else {}
     stored = found.get(f"{HEAD}.weight") or found.get(
         family.tensors(config)["embed/embedding"].name
     )

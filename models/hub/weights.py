@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.models.family import Tensor
-from jshard.models.hub.places import tensors_of
 from jshard.models.layers.decoder import Decoder
-from jshard.models.lora import adapter_of
+from jshard.models.layers.linear import lora_product
+from jshard.models.lora import adapter_of, owner_of
+from jshard.models.places import tensors_of
 from jshard.models.sharding import to_host
 from jshard.utils.errors import ShardingError
 from jshard.utils.trees import Leaf, leaves_with_paths
@@ -37,7 +38,8 @@ def whole_tensors(
         weight = fetch(arrays[leaf.path])
         if merge and (adapter := adapter_of(model, leaf)):
             a, b = (fetch(x[...]).astype(np.float32) for x in (adapter.a, adapter.b))
-            return weight.astype(np.float32) + adapter.scale * np.tensordot(a, b, 1)
+            update = lora_product(owner_of(model, leaf.path), a, b, np)
+            return weight.astype(np.float32) + adapter.scale * update
         return weight
 
     for name, pieces in parts.items():

@@ -11,87 +11,33 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 import jshard
+from jshard.models.layers import stacks
 from jshard.models.layers.any_mesh import under_any_mesh
 from jshard.models.layers.batch import Rows, as_tokens, read_batch
+from jshard.models.layers.config import Config
 from jshard.models.layers.description import describe_model
-from jshard.models.layers.linear import dense, is_open, normal, weight_of
-from jshard.models.layers.mixers import Mixer, Mixing, SoftmaxAttention
+from jshard.models.layers.linear import (
+    Dense,
+    base_weight,
+    dense,
+    has_dropout,
+    is_open,
+    lora_of,
+    normal,
+    weight_of,
+    with_dropout,
+)
+from jshard.models.layers.mixers import Mixer, Mixing
 from jshard.models.layers.projections import (
     look_up,
     project_to_logits,
     widen,
 )
 from jshard.models.layers.sequence_chunks import gains_from_chunks, join, run_chunks, split
-from jshard.nn.head import head_loss
-from jshard.nn.logits import cross_entropy
-from jshard.utils.errors import require_count
-from jshard.utils.runtime.dispatch import paced
-from jshard.utils.trees import is_variable
-
-# The same on every mesh, so that one seed or checkpoint gives the same arrays everywhere.
-VOCABULARY_MULTIPLE = 128
-MAX_LAYERS = 10_000
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
-    model_type: str  # which finds its policy
-    vocabulary: int
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
-    context: int
-    tied: bool = False
-    norm_eps: float = 1e-5
-    attention_dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("vocabulary", "width", "layers", "heads", "mlp_width", "context"):
-            require_count(name, getattr(self, name))
-        for name, rate in self.dropouts.items():
-            if not 0 <= rate < 1:
-                raise jshard.ShardingError(f"{name}={rate} must be at least 0 and below 1.")
-        if self.layers > MAX_LAYERS:
-            raise jshard.ShardingError(f"layers={self.layers} is over the limit of {MAX_LAYERS:,}.")
-
-    @property
-    def dropouts(self) -> dict[str, float]:
-        """The rates that are not zero, by field. They apply only where the model is given a key."""
-        return {name: x for name, x in vars(self).items() if name.endswith("dropout") and x}
-
-    @property
-    def drops_in_layers(self) -> bool:
-        """Whether each layer needs a random key of its own."""
-        return bool(self.attention_dropout)
-
-    def mixer_of(self, layer: int) -> Mixer:
-        return SoftmaxAttention(dropout=self.attention_dropout)
-
-    def check_length(self, length: int) -> None:
-        """Refuse a sequence that the model has no positions for. Rotary ones never run out."""
-
-    def extended_to(self, context: int) -> "Config":
-        raise jshard.ShardingError(
-            f"A {self.model_type} model has no rotary positions, so its context cannot be extended."
-        )
-
-    @property
-    def reads_every_token(self) -> bool:
-        """Whether a row's last token, which predicts nothing, still changes the loss."""
-        return False
-
-    def share_used(self, path: str) -> float:
-        """How much of that weight each token uses."""
-        return 1
-
-    def stages_of_generation(self, length: int, count: int) -> list[tuple["Config", int]]:
-        """Which config makes how many of `count` new tokens. Each reads the whole text anew."""
-        return [(self, count)]
-
-    @property
-    def padded_vocabulary(self) -> int:
-        return -(-self.vocabulary // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+from jshard.nn.head import head_loss, read_z_loss
+from jshard.nn.head_chunks import Chunk, HeadLoss
+from jshard.nn.logits import capped, cross_entropy
+from jshard.step.losses import MeanWithMetrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,9 +60,10 @@ class Reading(NamedTuple):
 
     # For each token, the position at which its own document starts, or -1 for padding.
     documents: jax.Array | None = None
-    caches: list[nnx.Cache[Any]] | None = None  # each layer's, which holds None before a prompt
+    caches: dict[int, nnx.Cache[Any]] | None = None  # by layer; each holds None before a prompt
     positions: jax.Array | None = None  # of each token, if they are not its column
     key: jax.Array | None = None  # for dropout in the layers
+    lengths: jax.Array | None = None  # of the prompts, while they fill the caches
 
     def positions_of(self, tokens: jax.Array) -> jax.Array:
         return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
@@ -128,14 +75,14 @@ class Decoder(nnx.Module):
     activation_names = ("residual", "hidden", "heads", "mlp", "logits")
 
     def __init__(
-        self, config: Any, block: Callable[[Any, nnx.Rngs], nnx.Module], rngs: nnx.Rngs, scan: bool
+        self, config: Any, block: Callable[..., nnx.Module], rngs: nnx.Rngs, scan: bool
     ) -> None:
         self.config, self.origin = config, Origin()
         self.deterministic = False  # NNX's `eval` sets it, and dropout is then off.
         rows, width = config.padded_vocabulary, config.width
         self.embed = nnx.Embed(rows, width, embedding_init=normal(), rngs=rngs)
         self.embed.embedding[...] *= _is_token(config)[:, None]
-        self.layers = _layers(lambda key: block(config, nnx.Rngs(key)), config.layers, rngs, scan)
+        self.layers = stacks.make_layers(block, config, rngs.params(), scan)
         if not config.tied:
             self.lm_head = dense(width, rows, rngs)
             self.lm_head.kernel[...] *= _is_token(config)
@@ -156,25 +103,15 @@ class Decoder(nnx.Module):
     def restacked(self, scan: bool) -> "Decoder":
         """The same weights, with the layers as one stack or as a list."""
         copy = jax.tree.map(lambda x: x, self)
-        if scan and isinstance(copy.layers, nnx.List):
-            if not self._can_stack():
-                raise jshard.ShardingError("The layers' weights differ, so they cannot be scanned.")
-            copy.layers = _marked(
-                jax.tree.map(lambda *xs: paced(jnp.stack(xs)), *copy.layers), True
-            )
-        elif not scan and not isinstance(copy.layers, nnx.List):
-            stacks, structure = jax.tree.flatten(_marked(copy.layers, False))
-            layers = zip(*(paced(jnp.unstack(x)) for x in stacks), strict=True)
-            copy.layers = nnx.List([jax.tree.unflatten(structure, layer) for layer in layers])
+        if scan == isinstance(copy.layers, nnx.List):
+            copy.layers = (stacks.stacked if scan else stacks.unstacked)(self.config, copy.layers)
         return copy
-
-    def _can_stack(self) -> bool:
-        shapes = {tuple(map(jnp.shape, jax.tree.leaves(layer))) for layer in self.layers}
-        return len(shapes) == len(set(map(jax.tree.structure, self.layers))) == 1
 
     def scanned_shapes(self) -> "Decoder | None":
         """For the solver, which traces a stack much sooner than a list."""
-        return jax.eval_shape(lambda x: x.restacked(True), self) if self._can_stack() else None
+        if not stacks.can_stack(list(self.layers)):
+            return None
+        return jax.eval_shape(lambda x: x.restacked(True), self)
 
     def describe_for_run(self) -> dict[str, Any]:
         """For the trainer's record: enough to build it again."""
@@ -205,7 +142,7 @@ class Decoder(nnx.Module):
         """The last two arguments of `features`."""
         if key is None or self.deterministic:
             return None, reading
-        if not self.config.drops_in_layers:
+        if not (self.config.drops_in_layers or has_dropout(self.layers)):
             return key, reading
         key, for_layers = jax.random.split(key)
         return key, reading._replace(key=for_layers)
@@ -222,26 +159,28 @@ class Decoder(nnx.Module):
         x: Any,
         reading: Reading,
         by_position: Sequence[jax.Array] | None = None,
+        has_aux: bool = False,
     ) -> Any:
-        """`x = block(layer, x, mixing, *by_position)` for each layer.
+        """`x = block(layer, x, mixing, *by_position)` for each layer, as `run_layers` has it.
 
         A random key in `x` couples its rows. Giving `by_position`, arrays `[..., seq, _, _]`,
         promises that `block` treats each token alone, but for one call of `mixing`.
         """
         tables = by_position or ()
         mixers = list(map(self.config.mixer_of, range(self.config.layers)))
-        run_layers = functools.partial(jshard.run_layers, trace_once=True, kinds=mixers)
-        if reading.caches:
+        options: Any = {"trace_once": True, "kinds": mixers, "has_aux": has_aux}
+        if caches := reading.caches:
 
             def cached(pair: Any, x: Any, mixer: Mixer) -> Any:
-                run = functools.partial(_mix_with_cache, mixer, pair[1], reading.positions)
+                run = functools.partial(_mix_with_cache, mixer, pair[1], reading)
                 return block(pair[0], x, Mixing(mixer, run), *tables)
 
-            pairs = list(zip(self.layers, reading.caches, strict=True))
-            return run_layers(cached, pairs, x, remat="none")
+            pairs = [(x, caches[self.config.cache_of(i)]) for i, x in enumerate(self.layers)]
+            return jshard.run_layers(cached, pairs, x, remat="none", **options)
 
+        options["order"] = stacks.order_of(self.config, self.layers)
         [first, *others], structure = jax.tree.flatten(x)
-        is_by_token = by_position is not None and not others and reading.key is None
+        is_by_token = by_position is not None and not (others or has_aux) and reading.key is None
         if is_by_token and gains_from_chunks(self.layers, first):
             cut = [split(table, -3) for table in tables]
 
@@ -254,42 +193,79 @@ class Decoder(nnx.Module):
                 return run_chunks(calls, mix)
 
             chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first)]
-            chunks = run_layers(by_chunks, self.layers, chunks)
+            chunks = jshard.run_layers(by_chunks, self.layers, chunks, **options)
             return jax.tree.unflatten(structure, [join(jax.tree.leaves(chunks))])
 
         def whole(layer: Any, carry: Any, mixer: Mixer) -> Any:
             x, documents, key = carry
             key, own = (None, None) if key is None else jax.random.split(key)
             run = functools.partial(mixer, documents=documents, key=own)
-            return block(layer, x, Mixing(mixer, run, own), *tables), documents, key
+            found = block(with_dropout(layer, own), x, Mixing(mixer, run, own), *tables)
+            x, aux = found if has_aux else (found, None)
+            return (x, documents, key), aux
 
         carry = x, reading.documents, reading.key
         # What is derived from given positions has all of the rows.
         is_apart = all(y.ndim > 1 for y in jax.tree.leaves(carry)) and reading.positions is None
         halves = is_apart and self.gains_from_half_batches()
-        return run_layers(whole, self.layers, carry, independent_rows=halves)[0]
+        options |= {"independent_rows": halves, "has_aux": True}
+        (x, _, _), aux = jshard.run_layers(whole, self.layers, carry, **options)
+        return (x, aux) if has_aux else x
 
     def gains_from_half_batches(self) -> bool:
         return True
 
     def padded_logits(self, x: jax.Array) -> jax.Array:
+        return capped(self._uncapped_logits(x), self.config.logit_cap)
+
+    def _uncapped_logits(self, x: jax.Array) -> jax.Array:
         if self.config.tied:
             return project_to_logits(x, weight_of(self.embed).T)
         return jshard.constrain(widen(x, self.lm_head)[0], "logits")
 
-    def mean_loss(self, rows: Rows, key: jax.Array | None, options: Mapping[str, Any]) -> Any:
+    def mean_loss(
+        self, rows: Rows, key: jax.Array | None, z_loss: float, options: Mapping[str, Any]
+    ) -> jshard.Mean:
+        """`options` are for a router."""
         for name in options:
             raise jshard.ShardingError(f"{name} is for a mixture of experts, and this is none.")
         reading = Reading(rows.documents, positions=rows.positions)
         x = self.features(rows.tokens, *self.with_key(key, reading))
-        return jshard.Mean(self.total_loss(x, rows.targets, rows.weights), rows.weights.sum())
+        total, metrics = self.total_loss(x, rows, key, z_loss)
+        count = rows.weights.sum()
+        return MeanWithMetrics(total, count, metrics) if z_loss else jshard.Mean(total, count)
 
-    def total_loss(self, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        vocabulary, is_tied = self.config.vocabulary, self.config.tied
-        if not is_tied and not is_open(self.lm_head):
-            return (cross_entropy(self.padded_logits(x), targets, vocabulary)[0] * weights).sum()
-        head = weight_of(self.embed if is_tied else self.lm_head)
-        return head_loss(x, head, targets, weights, vocabulary=vocabulary, is_table=is_tied)
+    def total_loss(
+        self, x: jax.Array, rows: Rows, key: jax.Array | None, z_loss: float
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """Over the targets, and the mean of each of its terms."""
+        c, count = self.config, rows.weights.sum()
+        how = HeadLoss(c.vocabulary, c.logit_cap, z_loss)
+        if c.tied:
+            total, z = head_loss(
+                Chunk(x, rows.targets, rows.weights), weight_of(self.embed), how, True
+            )
+        elif is_open(self.lm_head):
+            x, head = _head_operands(
+                x, with_dropout(self.lm_head, None if self.deterministic else key)
+            )
+            total, z = head_loss(Chunk(x, rows.targets, rows.weights), head, how, False)
+        else:
+            losses = cross_entropy(self._uncapped_logits(x), rows.targets, **vars(how))
+            total, z = (losses.each * rows.weights).sum(), (losses.z * rows.weights).sum()
+        metrics = {"cross_entropy": jshard.Mean(total - z, count)}
+        return total, metrics | (
+            {"output_z_loss": jshard.Mean(z / z_loss, count)} if z_loss else {}
+        )
+
+
+def _head_operands(x: jax.Array, head: Dense) -> tuple[jax.Array, jax.Array]:
+    """Whose product is the logits. LoRA with dropout cannot be merged, so it widens them both."""
+    if (lora := lora_of(head)) is None or lora.key is None:
+        return x, weight_of(head)
+    weight = base_weight(head)
+    thin, b = lora.scale * lora.times_a(x), lora.b[...].astype(weight.dtype)
+    return jnp.concatenate([x, thin], -1), jnp.concatenate([weight, b])
 
 
 def loss(
@@ -300,56 +276,42 @@ def loss(
     balancing: ArrayLike | None = None,
     z_loss: ArrayLike | None = None,
     headroom: float | None = None,
+    bias_rate: float | None = None,
+    output_z_loss: float | None = None,
 ) -> jshard.Mean:
     """The mean loss of predicting each of `batch["tokens"]` from those before it.
 
     `batch["mask"]`, of the same shape, weights each token as a target. With `batch["segments"]`,
     each run of equal values is a document that is read alone. `input_ids`, `labels`,
     `attention_mask` and `position_ids` mean what they do in transformers. A `key` turns dropout on.
+    `output_z_loss` is the `z_loss` of `jshard.nn.cross_entropy`.
 
     A mixture of experts adds its router's losses times `balancing` (by default, the config's) and
-    `z_loss` (by default, 0), and reports them. `headroom` is that of `jshard.nn.experts`.
+    `z_loss` (by default, 0), and reports them. `headroom` is that of `jshard.nn.experts`. Where a
+    router that trains has a balancing bias, a step on this loss moves that by `bias_rate`.
     """
-    given = {"balancing": balancing, "z_loss": z_loss, "headroom": headroom}
+    given = {"balancing": balancing, "z_loss": z_loss, "headroom": headroom, "bias_rate": bias_rate}
+    weight = read_z_loss("output_z_loss", output_z_loss)
     options = {name: x for name, x in given.items() if x is not None}
 
     def mean(model: Decoder, batch: Mapping[str, Any], key: jax.Array | None) -> jshard.Mean:
         rows = read_batch(batch, every_token=model.config.reads_every_token)
-        return model.mean_loss(rows, key, options)
+        return model.mean_loss(rows, key, weight, options)
 
     return under_any_mesh(mean, model, batch, key)
 
 
 def _mix_with_cache(
-    mixer: Mixer, cache: nnx.Cache[Any], positions: Any, *arrays: jax.Array
+    mixer: Mixer, cache: nnx.Cache[Any], reading: Any, *arrays: jax.Array, **weights: Any
 ) -> jax.Array:
-    if (held := cache.get_raw_value()) is None:
-        mixed, held = mixer.prefill(*arrays)
+    if reading.lengths is not None:
+        mixed, held = mixer.prefill(*arrays, lengths=reading.lengths, **weights)
     else:
-        mixed, held = mixer.step(held, *arrays, positions=positions)
+        held = cache.get_raw_value()
+        mixed, held = mixer.step(held, *arrays, positions=reading.positions, **weights)
     cache.set_raw_value(held)
     return mixed
 
 
 def _is_token(config: Config) -> jax.Array:
     return jnp.arange(config.padded_vocabulary) < config.vocabulary
-
-
-def _layers(
-    build: Callable[[jax.Array], nnx.Module], count: int, rngs: nnx.Rngs, scan: bool
-) -> Any:
-    """The same weights either way: a list of layers, or one whose arrays are stacks."""
-    keys = jax.random.split(rngs.params(), count)
-    if not scan:
-        build = jax.jit(build)
-        return nnx.List([build(key) for key in keys])
-    return _marked(jax.vmap(build)(keys), True)
-
-
-def _marked(layers: Any, is_stack: bool) -> Any:
-    for variable in jax.tree.leaves(layers, is_variable):
-        if is_stack:
-            variable.set_metadata(stacked=True)
-        else:
-            variable.del_metadata("stacked")
-    return layers

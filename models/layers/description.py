@@ -8,14 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jshard.models.layers.linear import Adapter
-from jshard.utils.trees import nodes_with_paths, variables_by_path
+from jshard.models.layers.linear import Buffer, adapters_in
+from jshard.utils.trees import variables_by_path
 
 Description = Mapping[str, Any]
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    nodes = nodes_with_paths(model, lambda node: isinstance(node, Adapter))
     variables = variables_by_path(model)
     return {
         "config": _as_json(model.config),
@@ -23,12 +22,17 @@ def describe_model(model: Any) -> dict[str, Any]:
         "seed": model.origin.seed,
         "scan": not isinstance(model.layers, nnx.List),
         "adapters": {
-            path: {"a": x.a.shape, "b": x.b.shape, "scale": x.scale, "tokens": x.tokens}
-            for path, x in nodes
-            if isinstance(x, Adapter)
+            path: {
+                "a": x.a.shape,
+                "b": x.b.shape,
+                "scale": x.scale,
+                "tokens": x.tokens,
+                "dropout": x.dropout,
+            }
+            for path, x in adapters_in(model).items()
         },
         "dtypes": {path: str(x.dtype) for path, x in variables.items() if x.dtype != jnp.float32},
-        "frozen": [path for path, x in variables.items() if not isinstance(x, nnx.Param)],
+        "frozen": [path for path, x in variables.items() if not isinstance(x, nnx.Param | Buffer)],
     }
 
 

@@ -4,6 +4,7 @@ Other code reads a weight through `base_weight`, `lora_of` and `weight_of`, and 
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jshard.models.layers.sequence_chunks import by_token
+from jshard.nn import ExpertMatrix
+from jshard.utils.trees import is_variable, nodes_with_paths, variables_by_path
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
@@ -19,34 +22,57 @@ def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
     return nnx.initializers.normal(0.02 * scale)
 
 
+class Frozen(nnx.Variable[Any]):
+    """A weight that is not an `nnx.Param`, and so is not trained."""
+
+
+class Buffer(nnx.Variable[Any]):
+    """Numbers of a checkpoint that no gradient trains. They stay in float32."""
+
+
+def buffer_paths(model: Any) -> set[str]:
+    return {path for path, x in variables_by_path(model).items() if isinstance(x, Buffer)}
+
+
 @by_token
 class Adapter(nnx.Module):
     """LoRA's update of a matrix, `scale * a @ b`. A module that has one calls it `lora`."""
 
-    def __init__(self, a: jax.Array, b: jax.Array, scale: float, *, stacked: bool) -> None:
+    key: jax.Array | None = None  # until `with_dropout` gives a copy one
+
+    def __init__(
+        self, a: jax.Array, b: jax.Array, scale: float, *, stacked: bool, dropout: float = 0.0
+    ) -> None:
         metadata: dict[str, Any] = {"stacked": True} if stacked else {}
         self.a, self.b = nnx.LoRAParam(a, **metadata), nnx.LoRAParam(b, **metadata)
-        self.scale = scale
+        self.scale, self.dropout = scale, dropout
         self.tokens: tuple[int, ...] = ()  # if one factor only picks their rows
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.times_b(self.scale * self.times_a(x))
 
     def times_a(self, x: jax.Array) -> jax.Array:
+        x = drop(x, self.key, self.dropout)[0]
         return jnp.tensordot(x, self.a[...].astype(x.dtype), self.a.ndim - 1)
 
     def times_b(self, thin: jax.Array) -> jax.Array:
         return jnp.tensordot(thin, self.b[...].astype(thin.dtype), 1)
 
-    def as_weight(self) -> jax.Array:
-        return self.scale * jnp.tensordot(self.a[...], self.b[...], 1)
-
 
 class Matrix(nnx.Module):
     """A weight that an operation takes whole, as a router's or a stack of experts' is."""
 
-    def __init__(self, shape: tuple[int, ...], rngs: nnx.Rngs, scale: float = 1.0) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], rngs: nnx.Rngs, scale: float = 1.0, *, bias: bool = False
+    ) -> None:
         self.kernel = nnx.Param(normal(scale)(rngs.params(), shape, jnp.float32))
+        if bias:
+            self.bias = nnx.Param(jnp.zeros((*shape[:-2], shape[-1])))
+
+    def for_experts(self) -> ExpertMatrix:
+        lora = lora_of(self)
+        factors = (lora.a[...], lora.scale * lora.b[...]) if lora else None
+        return ExpertMatrix(base_weight(self), bias_of(self), factors)
 
 
 @by_token
@@ -95,7 +121,47 @@ def lora_of(module: Any) -> Adapter | None:
 def weight_of(module: Any) -> jax.Array:
     """With LoRA added, for uses that are not a call of its module."""
     weight, lora = base_weight(module), lora_of(module)
-    return weight + lora.as_weight().astype(weight.dtype) if lora else weight
+    if lora is None:
+        return weight
+    update = lora_product(module, lora.a[...], lora.b[...])
+    return weight + (lora.scale * update).astype(weight.dtype)
+
+
+def lora_product(module: Any, a: Any, b: Any, xp: Any = jnp) -> Any:
+    """Each expert has factors of its own. `xp` is the array library."""
+    return a @ b if isinstance(module, Matrix) else xp.tensordot(a, b, 1)
+
+
+def bias_of(module: Matrix) -> jax.Array | None:
+    return module.bias[...] if hasattr(module, "bias") else None
+
+
+def drop(x: jax.Array, key: jax.Array | None, rate: float) -> tuple[jax.Array, jax.Array | None]:
+    """Dropout, and the key for the next one."""
+    if key is None or rate == 0:
+        return x, key
+    key, now = jax.random.split(key)
+    return jnp.where(jax.random.bernoulli(now, rate, x.shape), 0, x / (1 - rate)), key
+
+
+def adapters_in(tree: Any) -> dict[str, Adapter]:
+    nodes = nodes_with_paths(tree, lambda node: isinstance(node, Adapter))
+    return {path: node for path, node in nodes if isinstance(node, Adapter)}
+
+
+def has_dropout(tree: Any) -> bool:
+    """Whether any of its adapters does."""
+    return any(adapter.dropout for adapter in adapters_in(tree).values())
+
+
+def with_dropout(module: Any, key: jax.Array | None) -> Any:
+    """A copy with the same variables, in which each adapter has a key for its dropout."""
+    if key is None or not has_dropout(module):
+        return module
+    copy = jax.tree.map(lambda x: x, module, is_leaf=is_variable)
+    for path, adapter in adapters_in(copy).items():
+        adapter.key = nnx.data(jax.random.fold_in(key, zlib.crc32(path.encode())))
+    return copy
 
 
 def is_open(module: Any) -> bool:

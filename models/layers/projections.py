@@ -82,14 +82,6 @@ def _with_widened_lora(
     return y + repeat(lora.times_b(thin))
 
 
-def drop(x: jax.Array, key: jax.Array | None, rate: float) -> tuple[jax.Array, jax.Array | None]:
-    """Dropout, and the key for the next one."""
-    if key is None or rate == 0:
-        return x, key
-    key, now = jax.random.split(key)
-    return jnp.where(jax.random.bernoulli(now, rate, x.shape), 0, x / (1 - rate)), key
-
-
 def add(x: jax.Array, update: jax.Array) -> jax.Array:
     return jshard.constrain(x + update.astype(x.dtype), "residual")
 

@@ -17,7 +17,7 @@ from jshard.sharding.scope import current_scope
 
 Kind = TypeVar("Kind", bound=type)
 
-_BY_TOKEN: set[type] = {nnx.List, nnx.LayerNorm, nnx.RMSNorm}
+_BY_TOKEN: set[type] = {nnx.Dict, nnx.List, nnx.LayerNorm, nnx.RMSNorm}
 _CHUNKS = 2
 # The backward pass holds about six arrays as large as the MLP's hidden one.
 HIDDEN_BYTES, _MOST_CHUNKS = 2**30, 8
@@ -104,10 +104,13 @@ def run_chunks(calls: Sequence[Callable[[Any], Any]], mix: Callable[..., jax.Arr
     queries, keys and values are never computed, since nothing reads them.
     """
 
-    def stop(*arrays: jax.Array) -> None:
+    weights: dict[str, Any] = {}
+
+    def stop(*arrays: jax.Array, **own: Any) -> None:
+        weights.update(own)
         raise _Reached(*arrays)
 
-    def given(result: jax.Array, *_: jax.Array) -> jax.Array:
+    def given(result: jax.Array, *_: jax.Array, **__: Any) -> jax.Array:
         return result
 
     reached = []
@@ -116,5 +119,5 @@ def run_chunks(calls: Sequence[Callable[[Any], Any]], mix: Callable[..., jax.Arr
             call(stop)
         except _Reached as arguments:
             reached.append(arguments.args)
-    mixed = split(mix(*map(join, zip(*reached, strict=True))))
+    mixed = split(mix(*map(join, zip(*reached, strict=True)), **weights))
     return [call(functools.partial(given, x)) for call, x in zip(calls, mixed, strict=True)]

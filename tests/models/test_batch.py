@@ -6,7 +6,7 @@ import pytest
 import jshard
 from jshard.models import create, load, loss, rules
 from tests.helpers import assert_matches_plain_run
-from tests.models.hub.test_families import CASES, written_by_transformers
+from tests.models.hub.references import written_by_transformers
 
 TOKENS = np.random.default_rng(0).integers(0, 100, (4, 10))
 COLUMN, LENGTH = np.arange(10), np.array([[10], [7], [4], [2]])
@@ -33,7 +33,7 @@ def model():
 def test_the_loss_is_that_of_transformers(tmp_path, case):
     import torch
 
-    reference, model = written_by_transformers(tmp_path, *CASES[case]), load(tmp_path)
+    reference, model = written_by_transformers(tmp_path, case), load(tmp_path)
     counted = np.maximum(LEFT.cumsum(1) - 1, 0)
     for given in [
         {"labels": np.where(COLUMN % 3, TOKENS[::-1], -100)},

@@ -12,7 +12,7 @@ from flax import nnx
 import jshard
 import jshard.manual
 from jshard import models
-from jshard.models.families.gemma import GemmaConfig
+from jshard.models.families.gemma.model import GemmaConfig
 from jshard.models.families.phi import PhiConfig
 from tests.helpers import assert_close, plain_run, sharded_run, token_batches
 

@@ -25,7 +25,7 @@ def install(monkeypatch, *, takes_offsets=True):
     monkeypatch.setattr(cudnn, "forward", recorded(forward))
     monkeypatch.setattr(cudnn, "backward", recorded(backward))
     monkeypatch.setattr(cudnn.fused, "get_large_negative_number", lambda _: -32768.0)
-    monkeypatch.setattr(self_attention, "_is_flash", lambda scope, _: scope is not None)
+    monkeypatch.setattr(self_attention, "_is_flash", lambda scope, *_: scope is not None)
     monkeypatch.setattr(self_attention, "has_packed_attention", lambda _: takes_offsets)
     return calls
 
@@ -84,5 +84,5 @@ def backward(q, k, v, lse, out, cotangent, call):
     by_q = jnp.einsum("bhij,bjhd->bihd", by_scores, _repeated(k, q)) * call.scale
     by_k = jnp.einsum("bhij,bihd->bjhd", by_scores, q) * call.scale
     by_v = jnp.einsum("bhij,bihd->bjhd", weights, cotangent)
-    by_k, by_v = (x.reshape(*k.shape[:3], -1, k.shape[3]).sum(3) for x in (by_k, by_v))
+    by_k, by_v = (x.reshape(*k.shape[:3], -1, x.shape[3]).sum(3) for x in (by_k, by_v))
     return _written(by_q, 0, call), _written(by_k, 1, call), _written(by_v, 1, call)

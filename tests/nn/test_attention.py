@@ -63,7 +63,7 @@ def flash_path(monkeypatch):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", checked)
     monkeypatch.setattr(self_attention, "has_flash_attention", lambda _: True)
-    monkeypatch.setattr(self_attention, "suits_flash", lambda _: True)
+    monkeypatch.setattr(self_attention, "suits_flash", lambda *_: True)
 
 
 @pytest.mark.parametrize("case", CASES)

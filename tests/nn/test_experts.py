@@ -110,6 +110,58 @@ def test_awkward_shapes_train_as_defined(sizes, rows, seq, wide, options, settin
     assert_trains_as_defined(sizes, rows, seq, params, options, **settings)
 
 
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_a_callers_routing_with_biases_lora_and_a_shared_expert(is_gated):
+    """Most tokens want expert 0, some name it twice, and some name none."""
+    rng, plain = np.random.default_rng(0), mixture(4)
+    indices = rng.choice([0, 0, 0, 1, 3, -1, 4], (4, 16, 3))
+
+    def stack(kernel):
+        experts, inputs, outputs = kernel.shape
+        lora = random(experts, inputs, 2, scale=0.3), random(experts, 2, outputs, scale=0.3)
+        return jshard.nn.ExpertMatrix(kernel, kernel[:, 0], lora)
+
+    names = ["gate", "up", "down"][not is_gated :]
+    params = {name: stack(plain[name]) for name in names}
+    params |= {"shared": [plain[name][0] for name in names], "x": random(4, 16, 8)}
+    params["weights"] = random(4, 16, 3, scale=0.3)
+
+    def hidden(*wide):
+        return jnp.tanh(wide[0]) * (wide[1] + 1) if is_gated else jax.nn.relu(wide[0]) ** 2
+
+    def ours(p):
+        options = {"gating" if is_gated else "activation": hidden}
+        options["shared"] = p["shared"] if is_gated else [None, *p["shared"]]
+        return jshard.nn.routed_experts(
+            p["x"], indices, p["weights"], p.get("gate"), p["up"], p["down"], **options
+        )
+
+    def defined(p):
+        def each(x, m):
+            return jnp.einsum("bsed,edf->bsef", x, m.kernel + m.lora[0] @ m.lora[1]) + m.bias
+
+        every = each(hidden(*(each(p["x"][:, :, None], p[x]) for x in names[:-1])), p["down"])
+        y = jnp.einsum("bsed,bske,bsk->bsd", every, jax.nn.one_hot(indices, 4), p["weights"])
+        return y + hidden(*(p["x"] @ m for m in p["shared"][:-1])) @ p["shared"][-1]
+
+    def with_gradients(call):
+        return jax.jit(jax.value_and_grad(lambda p: jnp.sin(call(p)).mean()))(params)
+
+    plan = jshard.make_plan(params, jshard.make_mesh(data=2, expert=2, model=2), zero=0)
+    assert_close(with_gradients(jshard.apply(ours, plan)), with_gradients(defined), atol=2e-6)
+
+
+def test_a_sigmoid_router_chooses_by_bias_within_its_best_groups():
+    scores = np.float32([[0.9, 0.1, 0.6, 0.5, 0.2, 0.2]])
+    logits, options = np.log(scores / (1 - scores)), {"top_k": 2, "score": "sigmoid", "groups": 3}
+    indices, weights, _ = jshard.nn.route(logits, **options)
+    assert_close((indices, weights), (np.array([[2, 3]]), scores[:, 2:4] / 1.1))
+    indices, weights, _ = jshard.nn.route(
+        logits, bias=np.float32([0, 0, 0, 0, 0, 0.8]), normalize=False, **options
+    )
+    assert_close((indices, weights), (np.array([[5, 4]]), scores[:, 4:]))
+
+
 def test_arithmetic_follows_the_experts_used():
     def flops(experts):
         call = jax.jit(lambda x, w: jshard.nn.experts(x, **w, top_k=2)[0])

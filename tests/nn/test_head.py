@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jshard
 from jshard.nn import cross_entropy
@@ -116,3 +117,23 @@ def test_mistakes_are_named(changes, message):
     given = {"x": np.ones((2, 4, 3)), "head": np.ones((3, 5)), "targets": np.zeros((2, 4), int)}
     with pytest.raises(jshard.ShardingError, match=message):
         cross_entropy(**given | changes)
+
+
+@pytest.mark.parametrize(("reduction", "is_manual"), [("mean", False), ("none", True)])
+def test_a_soft_cap_and_a_z_loss(reduction, is_manual):
+    params, weights = {"x": random(4, 12, 8), "head": random(8, 16)}, np.abs(random(4, 12))
+    targets = np.random.default_rng(0).integers(0, 13, (4, 12))
+
+    def ours(p):
+        options = {"reduction": reduction, "vocabulary": 13, "soft_cap": 2.0, "z_loss": 0.3}
+        losses = jshard.nn.cross_entropy(p["x"], p["head"], targets, weights, **options)
+        return losses if reduction == "mean" else losses.sum() / weights.sum()
+
+    def defined(p):
+        logits = 2 * jnp.tanh(p["x"] @ p["head"][:, :13] / 2)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        return jnp.average(losses + 0.3 * jax.nn.logsumexp(logits, -1) ** 2, weights=weights)
+
+    plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), {"head": P(None, "model")})
+    call = jshard.apply(jshard.manual.by_hand(ours) if is_manual else ours, plan)
+    assert_close(*(jax.jit(jax.value_and_grad(x))(params) for x in (call, defined)))

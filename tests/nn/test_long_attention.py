@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jshard
-from jshard.nn import attention
+from jshard.nn import attention, self_attention
 from jshard.nn.self_attention import long as long_attention
 from jshard.nn.self_attention import tiles as attention_tiles
 from tests.helpers import assert_close, random
@@ -52,15 +52,19 @@ def _tiny_tiles(monkeypatch):
     monkeypatch.setattr(long_attention, "MOST_ROUNDS", 2)
 
 
-def textbook(q, k, v, causal=False, window=99, documents=None, scale=None):
+def textbook(
+    q, k, v, causal=False, window=99, documents=None, scale=None, soft_cap=None, sinks=None
+):
     age = np.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - np.arange(k.shape[1])
     seen = (abs(age) < window) & ((age >= 0) | (not causal))
     if documents is not None:
         own, other = documents if isinstance(documents, tuple) else (documents, documents)
         seen = seen & (own[:, None, :, None] == other[:, None, None, :])
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
-    weights = jnp.exp(jnp.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[-1] ** -0.5)) * seen
-    return jnp.einsum("bhij,bjhd->bihd", weights / (weights.sum(-1, keepdims=True) + 1e-12), v)
+    scores = jnp.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[-1] ** -0.5)
+    weights = jnp.exp(soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores) * seen
+    rest = 1e-12 if sinks is None else jnp.exp(sinks)[:, None, None]
+    return jnp.einsum("bhij,bjhd->bihd", weights / (weights.sum(-1, keepdims=True) + rest), v)
 
 
 def inputs(mask, heads, kv_heads=2):
@@ -134,6 +138,34 @@ def test_plain_blocks(mesh, mask):
 def test_what_a_gpu_runs_with_only_the_kernel_swapped(mesh, mask, monkeypatch):
     fake_cudnn.install(monkeypatch)
     check(mesh, mask)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "mask", "kernel"),
+    [
+        ("one device", "more keys", "whole"),
+        ("both", "documents in a window", "plain"),
+        ("all-gather in 2x2x2", "window", "latent"),
+        slow("all-to-all in 2x2x2", "causal", "latent"),
+        slow("one device", "documents", "padded"),
+    ],
+)
+def test_sinks_a_cap_and_values_of_another_width(mesh, mask, kernel, monkeypatch):
+    options, calls = {**MASKS[mask], "soft_cap": 0.8}, []
+    if kernel == "whole":
+        monkeypatch.undo()
+    elif kernel != "plain":
+        options, calls = MASKS[mask], fake_cudnn.install(monkeypatch)
+        monkeypatch.setattr(self_attention, "has_latent_attention", lambda *_: kernel == "latent")
+    q, k, v = inputs(mask, 4 if mesh == "both" else 8)
+    arrays = q, k, random(*v.shape[:3], 6), random(q.shape[2])
+
+    def with_sinks(attend):
+        return lambda q, k, v, sinks: attend(q, k, v, sinks=sinks, **options)
+
+    found = with_gradients(planned(with_sinks(attention), mesh), arrays)
+    assert_close(found, with_gradients(with_sinks(textbook), arrays), atol=2e-5)
+    assert {q[3] for q, *_ in calls} == {"latent": {4}, "padded": {6}}.get(kernel, set())
 
 
 @pytest.mark.slow

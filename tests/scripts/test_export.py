@@ -5,8 +5,8 @@ import pytest
 
 from tests.helpers import python
 from tests.models.checkpoints import write_checkpoint
+from tests.models.hub.references import read_by_transformers, written_by_transformers
 from tests.models.hub.test_export import bits
-from tests.models.hub.test_families import CASES, read_by_transformers, written_by_transformers
 
 
 def command(*args):
@@ -40,7 +40,7 @@ def test_a_fine_tuned_run_loses_in_transformers_what_it_did_in_training(tmp_path
     import torch
 
     base, run, out = (tmp_path / name for name in ("base", "run", "out"))
-    written_by_transformers(base, *CASES["qwen3"])
+    written_by_transformers(base, "qwen3")
     tokens = np.random.default_rng(0).integers(0, 100, 16)
     np.save(tmp_path / "tokens.npy", tokens)  # One sequence, so every batch is the same.
     command(

@@ -107,7 +107,10 @@ def class_overrides(
 def end_tokens(source: Source) -> tuple[int, ...]:
     """The checkpoint's stop list."""
     for name in ("generation_config.json", "config.json"):
-        ends = read_optional(source, name).get("eos_token_id")
+        settings = read_optional(source, name)
+        ends = settings.get("eos_token_id")
+        if ends is None and isinstance(text := settings.get("text_config"), dict):
+            ends = text.get("eos_token_id")
         if ends is not None:
             ends = ends if isinstance(ends, list) else [ends]
             if not all(isinstance(token, int) for token in ends):

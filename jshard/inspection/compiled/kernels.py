@@ -88,7 +88,7 @@ def _heavy(instruction: Instruction, hardware: Hardware) -> Kernel | None:
         window = instruction.find(r'(?:"sliding_window_length":\s*"?|\bmask\[\w+,)(\d+)')
         flops = attention_flops(
             operands[0].shape,
-            operands[1].shape[1],
+            operands[2].shape,
             causal="CAUSAL" in instruction.attributes,
             window=int(window or 0),
             backward="Backward" in target or f"{STAND_IN_SCOPE}_backward" in instruction.op_name,

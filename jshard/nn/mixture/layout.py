@@ -78,12 +78,6 @@ class ExpertLayout:
         """`[row, expert, ...]`: tokens on their way to or from their experts."""
         return spec_of([(*self.groups, *self.tensor), self.expert])
 
-    @property
-    def weights(self) -> tuple[PartitionSpec, ...]:
-        """Of `gate`, `up` and `down`."""
-        widening = spec_of([self.expert, (), self.features])
-        return widening, widening, spec_of([self.expert, self.features, ()])
-
     def on_shards(self, function: Callable[..., Any], before: Any, after: Any) -> Any:
         if self.axes is None:
             return function
@@ -91,6 +85,13 @@ class ExpertLayout:
 
     def constrain(self, x: jax.Array, *dims: Names) -> jax.Array:
         return self.axes.constrain(x, spec_of(dims)) if self.axes else x
+
+    def as_tokens(self, x: jax.Array) -> jax.Array:
+        """`[batch, seq, ...]`, split as the tokens are wherever that divides."""
+        dims = zip((self.batch, self.sequence), x.shape, strict=False)
+        return self.constrain(
+            x, *(() if size % self.size(names) else names for names, size in dims)
+        )
 
     def swap(self, x: jax.Array) -> jax.Array:
         """On a shard, an all-to-all: `[destination, ...]` becomes `[source, ...]`."""

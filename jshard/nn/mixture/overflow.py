@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jshard.hardware.overflow import OverflowLoop
 from jshard.nn.mixture.layout import ExpertLayout, Sizes
-from jshard.nn.mixture.pipeline import Activation, gated
+from jshard.nn.mixture.matrices import Activation, Matrices, project, weighted_hidden
 from jshard.nn.mixture.slots import Sorted, rows_at
-from jshard.utils.partition_specs import dims_of, spec_of
-
-Matrices = Sequence[jax.Array]
+from jshard.utils.partition_specs import axes_in, dims_of, spec_of
 
 
 class _Round(NamedTuple):
@@ -59,17 +58,17 @@ def _compute(
     matrices: Matrices,
 ) -> jax.Array:
     """`[destination, block, width]`, there and back."""
-    gate, up, down = matrices
     rows, weights = layout.swap(rows), layout.swap(weights)
     if names := layout.features:
         rows, weights = (jax.lax.all_gather(x, names, tiled=True) for x in (rows, weights))
-    result = gated(activation, rows @ gate, rows @ up, weights) @ down
+    wide = [project(matrix, rows) for matrix in matrices.widening]
+    result = project(matrices.down, weighted_hidden(activation, wide, weights))
     return layout.swap(jax.lax.psum_scatter(result, names, tiled=True) if names else result)
 
 
 def _operands(this: _Round, x: jax.Array, weights: jax.Array, matrices: Matrices) -> Any:
     rows = rows_at(x.reshape(-1, x.shape[-1]), this.tokens)
-    one = [jax.lax.dynamic_index_in_dim(m, this.expert, keepdims=False) for m in matrices]
+    one = jax.tree.map(lambda m: jax.lax.dynamic_index_in_dim(m, this.expert, 0, False), matrices)
     return rows, rows_at(weights.ravel(), this.choices), one
 
 
@@ -94,12 +93,12 @@ def add_overflow(
         flat = y.reshape(-1, y.shape[-1])
         return _run_rounds(layout, sizes, own.local(), body, flat).reshape(y.shape)
 
-    run = layout.on_shards(on_shard, _specs(layout), layout.tokens)
-    return run(y, own, x, weights, tuple(matrices))
+    run = layout.on_shards(on_shard, _specs(layout, matrices), layout.tokens)
+    return run(y, own, x, weights, matrices)
 
 
-def _specs(layout: ExpertLayout) -> Any:
-    return layout.tokens, layout.own, layout.tokens, layout.tokens, layout.weights
+def _specs(layout: ExpertLayout, matrices: Matrices) -> Any:
+    return layout.tokens, layout.own, layout.tokens, layout.tokens, matrices.specs(layout)
 
 
 def _backward(
@@ -113,7 +112,8 @@ def _backward(
             drows, deach, dmatrices = pull(rows_at(dy.reshape(dx.shape), this.tokens))
             # One expert's rounds come together, so only its own gradient needs a wide sum.
             sums = [
-                jnp.where(this.is_first, 0, s) + d for s, d in zip(sums, dmatrices, strict=True)
+                jnp.where(this.is_first, 0, s) + d
+                for s, d in zip(sums, jax.tree.leaves(dmatrices), strict=True)
             ]
             stacks = [
                 jax.lax.dynamic_update_index_in_dim(stack, s.astype(stack.dtype), this.expert, 0)
@@ -128,17 +128,22 @@ def _backward(
         start = (
             zeros((x.size // x.shape[-1], x.shape[-1]), x.dtype),
             zeros((weights.size,), weights.dtype),
-            [zeros(m.shape, m.dtype) for m in matrices],
-            [zeros(m.shape[1:], weights.dtype) for m in matrices],
+            [zeros(m.shape, m.dtype) for m in jax.tree.leaves(matrices)],
+            [zeros(m.shape[1:], weights.dtype) for m in jax.tree.leaves(matrices)],
         )
         dx, dweights, stacks, _ = _run_rounds(layout, sizes, own.local(), body, start)
         return dx.reshape(x.shape), dweights.reshape(weights.shape), tuple(s[None] for s in stacks)
 
-    summed = (*layout.groups, *(() if layout.features else layout.tensor))
-    partial = tuple(spec_of([summed, *dims_of(spec)]) for spec in layout.weights)
-    run = layout.on_shards(on_shard, _specs(layout), (layout.tokens, layout.tokens, partial))
-    dx, dweights, partials = run(dy, *saved)
-    return dy, None, dx, dweights, tuple(x.sum(0, dtype=x.dtype) for x in partials)
+    def partial(spec: PartitionSpec) -> PartitionSpec:
+        repeating = (name for name in layout.tensor if name not in axes_in(spec))
+        return spec_of([(*layout.groups, *repeating), *dims_of(spec)])
+
+    matrices = saved[-1]
+    specs, structure = jax.tree.flatten(matrices.specs(layout))
+    after = layout.tokens, layout.tokens, tuple(map(partial, specs))
+    dx, dweights, partials = layout.on_shards(on_shard, _specs(layout, matrices), after)(dy, *saved)
+    totals = [x.sum(0, dtype=x.dtype) for x in partials]
+    return dy, None, dx, dweights, jax.tree.unflatten(structure, totals)
 
 
 add_overflow.defvjp(lambda *args: (add_overflow(*args), args[4:]), _backward)

@@ -1,8 +1,8 @@
 """Attention, split by heads and sequence as the plan says, on cuDNN's kernel where there is one."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jshard.hardware.capabilities import (
     has_flash_attention,
+    has_latent_attention,
     has_packed_attention,
     lacks_bfloat16,
     widest_flash_head,
@@ -29,12 +30,13 @@ from jshard.nn.self_attention.kernels import (
     stand_in,
     suits_flash,
     visible,
+    whole_attention,
 )
 from jshard.nn.self_attention.long import AttentionLayout, long_attention
 from jshard.sharding.context_method import Heads, choose_split
 from jshard.sharding.scope import Scope, current_scope
 from jshard.utils.current_mesh import on_auto_axes
-from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.errors import ShardingError, require_count, require_positive
 from jshard.utils.partition_specs import dims_of, spec_of
 
 
@@ -48,91 +50,122 @@ def attention(
     window: int | None = None,
     documents: jax.Array | tuple[jax.Array, jax.Array] | None = None,
     scale: float | jax.Array | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """`softmax(scale * q @ k.T) @ v` for each head, in the shape of `q`.
+    """`softmax(scale * q @ k.T) @ v` for each head and query.
 
     Under a plan, tensor parallelism splits the heads, and the `context` axis the sequence. In half
     precision on an NVIDIA GPU since Ampere it is cuDNN's flash attention, if `head_dim` is a
-    multiple of 8 up to 128, or up to 256 on Hopper. Its memory is always linear in the length.
+    multiple of 8 up to 128, or up to 256 on Hopper, and there is no `soft_cap`. Its memory is
+    always linear in the length.
 
     Args:
       q: `[batch, seq, heads, head_dim]`. Leave out `batch` for one example, as under `vmap`.
       k, v: the same, but they may have another length, and any number of heads that divides `q`'s.
+        The values may have another `head_dim`, as in latent attention.
       causal: whether a query sees no later key. With more keys than queries, the queries are the
         last positions.
       window: a query sees only the keys fewer than this many positions away.
       documents: integers of shape `[batch, seq]`. A query sees only the keys with its own number.
         A pair gives the queries' and the keys' apart, and a query that sees no key gives zeros.
       scale: by default, `head_dim ** -0.5`.
+      soft_cap: each score becomes `soft_cap * tanh(score / soft_cap)`, as in Gemma 2.
+      sinks: `[heads]`, the score of one more key that every query sees, and whose value is zero.
     """
     q, k, v = (jnp.asarray(x) for x in (q, k, v))
     _check_shapes(q, k, v, is_ordered=causal or window is not None)
     pair = _read_documents(documents, q, k)
     if window is not None:
         require_count("window", window)
+    if soft_cap is not None:
+        soft_cap = require_positive("soft_cap", soft_cap)
+    if sinks is not None:
+        sinks = _read_sinks(sinks, q)
     if scale is not None and jnp.ndim(scale):
         raise ShardingError(f"scale must be one number, not of shape {jnp.shape(scale)}.")
     if isinstance(scale, jax.Array):  # The kernel takes only a constant.
         q, scale = (q * scale).astype(q.dtype), 1.0
     window = int(window) if window and window < k.shape[-3] else None
     scale = None if scale is None else float(scale)
-    scoring = Scoring(bool(causal), window, scale, may_see_nothing=isinstance(documents, tuple))
+    scoring = Scoring(bool(causal), window, scale, isinstance(documents, tuple), soft_cap)
 
     scope = current_scope()
     attend = functools.partial(_attend, scope, scoring)
     if q.ndim == 4:
-        return attend((q, k, v), pair)
+        return attend((q, k, v, sinks), pair)
     if scope or has_flash_attention(jax.devices()[0]):
-        return per_example(attend, (q, k, v), pair)
-    return attend(*jax.tree.map(lambda x: x[None], ((q, k, v), pair)))[0]
+        return per_example(attend, (q, k, v, sinks), pair)
+    return attend(*jax.tree.map(lambda x: x[None], ((q, k, v, sinks), pair)))[0]
 
 
 def _attend(
-    scope: Scope | None,
-    scoring: Scoring,
-    qkv: tuple[jax.Array, jax.Array, jax.Array],
-    documents: Documents | None,
+    scope: Scope | None, scoring: Scoring, arrays: Any, documents: Documents | None
 ) -> jax.Array:
-    q, k, v = _split_heads(scope, *qkv)
-    if _is_long(scope, scoring, q, k, documents):
-        return _as_heads(scope, _attend_long(scope, scoring, (q, k, v), documents))
-    out = _kernel(scope, scoring, q)(q, k, v, documents)
+    (q, k, v), sinks = _split_heads(scope, *arrays[:3]), arrays[3]
+    width, is_flash = v.shape[-1], _is_flash(scope, scoring, q, v)
+    if is_flash and _needs_one_width(_device(scope), q.shape[-1], width, documents):
+        scale = q.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+        scoring, widest = dataclasses.replace(scoring, scale=scale), max(q.shape[-1], width)
+        q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, widest - x.shape[-1])]) for x in (q, k, v))
+    # JAX's own function, which is the way to one call of cuDNN, takes no other kind.
+    is_usual = sinks is None and not scoring.soft_cap and q.shape[-1] == v.shape[-1]
+    if (is_flash and not is_usual) or _is_long(scope, scoring, q, k, documents, is_flash):
+        out = _attend_long(scope, scoring, (q, k, v, sinks), documents, is_flash)
+        return as_heads(scope, out[..., :width])
+    if is_usual:
+        out = _kernel(scope, scoring, q, is_flash)(q, k, v, documents)
+    else:
+        out = whole_attention(q, k, v, sinks, documents, scoring)
     if scoring.may_see_nothing:
         seen: Any = visible(q.shape[1], k.shape[1], documents, scoring)
         out = jnp.where(seen.any(-1)[..., None, None], out, 0)
-    return _as_heads(scope, out)
+    return as_heads(scope, out[..., :width])
 
 
 def _device(scope: Scope | None) -> Any:
     return scope.axes.device if scope else jax.devices()[0]
 
 
-def _is_flash(scope: Scope | None, q: jax.Array) -> bool:
-    if q.shape[-1] > widest_flash_head(_device(scope)):
+def _is_flash(scope: Scope | None, scoring: Scoring, q: jax.Array, v: jax.Array) -> bool:
+    device = _device(scope)
+    is_latent = has_latent_attention(device, q.shape[-1], v.shape[-1])
+    if max(q.shape[-1], v.shape[-1]) > widest_flash_head(device) and not is_latent:
         return False
     if scope and scope.for_solver:  # Priced as on a GPU.
-        return suits_flash(q) and not lacks_bfloat16(_device(scope))
-    return suits_flash(q) and has_flash_attention(_device(scope))
+        return suits_flash(q, v, scoring) and not lacks_bfloat16(device)
+    return suits_flash(q, v, scoring) and has_flash_attention(device)
+
+
+def _needs_one_width(device: Any, keys: int, values: int, documents: Documents | None) -> bool:
+    """Whether cuDNN's call has its narrower heads padded with zeros."""
+    if has_latent_attention(device, keys, values):  # Packed keys and values share their offsets.
+        return documents is not None and keys <= widest_flash_head(device)
+    return keys != values
 
 
 def _is_long(
-    scope: Scope | None, scoring: Scoring, q: jax.Array, k: jax.Array, documents: Documents | None
+    scope: Scope | None,
+    scoring: Scoring,
+    q: jax.Array,
+    k: jax.Array,
+    documents: Documents | None,
+    is_flash: bool,
 ) -> bool:
     """Whether it crosses devices, or one call would need a large array of queries x keys."""
     if scope and scope.axes.sequence:
         return True
-    if _is_flash(scope, q) and not needs_mask(q.shape[1], k.shape[1], documents, scoring):
+    if is_flash and not needs_mask(q.shape[1], k.shape[1], documents, scoring):
         return False
     # With no plan, XLA can split one call of cuDNN over devices, but not a loop of them.
-    is_unplanned = scope is None and _is_flash(scope, q)
-    tile = tiles.FLASH_TILE if is_unplanned else tiles.PLAIN_TILE
+    tile = tiles.FLASH_TILE if scope is None and is_flash else tiles.PLAIN_TILE
     return q.shape[1] * k.shape[1] > tile**2
 
 
 def _attend_long(
-    scope: Scope | None, scoring: Scoring, qkv: Sequence[jax.Array], documents: Documents | None
+    scope: Scope | None, scoring: Scoring, arrays: Any, documents: Documents | None, is_flash: bool
 ) -> jax.Array:
-    (q, k, v), device, layout = qkv, _device(scope), AttentionLayout()
+    (q, k, v, sinks), device, layout = arrays, _device(scope), AttentionLayout()
     if scope and scope.for_solver:  # In whichever layout the solver picks.
         with stand_in_mask(scoring.causal, scoring.window):
             return attention_stand_in(q, k, v, None)
@@ -146,17 +179,19 @@ def _attend_long(
     is_native = getattr(device, "platform", None) == "gpu" and not (
         q.dtype == jnp.bfloat16 and lacks_bfloat16(device)
     )
-    kernel: Kernel = PlainKernel(scale, q.dtype if is_native else jnp.promote_types(q.dtype, "f4"))
-    if _is_flash(scope, q):
+    dtype = q.dtype if is_native else jnp.promote_types(q.dtype, jnp.float32)
+    kernel: Kernel = PlainKernel(scale, dtype, scoring.soft_cap)
+    if is_flash:
         is_stand_in = needs_stand_in(device, q.shape[-1])
-        kernel = FlashKernel(scale, has_packed_attention(device), is_stand_in)
-    return long_attention(q, k, v, documents, scoring, kernel, layout)
+        takes_offsets = has_packed_attention(device) and q.shape[-1] == v.shape[-1]
+        kernel = FlashKernel(scale, takes_offsets, is_stand_in)
+    return long_attention(q, k, v, sinks, documents, scoring, kernel, layout)
 
 
-def _kernel(scope: Scope | None, scoring: Scoring, q: jax.Array) -> Any:
+def _kernel(scope: Scope | None, scoring: Scoring, q: jax.Array, is_flash: bool) -> Any:
     """A function of `q, k, v, documents`, that is one call."""
     device = _device(scope)
-    if not _is_flash(scope, q):
+    if not is_flash:
         return functools.partial(plain_attention, scoring=scoring, device=device)
     if scope and scope.for_solver:
         return functools.partial(stand_in, scoring=scoring)
@@ -184,7 +219,7 @@ def _split_heads(scope: Scope | None, q: jax.Array, k: jax.Array, v: jax.Array) 
     if scope:
         shards = scope.axes.size(head_axes(scope, q.shape)[1])
         k, v = (repeat_to_divide(x, 2, shards) for x in (k, v))
-    return [_as_heads(scope, x) for x in (q, k, v)]
+    return [as_heads(scope, x) for x in (q, k, v)]
 
 
 def repeat_to_divide(x: jax.Array, dim: int, shards: int) -> jax.Array:
@@ -217,15 +252,15 @@ def _batch_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[str, ...]:
     return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else ()
 
 
-def _as_heads(scope: Scope | None, x: jax.Array) -> jax.Array:
+def as_heads(scope: Scope | None, x: jax.Array) -> jax.Array:
     return constrain_to(scope, "heads", x, _heads_spec(scope, x.shape)) if scope else x
 
 
 def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array, *, is_ordered: bool) -> None:
-    if q.ndim not in (3, 4) or k.ndim != q.ndim or 0 in (*q.shape, *k.shape):
+    if q.ndim not in (3, 4) or k.ndim != q.ndim or 0 in (*q.shape, *k.shape, *v.shape):
         fix = "Each must be [batch, seq, heads, head_dim], or that without batch, and not empty."
-    elif k.shape != v.shape:
-        fix = "k and v must have one shape."
+    elif k.shape[:-1] != v.shape[:-1]:
+        fix = "k and v must have one shape, but for head_dim."
     elif (q.shape[:-3], q.shape[-1]) != (k.shape[:-3], k.shape[-1]):
         fix = "They must agree in batch and head_dim."
     elif q.shape[-2] % k.shape[-2]:
@@ -237,6 +272,16 @@ def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array, *, is_ordered: bool)
     else:
         return
     raise ShardingError(f"attention got q {q.shape}, k {k.shape} and v {v.shape}. {fix}")
+
+
+def _read_sinks(sinks: jax.Array, q: jax.Array) -> jax.Array:
+    """With a row for each example, as every other operand has."""
+    if jnp.shape(sinks) != (heads := q.shape[-2],):
+        raise ShardingError(
+            f"sinks must be one number for each of {heads} heads, not {jnp.shape(sinks)}."
+        )
+    wide = jnp.asarray(sinks, jnp.promote_types(q.dtype, jnp.float32))
+    return jnp.broadcast_to(wide, (*q.shape[:-3], heads))
 
 
 def _read_documents(documents: Any, q: jax.Array, k: jax.Array) -> Documents | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jshard.nn.logits import capped
 from jshard.nn.self_attention import cudnn
 
 # As a log-sum-exp, this gives every key a weight of zero.
@@ -23,8 +24,8 @@ class Partial(NamedTuple):
     lse: jax.Array  # [batch, queries, heads]; -inf for a query that has seen no key
 
     @classmethod
-    def empty(cls, q: jax.Array) -> "Partial":
-        out = wide_zeros(q)
+    def empty(cls, q: jax.Array, v: jax.Array) -> "Partial":
+        out = wide_zeros(q, (*q.shape[:-1], v.shape[-1]))
         return cls(out, out[..., 0] - jnp.inf)
 
     def only(self, queries: jax.Array) -> "Partial":
@@ -38,6 +39,10 @@ class Partial(NamedTuple):
         ours, theirs = (x.out * jnp.exp(x.lse - finite)[..., None] for x in (self, other))
         return Partial(ours + theirs, lse)
 
+    def with_sinks(self, sinks: jax.Array) -> "Partial":
+        """A sink, of `[batch, heads]`, is one more block: a single key whose value is zero."""
+        return self.joined(Partial(jnp.zeros((), self.out.dtype), sinks[:, None]))
+
 
 class Saved(NamedTuple):
     """What the backward pass has for each query."""
@@ -46,6 +51,11 @@ class Saved(NamedTuple):
     out: jax.Array
     lse: jax.Array
     cotangent: jax.Array
+
+    def by_sinks(self, sinks: jax.Array) -> jax.Array:
+        mean = (self.out.astype(self.lse.dtype) * self.cotangent).sum(-1)
+        shares = jnp.exp(sinks[:, None] - jnp.where(self.lse == -jnp.inf, 0, self.lse))
+        return -(shares * mean).sum(1)
 
 
 class KeyBlock(NamedTuple):
@@ -62,8 +72,8 @@ def only(x: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.where(tokens[..., None, None], x, 0)
 
 
-def wide_zeros(x: jax.Array) -> jax.Array:
-    return jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32))
+def wide_zeros(x: jax.Array, shape: tuple[int, ...] | None = None) -> jax.Array:
+    return jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32), shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +82,13 @@ class PlainKernel:
 
     scale: float
     dtype: Any  # of the matmuls' operands
+    soft_cap: float | None = None
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, block: KeyBlock) -> Partial:
         scores = self._scores(q, k, block)
         lse = jax.nn.logsumexp(scores, axis=-1)
         weights = jnp.exp(scores - jnp.where(lse == -jnp.inf, 0, lse)[..., None])
-        out = self._product("bhqgk,bkhd->bqhgd", weights, v).reshape(q.shape)
+        out = self._product("bhqgk,bkhd->bqhgd", weights, v).reshape(*q.shape[:3], -1)
         return Partial(out, lse.swapaxes(1, 2).reshape(q.shape[:3]))
 
     def backward(
@@ -89,6 +100,8 @@ class PlainKernel:
         mean = (out.astype(scores.dtype) * cotangent).sum(-1).swapaxes(1, 2)[..., None]
         by_weights = self._product("bqhgd,bkhd->bhqgk", cotangent, v)
         by_scores = weights * (by_weights - mean) * self.scale
+        if self.soft_cap:
+            by_scores *= jnp.maximum(1 - (scores / self.soft_cap) ** 2, 0)
         return (
             self._product("bhqgk,bkhd->bqhgd", by_scores, k).reshape(saved.q.shape),
             self._product("bhqgk,bqhgd->bkhd", by_scores, q),
@@ -98,7 +111,7 @@ class PlainKernel:
     def _scores(self, q: jax.Array, k: jax.Array, block: KeyBlock) -> jax.Array:
         assert block.mask is not None
         scores = self._product("bqhgd,bkhd->bhqgk", _grouped(q, k), k) * self.scale
-        return jnp.where(block.mask[:, None], scores, -jnp.inf)
+        return jnp.where(block.mask[:, None], capped(scores, self.soft_cap), -jnp.inf)
 
     def _product(self, subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
         wide = jnp.promote_types(self.dtype, jnp.float32)

@@ -34,6 +34,23 @@ class Exchange:
             return 0
         return jax.lax.axis_index(self.axes) // self.split.head_groups
 
+    def own_heads(self, x: jax.Array, rounds: int) -> list[jax.Array]:
+        """Of `[batch, heads]`, those that this device works on in each round."""
+        by_group = x.reshape(len(x), self.split.head_groups, -1)
+        return jnp.split(jax.lax.dynamic_index_in_dim(by_group, self._group, 1, False), rounds, 1)
+
+    def all_heads(self, by_round: Sequence[jax.Array]) -> jax.Array:
+        """The transpose of `own_heads`, summed over the devices."""
+        own = jnp.concatenate(by_round, 1)
+        if not self.axes:
+            return own
+        is_own = jnp.arange(self.split.head_groups)[:, None] == self._group
+        return jax.lax.psum(jnp.where(is_own, own[:, None], 0), self.axes).reshape(len(own), -1)
+
+    @property
+    def _group(self) -> jax.Array | int:
+        return jax.lax.axis_index(self.axes) % self.split.head_groups if self.axes else 0
+
     def in_rounds(
         self,
         work: Callable[[int, Cargo], tuple[Cargo, Any]],
@@ -115,11 +132,13 @@ class Exchange:
             )
             gradients = [by_stripe(x).sum(2) for x in gradients]
             if gathers and coming.keys:
-                both = jax.lax.all_gather(jnp.stack(coming.keys)[:, :, :, 0], self.axes)
-                keys = list(both.swapaxes(0, 1))
+                both = _packed([x[None, :, :, 0] for x in coming.keys])
+                arrived = jax.lax.all_gather(both, self.axes, tiled=True)
+                keys = _unpacked(arrived, [x.shape[:2] + x.shape[3:] for x in coming.keys])
             if gathers and leaving.keys:
-                both = jnp.stack([by_source(x) for x in leaving.keys], 1)
-                gradients = list(jax.lax.psum_scatter(both, self.axes)[:, :, :, None])
+                parts = [by_source(x) for x in leaving.keys]
+                summed = jax.lax.psum_scatter(_packed(parts), self.axes, tiled=True)
+                gradients = [x[0, :, :, None] for x in _unpacked(summed, _shapes(parts))]
         return (
             Cargo([in_order(x) for x in queries], [in_order(x) for x in keys]),
             Cargo([jax.lax.collapse(by_stripe(x), 1, 3) for x in results], gradients),
@@ -130,11 +149,24 @@ class Exchange:
         arrays, structure = jax.tree.flatten(lists)
         if not arrays:
             return lists
-        rows = [x.reshape(len(x), -1, x.shape[-1]) for x in arrays]
-        moved = jax.lax.all_to_all(jnp.concatenate(rows, 1), self.axes, 0, 0)
-        parts = jnp.split(moved, np.cumsum([x.shape[1] for x in rows])[:-1], 1)
-        shaped = [y.reshape(x.shape) for x, y in zip(arrays, parts, strict=True)]
-        return jax.tree.unflatten(structure, shaped)
+        moved = jax.lax.all_to_all(_packed(arrays), self.axes, 0, 0)
+        return jax.tree.unflatten(structure, _unpacked(moved, _shapes(arrays)))
+
+
+def _packed(arrays: Sequence[jax.Array]) -> jax.Array:
+    """One array for one collective. Each has a leading dimension of devices."""
+    width = math.gcd(*(x.shape[-1] for x in arrays))
+    return jnp.concatenate([x.reshape(len(x), -1, width) for x in arrays], 1)
+
+
+def _unpacked(packed: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    ends = np.cumsum([math.prod(shape) // packed.shape[2] for shape in shapes])
+    parts = jnp.split(packed, ends[:-1], 1)
+    return [x.reshape(len(x), *shape) for x, shape in zip(parts, shapes, strict=True)]
+
+
+def _shapes(arrays: Sequence[jax.Array]) -> list[tuple[int, ...]]:
+    return [x.shape[1:] for x in arrays]
 
 
 def _columns(rounds: Sequence[Sequence[jax.Array]]) -> list[Sequence[jax.Array]]:

@@ -36,8 +36,9 @@ def forward(
     if stand_in:
         rows = call.lengths[0].size if call.offsets else len(q)
         statistics = jax.ShapeDtypeStruct((rows, q.shape[2], q.shape[1]), jnp.float32)
+        out = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
         with _standing_in(call) as others:
-            return opaque_attention("forward", [q, statistics], q, k, v, *others)
+            return opaque_attention("forward", [out, statistics], q, k, v, *others)
     return fused._dot_product_attention_fwd_p.bind(
         q, k, v, *_operands(q, call), **_parameters(call), is_training=True
     )

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jshard.hardware.capabilities import lacks_bfloat16
 from jshard.hardware.compile_only import attention_stand_in, stand_in_mask
+from jshard.nn.logits import capped
 
 Documents = tuple[jax.Array, jax.Array]  # the queries' and the keys', each `[batch, seq]`
 KEY_TILE = 128  # cuDNN's own
@@ -23,10 +24,45 @@ class Scoring:
     window: int | None
     scale: float | None
     may_see_nothing: bool = False  # whether the documents can leave a query with no key
+    soft_cap: float | None = None
 
 
-def suits_flash(q: jax.Array) -> bool:
-    return q.dtype in (jnp.bfloat16, jnp.float16) and q.shape[-1] in range(8, 257, 8)
+def suits_flash(q: jax.Array, v: jax.Array, scoring: Scoring) -> bool:
+    is_half = q.dtype in (jnp.bfloat16, jnp.float16)
+    return is_half and not (q.shape[-1] % 8 or v.shape[-1] % 8 or scoring.soft_cap)
+
+
+def attention_weights(
+    scores: jax.Array, is_seen: jax.Array, soft_cap: float | None, sinks: jax.Array | None
+) -> jax.Array:
+    """The softmax over keys, the last dimension. A sink takes a share, and has no value."""
+    scores = jnp.where(is_seen, capped(scores, soft_cap), -jnp.inf)
+    if sinks is None:
+        return jax.nn.softmax(scores)
+    return jnp.exp(scores - jnp.logaddexp(jax.nn.logsumexp(scores, -1, keepdims=True), sinks))
+
+
+def whole_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    sinks: jax.Array | None,
+    documents: Documents | None,
+    scoring: Scoring,
+) -> jax.Array:
+    """With all of its scores at once, for what JAX's own function does not take."""
+    wide, groups = jnp.promote_types(q.dtype, jnp.float32), k.shape[2]
+    is_seen = visible(q.shape[1], k.shape[1], documents, scoring)
+    is_seen = jnp.ones((1, 1, 1), bool) if is_seen is None else is_seen
+    if scoring.may_see_nothing:  # Its result is dropped, but must be finite.
+        is_seen |= ~is_seen.any(-1, keepdims=True)
+    grouped = q.reshape(*q.shape[:2], groups, -1, q.shape[3]).astype(wide)
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k.astype(wide))
+    scores *= q.shape[3] ** -0.5 if scoring.scale is None else scoring.scale
+    sinks = None if sinks is None else sinks.reshape(len(q), groups, -1, 1, 1)
+    weights = attention_weights(scores, is_seen[:, None, None], scoring.soft_cap, sinks)
+    out = jnp.einsum("bhgqk,bkhd->bqhgd", weights, v.astype(wide))
+    return checkpoint_name(jax.lax.collapse(out, 2, 4).astype(q.dtype), "jshard.attention")
 
 
 def flash_attention(

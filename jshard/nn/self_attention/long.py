@@ -41,12 +41,16 @@ def long_attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
+    sinks: jax.Array | None,
     documents: Documents | None,
     scoring: Scoring,
     kernel: Kernel,
     layout: AttentionLayout,
 ) -> jax.Array:
-    """The KV heads must divide among all of `layout`'s groups of heads."""
+    """The KV heads must divide among all of `layout`'s groups of heads.
+
+    `sinks` are `[batch, heads]`.
+    """
     job = _Job(scoring, kernel, layout, q.shape[1], k.shape[1])
     # Each device's stretch holds as many queries of every stripe.
     unit = math.prod(layout.split) * layout.split.stripes
@@ -56,8 +60,8 @@ def long_attention(
         return jnp.pad(x, [(0, 0), (0, spare), *[(0, 0)] * (x.ndim - 2)], mode) if spare else x
 
     documents = jax.tree.map(lambda x: padded(x, "edge"), documents)
-    out = _attend(job, _varying_alike(tuple(map(padded, (q, k, v))), documents), documents)
-    return out[:, : q.shape[1]]
+    qkv, sinks = _varying_alike((tuple(map(padded, (q, k, v))), sinks), documents)
+    return _attend(job, qkv, sinks, documents)[:, : q.shape[1]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,43 +72,52 @@ class _Job:
     queries: int  # before padding
     keys: int
 
-    def forward(self, qkv: Any, documents: Documents | None) -> tuple[jax.Array, jax.Array]:
+    def forward(self, qkv: Any, sinks: Any, documents: Documents | None) -> tuple[Any, Any]:
         (q, k, v), local = qkv, self._local(qkv, documents)
+        rounds = self._rounds(q, documents)
 
-        def work(_: int, cargo: Cargo) -> tuple[Cargo, jax.Array]:
-            out, lse = local.forward(*cargo.queries, *cargo.keys)
-            return Cargo([out.astype(q.dtype)]), lse
+        def work(i: int, cargo: Cargo) -> tuple[Cargo, jax.Array]:
+            partial = local.forward(*cargo.queries, *cargo.keys)
+            if sinks is not None:
+                partial = partial.with_sinks(self._exchange.own_heads(sinks, rounds)[i])
+            return Cargo([partial.out.astype(q.dtype)]), partial.lse
 
-        result, lses = self._exchange.in_rounds(
-            work, Cargo([q], [k, v]), self._rounds(q, documents)
-        )
+        result, lses = self._exchange.in_rounds(work, Cargo([q], [k, v]), rounds)
         return result.queries[0], jnp.concatenate(lses, 2)
 
-    def backward(self, arrays: Any, documents: Documents | None) -> tuple[jax.Array, ...]:
+    def backward(self, arrays: Any, sinks: Any, documents: Documents | None) -> tuple[Any, Any]:
         """It sends the inputs again, so nothing but the log-sum-exp is kept in a second layout."""
         q, k, v, out, lse, cotangent = arrays
         local, rounds = self._local((q, k, v), documents), self._rounds(q, documents)
 
-        def work(i: int, cargo: Cargo) -> tuple[Cargo, None]:
+        def work(i: int, cargo: Cargo) -> tuple[Cargo, jax.Array | None]:
             own_q, own_out, own_cotangent = cargo.queries
             saved = Saved(own_q, own_out, jnp.split(lse, rounds, 2)[i], own_cotangent)
             by_q, *by_keys = local.backward(saved, *cargo.keys)
-            return Cargo([by_q.astype(q.dtype)], by_keys), None
+            back = Cargo([by_q.astype(q.dtype)], by_keys)
+            if sinks is None:
+                return back, None
+            return back, saved.by_sinks(self._exchange.own_heads(sinks, rounds)[i])
 
-        result, _ = self._exchange.in_rounds(work, Cargo([q, out, cotangent], [k, v]), rounds)
-        return tuple(x.astype(q.dtype) for x in (*result.queries, *result.keys))
+        result, kept = self._exchange.in_rounds(work, Cargo([q, out, cotangent], [k, v]), rounds)
+        by_qkv = tuple(x.astype(q.dtype) for x in (*result.queries, *result.keys))
+        return by_qkv, None if sinks is None else self._exchange.all_heads(kept)
 
-    def on_shards(self, fn: Callable[..., Any], *arguments: Any) -> Any:
+    def on_shards(self, fn: Callable[..., Any], arrays: Any, sinks: Any, documents: Any) -> Any:
         """The log-sum-exp has three dimensions, and lies as the devices made it."""
         axes, batch, heads = self.layout.axes, self.layout.batch, self.layout.heads
         if axes is None or axes.mesh.size == 1:
-            return merging_vmap(fn)(*arguments)
-        stretch, as_made = spec_of([batch, axes.sequence, heads]), (*heads, *axes.sequence)
-        specs = {2: spec_of([batch]), 3: spec_of([batch, (), as_made]), 4: stretch}
-        in_specs = jax.tree.map(lambda x: specs[x.ndim], arguments)
-        out_specs = (stretch, specs[3]) if fn == self.forward else stretch
-        run = jax.shard_map(fn, mesh=axes.mesh, in_specs=in_specs, out_specs=out_specs)
-        return merging_vmap(run)(*arguments)
+            return merging_vmap(fn)(arrays, sinks, documents)
+        stretch, by_head = spec_of([batch, axes.sequence, heads]), spec_of([batch, heads])
+        as_made = spec_of([batch, (), (*heads, *axes.sequence)])
+        in_specs = tuple(stretch if x.ndim == 4 else as_made for x in arrays)
+        run = jax.shard_map(
+            fn,
+            mesh=axes.mesh,
+            in_specs=(in_specs, by_head, spec_of([batch])),
+            out_specs=(stretch, as_made if fn == self.forward else by_head),
+        )
+        return merging_vmap(run)(arrays, sinks, documents)
 
     @property
     def _exchange(self) -> Exchange:
@@ -140,29 +153,29 @@ class _Job:
         return Whole(kernel, KeyBlock(), self.keys)
 
 
-def _forward(job: _Job, qkv: Any, documents: Documents | None) -> tuple[jax.Array, Any]:
-    results = job.on_shards(job.forward, qkv, documents)
+def _forward(job: _Job, qkv: Any, sinks: Any, documents: Any) -> tuple[jax.Array, Any]:
+    results = job.on_shards(job.forward, qkv, sinks, documents)
     out, lse = (checkpoint_name(x, "jshard.attention") for x in results)
-    return out, ((*qkv, out, lse), documents)
+    return out, ((*qkv, out, lse), sinks, documents)
 
 
-def _backward(job: _Job, saved: Any, cotangent: jax.Array) -> tuple[Any, None]:
-    arrays, documents = saved
-    return job.on_shards(job.backward, (*arrays, cotangent), documents), None
+def _backward(job: _Job, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    arrays, sinks, documents = saved
+    return *job.on_shards(job.backward, (*arrays, cotangent), sinks, documents), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(job: _Job, qkv: Any, documents: Documents | None) -> jax.Array:
-    return _forward(job, qkv, documents)[0]
+def _attend(job: _Job, qkv: Any, sinks: Any, documents: Documents | None) -> jax.Array:
+    return _forward(job, qkv, sinks, documents)[0]
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _varying_alike(qkv: Any, documents: Documents | None) -> Any:
+def _varying_alike(floats: Any, documents: Documents | None) -> Any:
     """Inside a caller's own `shard_map`, a loop's totals must vary as all of its inputs do."""
-    arrays = jax.tree.leaves((qkv, documents))
+    arrays = jax.tree.leaves((floats, documents))
     every = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
-    return tuple(
-        jax.lax.pcast(x, tuple(every - jax.typeof(x).mat.varying), to="varying") for x in qkv
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(every - jax.typeof(x).mat.varying), to="varying"), floats
     )

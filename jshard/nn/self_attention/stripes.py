@@ -61,7 +61,7 @@ class Stripes:
             out, lse = part.forward(_ahead(q, shift), self._take(k, stripe), self._take(v, stripe))
             return total.joined(Partial(_back(out, shift), _back(lse, shift, -jnp.inf)))
 
-        return self._fold(add, Partial.empty(q))
+        return self._fold(add, Partial.empty(q, v))
 
     def backward(self, saved: Saved, k: jax.Array, v: jax.Array) -> Sequence[jax.Array]:
         def add(totals: Any, part: Whole | Tiles, stripe: jax.Array, shift: Any) -> Any:
@@ -74,7 +74,7 @@ class Stripes:
 
         zeros = [jnp.zeros_like(self._striped(x)) for x in (k, v)]
         by_q, by_keys = self._fold(add, (wide_zeros(saved.q), zeros))
-        return by_q, *(x.reshape(k.shape) for x in by_keys)
+        return by_q, *(x.reshape(*k.shape[:3], -1) for x in by_keys)
 
     def _fold(self, add: Callable[..., Total], total: Total) -> Total:
         """The stripe `lag` positions back has `ceil((window - lag) / count)` keys in a window."""

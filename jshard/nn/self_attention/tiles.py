@@ -58,7 +58,8 @@ class Tiles:
             total = total.only(reach.sees_any)
             return total._replace(out=total.out.astype(q.dtype))
 
-        results, _ = grid.sweep(_Work(Partial.empty, add, finish), grid.tiled(q), None)
+        work = _Work(functools.partial(Partial.empty, v=v), add, finish)
+        results, _ = grid.sweep(work, grid.tiled(q), None)
         return jax.tree.map(grid.untiled, results)
 
     def backward(self, saved: Saved, k: jax.Array, v: jax.Array) -> Sequence[jax.Array]:
@@ -77,7 +78,8 @@ class Tiles:
 
         work = _Work(lambda tile: wide_zeros(tile.q), add, lambda x, _: x.astype(saved.q.dtype))
         by_q, by_keys = grid.sweep(work, tiles, list(map(wide_zeros, keys)))
-        return grid.untiled(by_q), *(x[0, : len(k) * k.shape[1]].reshape(k.shape) for x in by_keys)
+        by_keys = [x[0, : len(k) * k.shape[1]].reshape(*k.shape[:3], -1) for x in by_keys]
+        return grid.untiled(by_q), *by_keys
 
 
 class _Work(NamedTuple):

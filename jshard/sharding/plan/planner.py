@@ -189,7 +189,7 @@ def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
         for leaf in leaves
         if len(leaf.shape) - leaf.stacked >= 2
         and jnp.issubdtype(leaf.dtype, jnp.floating)
-        and not leaf.path.endswith(("bias", "lora/a", "lora/b", "router/kernel"))
+        and not leaf.path.endswith(("bias", "taps", "lora/a", "lora/b", "router/kernel"))
     ]
     if not isinstance(fp8, bool):
         return select("The fp8= pattern", fp8, matrices)

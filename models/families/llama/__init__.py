@@ -1,12 +1,12 @@
 """The Llama family and its presets."""
 
 import dataclasses
-from typing import Any
+import functools
 
+from jshard.models.families.llama.checkpoint import read_biases, write_biases
 from jshard.models.families.llama.model import LlamaConfig
 from jshard.models.families.llama.relatives import llama_like
 from jshard.models.families.llama.rope_scaling import RopeScaling
-from jshard.models.family import Settings
 
 _LLAMA3_8B = LlamaConfig(
     vocabulary=128_256,
@@ -21,16 +21,11 @@ _LLAMA3_8B = LlamaConfig(
 )
 
 
-def _read_biases(settings: Settings) -> dict[str, Any]:
-    attention, mlp = (bool(settings.get(name)) for name in ("attention_bias", "mlp_bias"))
-    return {"qkv_bias": attention, "out_bias": attention, "mlp_bias": mlp}
-
-
 LLAMA = llama_like(
     "llama",
     "LlamaForCausalLM",
-    read=_read_biases,
-    write=lambda config: {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias},
+    read=functools.partial(read_biases, mlp=True),
+    write=write_biases,
     presets={
         "llama-tiny": LlamaConfig(
             vocabulary=256,

@@ -1,6 +1,6 @@
 """Llama and its relatives as Hugging Face stores them."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,15 +29,23 @@ _DEFAULTS = {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
 }
+LAYER = "model.layers.{}"
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
-def read_shared(settings: Settings) -> dict[str, Any]:
+def with_defaults(settings: Settings) -> Settings:
+    return {**_DEFAULTS, **settings}
+
+
+def read_shared(settings: Settings, *, may_rotate_part: bool = False) -> dict[str, Any]:
     """The fields that every relative spells alike."""
-    settings = {**_DEFAULTS, **settings}
+    settings = dict(with_defaults(settings))
+    require(settings, "per_layer_config", None, {})
     settings["tie_word_embeddings"] = bool(require(settings, "tie_word_embeddings", *BOOLEANS))
     require(settings, "hidden_act", "silu", "swish")
     rope = _read_rope(settings)
+    if not may_rotate_part:
+        require(rope, "partial_rotary_factor", 1.0, None)
     fields = {ours: settings[theirs] for ours, theirs in _RENAMED.items()}
     pad = settings.get("pad_token_id")
     return {
@@ -47,16 +55,21 @@ def read_shared(settings: Settings) -> dict[str, Any]:
         "kv_heads": settings.get("num_key_value_heads") or fields["heads"],
         "head_dim": settings.get("head_dim") or fields["width"] // fields["heads"],
         "rope_theta": float(rope["rope_theta"]),
+        "rotary_share": float(rope["partial_rotary_factor"] or 1),
         "rope_scaling": _read_scaling(rope, fields["context"]),
         # Early Llamas have -1, which PyTorch counts from the end.
         "pad_token": pad + fields["vocabulary"] if pad is not None and pad < 0 else pad,
     }
 
 
+def stated_rope(settings: Settings) -> Settings:
+    return settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+
+
 def _read_rope(settings: Settings) -> Settings:
     """RoPE's fields from all the places where they may stand, ranked as transformers 5 does."""
     name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    inner = settings.get(name) or {}
+    inner = stated_rope(settings)
     if any(isinstance(value, dict) for value in inner.values()):
         raise ShardingError(f"{name} is given by layer type, and jshard supports only one for all")
     rope = {
@@ -67,7 +80,6 @@ def _read_rope(settings: Settings) -> Settings:
     }
     if _ORIGINAL_CONTEXT in settings:  # The one field whose outer value wins.
         rope[_ORIGINAL_CONTEXT] = settings[_ORIGINAL_CONTEXT]
-    require(rope, "partial_rotary_factor", 1.0, None)
     return rope
 
 
@@ -100,8 +112,7 @@ def _read_yarn(rope: Settings, context: int) -> Yarn:
     return Yarn(factor, original, *betas, truncate, None if amplitude is None else float(amplitude))
 
 
-def write_shared(c: LlamaConfig) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 reads too."""
+def write_scaling(c: LlamaConfig) -> dict[str, Any] | None:
     scaling: dict[str, Any] | None = None
     if isinstance(c.rope_scaling, Yarn):
         fields = {k: x for k, x in vars(c.rope_scaling).items() if x != getattr(Yarn, k, ())}
@@ -116,6 +127,11 @@ def write_shared(c: LlamaConfig) -> dict[str, Any]:
             "high_freq_factor": c.rope_scaling.high_freq_factor,
             _ORIGINAL_CONTEXT: c.rope_scaling.original_context,
         }
+    return scaling
+
+
+def write_shared(c: LlamaConfig) -> dict[str, Any]:
+    """In the spelling of transformers 4, which 5 reads too."""
     return {
         **{theirs: getattr(c, ours) for ours, theirs in _RENAMED.items()},
         "hidden_act": "silu",
@@ -123,36 +139,60 @@ def write_shared(c: LlamaConfig) -> dict[str, Any]:
         "num_key_value_heads": c.kv_heads,
         "head_dim": c.head_dim,
         "rope_theta": c.rope_theta,
-        "rope_scaling": scaling,
+        "rope_scaling": write_scaling(c),
         "pad_token_id": c.pad_token,
+    }
+
+
+def linear(path: str, name: str, inputs: int, outputs: int) -> dict[str, Tensor]:
+    """A layer's projection and its bias. `path` and `name` are within the layer."""
+    return {
+        f"layers/*/{path}/kernel": Tensor(
+            f"{LAYER}.{name}.weight", (outputs, inputs), np.transpose
+        ),
+        f"layers/*/{path}/bias": Tensor(f"{LAYER}.{name}.bias", (outputs,)),
+    }
+
+
+def norms(width: int, names: Mapping[str, str]) -> dict[str, Tensor]:
+    """`names` has the checkpoint's for each path within a layer."""
+    return {
+        f"layers/*/{path}/scale": Tensor(f"{LAYER}.{x}.weight", (width,))
+        for path, x in names.items()
+    }
+
+
+def mlp(path: str, name: str, width: int, wide: int) -> dict[str, Tensor]:
+    return {
+        **linear(f"{path}/gate", f"{name}.gate_proj", width, wide),
+        **linear(f"{path}/up", f"{name}.up_proj", width, wide),
+        **linear(f"{path}/down", f"{name}.down_proj", wide, width),
     }
 
 
 def tensors(c: LlamaConfig) -> dict[str, Tensor]:
     """A model uses only the rows for the weights that it has."""
-
-    def linear(path: str, name: str, inputs: int, *outputs: int) -> dict[str, Tensor]:
-        size = math.prod(outputs)
-        return {
-            f"{path}/kernel": Tensor(f"{name}.weight", (size, inputs), np.transpose),
-            f"{path}/bias": Tensor(f"{name}.bias", (size,)),
-        }
-
-    layer = "model.layers.{}"
-    attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
     return {
         "embed/embedding": Tensor("model.embed_tokens.weight", (c.vocabulary, c.width)),
-        "layers/*/attn_norm/scale": Tensor(f"{layer}.input_layernorm.weight", (c.width,)),
-        **linear("layers/*/attn/q", f"{attn}.q_proj", c.width, c.heads, c.head_dim),
-        **linear("layers/*/attn/k", f"{attn}.k_proj", c.width, c.kv_heads, c.head_dim),
-        **linear("layers/*/attn/v", f"{attn}.v_proj", c.width, c.kv_heads, c.head_dim),
-        **linear("layers/*/attn/o", f"{attn}.o_proj", c.heads * c.head_dim, c.width),
-        "layers/*/attn/q_norm/scale": Tensor(f"{attn}.q_norm.weight", (c.head_dim,)),
-        "layers/*/attn/k_norm/scale": Tensor(f"{attn}.k_norm.weight", (c.head_dim,)),
-        "layers/*/mlp_norm/scale": Tensor(f"{layer}.post_attention_layernorm.weight", (c.width,)),
-        **linear("layers/*/mlp/gate", f"{mlp}.gate_proj", c.width, c.mlp_width),
-        **linear("layers/*/mlp/up", f"{mlp}.up_proj", c.width, c.mlp_width),
-        **linear("layers/*/mlp/down", f"{mlp}.down_proj", c.mlp_width, c.width),
+        **norms(c.width, {"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}),
+        **linear("attn/q", "self_attn.q_proj", c.width, queries),
+        **linear("attn/k", "self_attn.k_proj", c.width, keys),
+        **linear("attn/v", "self_attn.v_proj", c.width, keys),
+        **linear("attn/o", "self_attn.o_proj", queries, c.width),
+        **norms(c.head_dim, {"attn/q_norm": "self_attn.q_norm", "attn/k_norm": "self_attn.k_norm"}),
+        **mlp("mlp", "mlp", c.width, c.mlp_width),
         "norm/scale": Tensor("model.norm.weight", (c.width,)),
-        **linear("lm_head", "lm_head", c.width, c.vocabulary),
+        "lm_head/kernel": Tensor("lm_head.weight", (c.vocabulary, c.width), np.transpose),
     }
+
+
+def read_biases(settings: Settings, *, mlp: bool = False) -> dict[str, Any]:
+    """`mlp` is whether the family reads mlp_bias."""
+    attention = bool(settings.get("attention_bias"))
+    in_mlp = mlp and bool(settings.get("mlp_bias"))
+    return {"qkv_bias": attention, "out_bias": attention, "mlp_bias": in_mlp}
+
+
+def write_biases(c: LlamaConfig) -> dict[str, Any]:
+    return {"attention_bias": c.qkv_bias, "mlp_bias": c.mlp_bias}

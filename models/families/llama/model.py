@@ -1,6 +1,7 @@
 """Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,12 +11,13 @@ from flax import nnx
 
 import jshard
 from jshard.models.families.llama.rope_scaling import RopeScaling, Yarn
-from jshard.models.layers.decoder import Config, Decoder, Reading
+from jshard.models.layers.config import Config
+from jshard.models.layers.decoder import Decoder, Reading
 from jshard.models.layers.linear import dense
 from jshard.models.layers.mixers import Mixer, Mixing, SoftmaxAttention
 from jshard.models.layers.projections import add, narrow, widen
 from jshard.models.layers.sequence_chunks import by_token, in_chunks
-from jshard.utils.errors import require_count
+from jshard.utils.errors import require_count, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,11 @@ class LlamaConfig(Config):
     window: int | None = None  # how many tokens one sees, itself included
     full_layers: tuple[int, ...] = ()  # those that see past the window
     pad_token: int | None = None  # whose lookups, as in transformers, give the table no gradient
+    rotary_share: float = 1.0  # of each head's dimensions
+    local_rope_theta: float | None = None  # if layers with a window have their own, unstretched
+    unrotated_layers: tuple[int, ...] = ()  # those with no rotary positions
+    attention_scale: float | None = None  # of the scores, if not head_dim ** -0.5
+    attention_cap: float | None = None  # their soft cap
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,6 +53,18 @@ class LlamaConfig(Config):
             require_count("window", self.window)
         if not self.rope_theta > 0 or (self.rope_scaling and not self.rope_scaling.factor > 0):
             raise jshard.ShardingError("rope_theta, and a RoPE scaling's factor, must be positive.")
+        for name in ("local_rope_theta", "attention_scale", "attention_cap"):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name))
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise jshard.ShardingError(
+                f"partial_rotary_factor={self.rotary_share} must leave an even number of the "
+                f"head's {self.head_dim} dimensions."
+            )
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_share)
 
     def extended_to(self, context: int) -> "LlamaConfig":
         factor, scaling = context / self.context, self.rope_scaling
@@ -61,11 +80,28 @@ class LlamaConfig(Config):
         return None if layer in self.full_layers else self.window
 
     def mixer_of(self, layer: int) -> Mixer:
-        return SoftmaxAttention(self.window_of(layer), self.attention_dropout)
+        window = self.window_of(layer)
+        rotation = 1 if window and self.local_rope_theta else 0
+        return SoftmaxAttention(
+            window,
+            self.attention_dropout,
+            self.attention_scale,
+            self.attention_cap,
+            rotation=None if layer in self.unrotated_layers else rotation,
+        )
+
+    def mixing_flops(self, layer: int, seq: int) -> int:
+        return 12 * self.heads * self.head_dim * min(seq, self.window_of(layer) or seq)
+
+    @property
+    def local_rope(self) -> "LlamaConfig":
+        """With the positions of the layers that have a window."""
+        assert self.local_rope_theta
+        return dataclasses.replace(self, rope_theta=self.local_rope_theta, rope_scaling=None)
 
 
 def rope_frequencies(config: LlamaConfig) -> np.ndarray:
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    frequencies = config.rope_theta ** -(np.arange(0, config.rotary_dim, 2) / config.rotary_dim)
     if scaling := config.rope_scaling:
         frequencies = scaling.stretched(frequencies, config.rope_theta)
     return frequencies.astype(np.float32)
@@ -79,8 +115,10 @@ def rotation_of(config: LlamaConfig, positions: jax.Array) -> tuple[jax.Array, j
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def rotate(x: jax.Array, cos: Any, sin: Any) -> jax.Array:
     """Turn each pair (i, i + head_dim / 2) of `[batch, seq, heads, head_dim]` by its angle."""
+    if cos is None:
+        return x
     if (part := 2 * cos.shape[-1]) < x.shape[-1]:
         return jnp.concatenate([rotate(x[..., :part], cos, sin), x[..., part:]], axis=-1)
     # A flip fuses into one elementwise kernel each way, which a split and a concatenation do not.
@@ -105,11 +143,13 @@ class Attention(nnx.Module):
             self.k_norm = self.norm_type(c.head_dim, epsilon=c.norm_eps, rngs=rngs)
 
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
-        q, k, v = widen(x, self.q, self.k, self.v)
+        return narrow(self.attend(widen(x, self.q, self.k, self.v), cos, sin, mixing), self.o)
+
+    def attend(self, qkv: list[jax.Array], cos: Any, sin: Any, mixing: Any) -> jax.Array:
+        q, k, v = qkv
         if self.is_normalized:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        return narrow(mixing(q, k, v), self.o)
+        return mixing(rotate(q, cos, sin), rotate(k, cos, sin), v)
 
 
 @by_token
@@ -136,11 +176,13 @@ class Block(nnx.Module):
     attention_type: ClassVar[Any] = Attention
     mlp_type: ClassVar[Any] = SwiGLU
 
-    def __init__(self, c: LlamaConfig, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, c: LlamaConfig, rngs: nnx.Rngs, attention_type: Any = None, mlp_type: Any = None
+    ) -> None:
         self.attn_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
-        self.attn = self.attention_type(c, rngs)
+        self.attn = (attention_type or self.attention_type)(c, rngs)
         self.mlp_norm = self.norm_type(c.width, epsilon=c.norm_eps, rngs=rngs)
-        self.mlp = self.mlp_type(c, rngs)
+        self.mlp = (mlp_type or self.mlp_type)(c, rngs)
 
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
         x = self.attended(x, cos, sin, mixing)
@@ -148,6 +190,11 @@ class Block(nnx.Module):
 
     def attended(self, x: jax.Array, cos: jax.Array, sin: jax.Array, mixing: Mixing) -> jax.Array:
         return add(x, self.attn(self.attn_norm(x), cos, sin, mixing))
+
+
+def own_rotation(mixing: Mixing, tables: Sequence[jax.Array]) -> tuple[Any, Any]:
+    i = mixing.mixer.rotation
+    return (None, None) if i is None else (tables[2 * i], tables[2 * i + 1])
 
 
 class Llama(Decoder):
@@ -158,17 +205,23 @@ class Llama(Decoder):
         self.norm = self.block_type.norm_type(config.width, epsilon=config.norm_eps, rngs=rngs)
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
-        def run(block: Block, x: jax.Array, mixing: Mixing, *rotation: jax.Array) -> jax.Array:
-            return block(x, rotation[0], rotation[1], mixing)
+        def run(block: Block, x: Any, mixing: Mixing, *tables: jax.Array) -> Any:
+            return block(x, *own_rotation(mixing, tables), mixing)
 
-        rotation = self.rotation(reading.positions_of(tokens))
-        x = self.run_blocks(run, self.start(tokens), reading, rotation)
+        tables = self.rotation(reading.positions_of(tokens))
+        return self.finish(self.run_blocks(run, self.start(tokens), reading, tables))
+
+    def rotation(self, positions: jax.Array) -> tuple[jax.Array, ...]:
+        """The cosines and the sines of each rotation that a mixer may name."""
+        c = self.config
+        local = rotation_of(c.local_rope, positions) if c.local_rope_theta else ()
+        return *rotation_of(c, positions), *local
+
+    def finish(self, x: Any) -> jax.Array:
+        """What the head reads."""
         return jshard.constrain(self.norm(x), "residual")
 
-    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return rotation_of(self.config, positions)
-
-    def start(self, tokens: jax.Array) -> jax.Array:
+    def start(self, tokens: jax.Array) -> Any:
         """What the first layer reads."""
         x = jshard.constrain(self.embed_tokens(tokens), "residual")
         if self.config.pad_token is None:

@@ -27,6 +27,8 @@ def llama_like(
     respell: Callable[[Settings], Settings] = dict,
     config: type[LlamaConfig] = LlamaConfig,
     model: type[Llama] = Llama,
+    rules: Callable[[Any], Mapping[str, P]] | None = None,
+    is_carried: Callable[[Any, str], bool] | None = None,
 ) -> Policy:
     """Each argument holds only what differs from Llama.
 
@@ -39,27 +41,40 @@ def llama_like(
       presets: configs that `create` is to know by name.
       respell: from a config.json to one that spells the shared fields as Llama does.
       config, model: subclasses, if there are further fields or the mathematics differs.
+      rules: from the config to the whole rule table, if there are further weights.
+      is_carried: whether a stored tensor, by its name, is one that only an export needs.
     """
 
     def read_config(given: Settings) -> LlamaConfig:
-        settings = respell({**defaults, **given})
-        return config(**{**checkpoint.read_shared(settings), **read(settings)})
+        settings = respell(checkpoint.with_defaults({**defaults, **given}))
+        is_partial = "partial_rotary_factor" in defaults
+        shared = checkpoint.read_shared(settings, may_rotate_part=is_partial)
+        return config(**{**shared, **read(settings)})
+
+    def write_config(config: LlamaConfig) -> Settings:
+        """A field that `write` gives as `...` is left out."""
+        settings = {**checkpoint.write_shared(config), **write(config)}
+        if "partial_rotary_factor" in defaults:
+            settings["partial_rotary_factor"] = config.rotary_share
+        return {name: value for name, value in settings.items() if value is not ...}
 
     family = Family(
         model=model,
         config=config,
         architecture=architecture,
         read_config=read_config,
-        write_config=lambda config: {**checkpoint.write_shared(config), **write(config)},
+        write_config=write_config,
         tensors=lambda config: {**checkpoint.tensors(config), **tensors(config)},
         prefix="model.",
         ignored=(".rotary_emb.inv_freq",),
         presets=presets,
+        is_carried=is_carried,
     )
-    return Policy(model_type=model_type, rules=rules, checks=(check_model_axis,), family=family)
+    table = rules or llama_rules
+    return Policy(model_type=model_type, rules=table, checks=(check_model_axis,), family=family)
 
 
-def rules(config: LlamaConfig) -> dict[str, P]:
+def llama_rules(config: LlamaConfig) -> dict[str, P]:
     biases = [
         (config.qkv_bias, ("attn/q", "attn/k", "attn/v"), P("model", None)),
         (config.out_bias, ("attn/o",), P()),

@@ -1,1 +1,1 @@
-"""Llama with a mixture of experts for its MLP, as Mixtral and Qwen3-MoE are."""
+"""Llama with a mixture of experts for the MLP of some or all of its layers."""

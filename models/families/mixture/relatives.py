@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 from jshard import ShardingError
 from jshard.models.families.llama import llama_like
-from jshard.models.families.llama.relatives import rules as llama_rules
+from jshard.models.families.llama.checkpoint import LAYER, linear, mlp
+from jshard.models.families.llama.relatives import llama_rules
 from jshard.models.families.mixture.model import MixtureConfig, MixtureOfExperts
 from jshard.models.family import BOOLEANS, Settings, Tensor, require
 from jshard.models.policy import Policy
@@ -19,21 +20,36 @@ from jshard.utils.errors import require_count
 
 def mixture_like(model_type: str, architecture: str, **differences: Any) -> Policy:
     """As `llama_like`."""
-    policy = llama_like(
-        model_type, architecture, config=MixtureConfig, model=MixtureOfExperts, **differences
-    )
-    return dataclasses.replace(policy, rules=rules)
+    usual: Any = {"config": MixtureConfig, "model": MixtureOfExperts, "rules": mixture_rules}
+    return llama_like(model_type, architecture, **usual | differences)
 
 
-def rules(config: MixtureConfig) -> dict[str, P]:
-    has_dense = any(i < config.layers for i in config.dense_layers)
+def expert_rules(mixture: str) -> dict[str, P]:
     return {
-        "layers/*/mlp/router/kernel": P(),
-        "layers/*/mlp/experts/gate/kernel": P("expert", None, "model"),
-        "layers/*/mlp/experts/up/kernel": P("expert", None, "model"),
-        "layers/*/mlp/experts/down/kernel": P("expert", "model", None),
-        **{key: spec for key, spec in llama_rules(config).items() if has_dense or "mlp" not in key},
+        f"{mixture}/router/kernel": P(),
+        f"{mixture}/experts/gate/kernel": P("expert", None, "model"),
+        f"{mixture}/experts/up/kernel": P("expert", None, "model"),
+        f"{mixture}/experts/down/kernel": P("expert", "model", None),
     }
+
+
+def mixture_rules(c: MixtureConfig) -> dict[str, P]:
+    usual = llama_rules(c)
+    if not c.routed_layers:
+        return usual
+    table, of_mlp = expert_rules("layers/*/mlp"), [key for key in usual if "mlp" in key]
+    if c.expert_bias:
+        table["layers/*/mlp/router/bias"] = P()
+        table["layers/*/mlp/experts/down/bias"] = P()  # It is added where the tokens are.
+        table["layers/*/mlp/experts/*/bias"] = P("expert", "model")
+    if c.sigmoid_router:
+        table["layers/*/mlp/router/balancing_bias"] = P()
+    if c.shared_width:
+        table |= {key.replace("/mlp/", "/mlp/shared/"): usual[key] for key in of_mlp}
+    if c.shared_gate:
+        table["layers/*/mlp/shared_gate/kernel"] = P()
+    has_dense = len(c.routed_layers) < c.layers
+    return table | {key: spec for key, spec in usual.items() if has_dense or key not in of_mlp}
 
 
 def read_routing(settings: Settings, usual_experts: int) -> dict[str, Any]:
@@ -67,32 +83,47 @@ def write_routing(c: MixtureConfig) -> dict[str, Any]:
     }
 
 
-def tensors(c: MixtureConfig, module: str, names: Sequence[str]) -> dict[str, Tensor]:
+def fused_experts(c: MixtureConfig, module: str) -> dict[str, Tensor]:
+    """As transformers 5 holds them in `module`: stacked, with gate and up as one tensor."""
+    wide, name = c.expert_width, f"{module}.experts"
+    both = f"{name}.gate_up_proj", (c.experts, 2 * wide, c.width)
+    return {
+        "experts/gate/kernel": Tensor(*both, lambda x: x[:, :wide].swapaxes(1, 2)),
+        "experts/up/kernel": Tensor(*both, lambda x: x[:, wide:].swapaxes(1, 2)),
+        "experts/down/kernel": Tensor(
+            f"{name}.down_proj", (c.experts, c.width, wide), lambda x: x.swapaxes(1, 2)
+        ),
+    }
+
+
+def tensors(
+    c: MixtureConfig,
+    module: str = "mlp",
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    shared: str = "shared_expert",
+) -> dict[str, Tensor]:
     """The hub has a tensor for each expert, and transformers 5 may store them stacked and fused.
 
-    `module` and `names` are the hub's, for the mixture and for its gate, up and down.
+    The other arguments are the hub's names: of the mixture, of an expert's gate, up and down, and
+    of the shared expert.
     """
-    hub, fused = (f"model.layers.{{}}.{name}" for name in (module, "mlp"))
-    width, wide = c.width, c.expert_width
-
-    def matrix(name: str, shape: tuple[int, int], stack: str, rows: int, start: int) -> Tensor:
-        stacked = Tensor(
-            f"{fused}.experts.{stack}",
-            (c.experts, rows, shape[1]),
-            lambda x: x[:, start : start + shape[0]].swapaxes(1, 2),
-        )
+    hub, found = f"{LAYER}.{module}", {}
+    shapes = [(c.expert_width, c.width)] * 2 + [(c.width, c.expert_width)]
+    stacks = fused_experts(c, f"{LAYER}.mlp").items()
+    for (path, stack), name, shape in zip(stacks, names, shapes, strict=True):
         apart = f"{hub}.experts.{{{{}}}}.{name}.weight"
-        return Tensor(apart, shape, np.transpose, parts=c.experts, otherwise=stacked)
-
-    router = Tensor(f"{fused}.gate.weight", (c.experts, width), np.transpose)
-    gate, up, down = names
+        found[f"layers/*/mlp/{path}"] = Tensor(
+            apart, shape, np.transpose, parts=c.experts, otherwise=stack
+        )
+    router = Tensor(f"{LAYER}.mlp.gate.weight", (c.experts, c.width), np.transpose)
     return {
+        **found,
         "layers/*/mlp/router/kernel": dataclasses.replace(
             router, name=f"{hub}.gate.weight", otherwise=router
         ),
-        "layers/*/mlp/experts/gate/kernel": matrix(
-            gate, (wide, width), "gate_up_proj", 2 * wide, 0
+        "layers/*/mlp/router/balancing_bias": Tensor(
+            f"{hub}.gate.e_score_correction_bias", (c.experts,)
         ),
-        "layers/*/mlp/experts/up/kernel": matrix(up, (wide, width), "gate_up_proj", 2 * wide, wide),
-        "layers/*/mlp/experts/down/kernel": matrix(down, (width, wide), "down_proj", width, 0),
+        **mlp("mlp/shared", f"{module}.{shared}", c.width, c.shared_width),
+        **linear("mlp/shared_gate", f"{module}.{shared}_gate", c.width, 1),
     }

@@ -6,124 +6,61 @@ import jax
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import load_file
 
 import jshard
 import jshard.models
 from jshard.models import registry
 from jshard.models.hub import read_config
 from tests.helpers import code_blocks, sharded_run
+from tests.models.hub.references import (
+    CASES,
+    LLAMA,
+    TOKENS,
+    YARN,
+    assert_agrees,
+    assert_survives_a_round_trip,
+    read_by_transformers,
+    run,
+    stored,
+    written_by_transformers,
+)
 
 pytestmark = pytest.mark.hub
 
-TOKENS = np.random.default_rng(0).integers(0, 100, (4, 48))
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-LLAMA = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-GPT2 = {
-    "n_embd": 32,
-    "n_layer": 2,
-    "n_head": 4,
-    "n_inner": 48,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-CASES = {
-    "llama": ("llama", {**LLAMA, "rope_parameters": LLAMA3_ROPE, "head_dim": 16}),
-    "llama, tied, with biases": (
-        "llama",
-        {
-            **LLAMA,
-            "tie_word_embeddings": True,
-            "rms_norm_eps": 0.1,
-            "attention_bias": True,
-            "mlp_bias": True,
-            "pad_token_id": int(TOKENS[0, 0]),
-            "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0},
-        },
-    ),
-    "gpt2": ("gpt2", {**GPT2, "activation_function": "gelu", "tie_word_embeddings": False}),
-    "mistral": ("mistral", {**LLAMA, "sliding_window": 7, "num_key_value_heads": 1}),
-    "qwen2": ("qwen2", {**LLAMA, **WINDOW, "tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {**LLAMA, "head_dim": 16, "attention_bias": True}),
-}
+PROMPTS = [TOKENS[0, :8].tolist(), TOKENS[1, :2].tolist()]
 
 
-def written_by_transformers(folder, family, settings):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, vocab_size=100, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model.save_pretrained(folder, max_shard_size="40KB")
-    return model
-
-
-def read_by_transformers(folder):
-    import transformers
-
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-def run(reference):
+def greedy(reference, prompt):
+    """Without its cache. Phi-3 passes its original context on the way, and must read the text again."""
     import torch
 
-    return reference(torch.tensor(TOKENS), labels=torch.tensor(TOKENS))
+    text = torch.tensor([prompt])
+    for _ in range(9):
+        text = torch.cat([text, reference(text).logits[:, -1:].argmax(-1)], dim=1)
+    return text[0, len(prompt) :].tolist()
 
 
-def assert_agrees(folder, reference, mesh):
-    """Logits, the loss and the gradients, which are compared as export writes them."""
-    expected = run(reference)
-    reference.zero_grad()
-    expected.loss.backward()
-
-    def evaluate(model):
-        return jshard.models.loss(model, {"tokens": TOKENS}).value, model(TOKENS)
-
-    model, plan = jshard.models.shard(jshard.models.load(folder / "theirs"), mesh)
-    both = jax.jit(jax.value_and_grad(jshard.apply(evaluate, plan), has_aux=True))
-    (loss, logits), gradients = both(model)
-    np.testing.assert_allclose(logits, expected.logits.detach(), atol=1e-4, rtol=0)
-    assert float(loss) == pytest.approx(expected.loss.item(), abs=1e-4)
-    out = jshard.models.export(gradients, folder / f"gradients on {mesh.size}")
-    found = load_file(out / "model.safetensors")
-    assert found.keys() == dict(reference.named_parameters()).keys()
-    for name, parameter in reference.named_parameters():
-        np.testing.assert_allclose(found[name], parameter.grad, atol=1e-4, rtol=0, err_msg=name)
-    return model
-
-
-def assert_survives_a_round_trip(folder, model, reference):
-    exported = read_by_transformers(jshard.models.export(model, folder / "ours", file_bytes=30_000))
-    np.testing.assert_array_equal(run(exported).logits.detach(), run(reference).logits.detach())
+def test_every_family_has_a_case():
+    assert sorted({case.partition(",")[0] for case in CASES}) == registry.known_families()
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_and_gradients_on_one_device_and_on_4x2(tmp_path, case):
-    reference = written_by_transformers(tmp_path / "theirs", *CASES[case])
-    assert_agrees(tmp_path, reference, jshard.make_mesh())
-    model = assert_agrees(tmp_path, reference, jshard.make_mesh(data=4, model=2))
+def test_logits_gradients_text_and_the_bits_of_an_export(tmp_path, case):
+    reference = written_by_transformers(tmp_path / "hub", case)
+    reference.save_pretrained(tmp_path / "theirs", save_original_format=False)
+    has_experts = bool(read_config(tmp_path / "hub").routed_layers)
+    assert_agrees(tmp_path, reference, jshard.make_mesh(devices=jax.devices()[:1]))
+    mesh = jshard.make_mesh(data=-1, expert=1 + has_experts, model=2)
+    model = assert_agrees(tmp_path, reference, mesh, scan=True)
+
+    prompts = PROMPTS[:1] if case == "phi3" else PROMPTS  # Its positions follow the longest.
+    expected = [greedy(reference, prompt) for prompt in prompts]
+    assert jshard.models.generate(model, prompts, max_tokens=9, stop=()) == expected
+
     assert_survives_a_round_trip(tmp_path, model, reference)
+    assert stored(tmp_path / "ours") == stored(tmp_path / "theirs")
+    again = jshard.models.export(jshard.models.load(tmp_path / "hub"), tmp_path / "hub again")
+    assert stored(again) == stored(tmp_path / "hub")
 
 
 def test_the_family_that_the_docs_add(tmp_path, monkeypatch):
@@ -135,34 +72,42 @@ def test_the_family_that_the_docs_add(tmp_path, monkeypatch):
     assert_survives_a_round_trip(tmp_path, model, reference)
 
 
-def test_a_sliding_window_in_generation(tmp_path):
-    import torch
-
-    reference = written_by_transformers(tmp_path, *CASES["qwen2"])
-    prompt = torch.tensor(TOKENS[:1, :8])
-    expected = reference.generate(prompt, do_sample=False, max_new_tokens=20)[:, 8:].tolist()
-    assert (
-        jshard.models.generate(jshard.models.load(tmp_path), TOKENS[:1, :8], max_tokens=20)
-        == expected
-    )
-    scanned = jshard.models.load(tmp_path, scan=True)
-    assert jshard.models.generate(scanned, TOKENS[:1, :8], max_tokens=20) == expected
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", registry.known_families())
 def test_a_config_that_says_little_means_what_it_does_to_transformers(tmp_path, family):
+    """And so does one in the hub's older spelling."""
     import transformers
 
-    sizes = {"vocab_size": 100, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 2}
-    older = {"model_type": family, **sizes, "num_attention_heads": 64}
-    older |= {"rope_theta": 7.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
-    (tmp_path / "config.json").write_text(json.dumps(older))
+    sizes = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 2}
+    older = {
+        **dict.fromkeys(
+            ["llama", "mistral", "qwen2", "qwen3"],
+            {
+                **sizes,
+                "num_attention_heads": 64,
+                "rope_theta": 7.0,
+                "rope_scaling": {"type": "linear", "factor": 2.0},
+            },
+        ),
+        "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        "olmo3": {"rope_scaling": {**YARN, "factor": 8.0}},
+        "glm4_moe": {"head_dim": 128},
+        "deepseek_v3": {
+            "rope_scaling": {**YARN, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+        "phi3": {
+            "max_position_embeddings": 131_072,
+            "rope_scaling": {"type": "longrope", "short_factor": [1] * 48, "long_factor": [3] * 48},
+        },
+    }
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": family, **older.get(family, {})})
+    )
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "in full")
     assert read_config(tmp_path) == read_config(tmp_path / "in full")
 
 
 def test_lora_is_merged_into_what_transformers_loads(tmp_path):
-    written_by_transformers(tmp_path / "base", *CASES["qwen3"])
+    written_by_transformers(tmp_path / "base", "qwen3")
     base = jshard.models.load(tmp_path / "base", scan=True)
     adapted = jshard.models.add_lora(base, ["**/kernel", "embed/*"], rank=2)
     model, plan = jshard.models.shard(adapted, jshard.make_mesh(data=4, model=2))
@@ -186,9 +131,6 @@ def test_a_preset_is_exported_with_a_tokenizer_of_bytes(tmp_path):
     assert tokenizer.decode(list(text.encode())) == text
 
 
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "original_max_position_embeddings": 16}
-
-
 @pytest.mark.parametrize(
     "rope",
     [
@@ -209,10 +151,9 @@ def test_yarn(tmp_path, rope):
     assert_survives_a_round_trip(tmp_path, model, reference)
 
 
-@pytest.mark.parametrize("case", ["qwen3", "llama"])
+@pytest.mark.parametrize("case", ["qwen3", "llama", "deepseek_v3, with no latent of queries"])
 def test_an_extended_context_reaches_the_export(tmp_path, case):
-    family, settings = CASES[case]
-    written_by_transformers(tmp_path, family, {**settings, "max_position_embeddings": 40})
+    written_by_transformers(tmp_path, case, {**CASES[case], "max_position_embeddings": 40})
     model, logits = jshard.models.load(tmp_path), jax.jit(lambda model: model(TOKENS))
     extended = jshard.models.extend_context(model, 160)
     exported = read_by_transformers(jshard.models.export(extended, tmp_path / "out"))
@@ -221,3 +162,26 @@ def test_an_extended_context_reaches_the_export(tmp_path, case):
     assert np.abs(logits(extended) - logits(model)).max() > 0.01
     with pytest.raises(jshard.ShardingError, match="40 tokens already"):
         jshard.models.extend_context(model, 40)
+
+
+def test_the_routers_losses_and_loads_leave_out_padding(tmp_path):
+    import torch
+    from transformers.models.switch_transformers import modeling_switch_transformers as switch
+
+    settings = {**CASES["mixtral"], "num_hidden_layers": 2}
+    reference = written_by_transformers(tmp_path, "mixtral", settings)
+    tokens, mask = TOKENS[:, :9], np.arange(9) < np.array([[9], [4], [7], [2]])
+    batch = {
+        "input_ids": tokens,
+        "attention_mask": mask * 1,
+        "labels": np.where(mask, tokens, -100),
+    }
+    expected = reference(**jax.tree.map(torch.tensor, batch))
+    logits = torch.stack(expected.router_logits)[:, mask.ravel()].detach()
+    z = switch.router_z_loss_func(logits).item()
+    model = jshard.models.load(tmp_path, scan=True)
+    loss = jax.jit(jshard.models.loss)(model, batch, z_loss=0.1)
+    assert float(loss) == pytest.approx(expected.loss.item() + 0.1 * z, abs=1e-5)
+    assert float(loss.metrics["balancing_loss"]) == pytest.approx(expected.aux_loss.item())
+    loads = [np.bincount(layer.topk(2).indices.ravel(), minlength=4) for layer in logits]
+    np.testing.assert_array_equal(loss.metrics["expert_load"].value, loads)

@@ -12,7 +12,6 @@ from safetensors.numpy import save_file
 import jshard
 import jshard.models
 from jshard.data.tokens.tokenizer import load_tokenizer
-from jshard.models.creation import find_family
 from jshard.models.hub.loading import read_slice
 from jshard.models.hub.stored import find_tensors
 from tests.helpers import assert_close, share
@@ -109,7 +108,7 @@ def test_a_tied_weight_may_be_stored_under_the_heads_name(tmp_path):
 
 def test_only_a_shards_own_elements_are_copied(tmp_path):
     write_checkpoint(tmp_path, {Q: np.arange(2**20, dtype=np.float32).reshape(1024, 1024)})
-    stored = find_tensors(tmp_path, find_family("llama"))[Q]
+    stored = find_tensors(tmp_path, jshard.models.PRESETS["llama-tiny"]).weights[Q]
     tensor, index = jshard.models.Tensor(Q, stored.shape, np.transpose), np.s_[:512, 2:3, :]
     tracemalloc.start()
     shard = read_slice(stored, tensor, (1024, 16, 64), np.float32, index)

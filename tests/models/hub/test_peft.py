@@ -1,33 +1,39 @@
 """Adapters in both directions, against PEFT on small random checkpoints."""
 
+import itertools
 import json
+import warnings
 
 import jax
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jshard
 from jshard.models import add_lora, export, grow_vocabulary, load, load_adapter, loss, rules
 from tests.data.samples import write_tokenizer
-from tests.helpers import sharded_run
-from tests.models.hub.test_adapters import with_random_adapters
-from tests.models.hub.test_families import (
+from tests.helpers import random, sharded_run
+from tests.models.hub.references import (
     CASES,
     LLAMA,
     read_by_transformers,
+    stored,
     written_by_transformers,
 )
+from tests.models.hub.test_adapters import with_random_adapters
 from tests.released.surface import run
 
 pytestmark = pytest.mark.hub
 
 TOKENS = np.random.default_rng(0).integers(0, 100, (4, 12))
 BASES = {
-    **CASES,
+    **{case: (case, None) for case in CASES},
+    "mistral": ("mistral", {**CASES["mistral"], "num_hidden_layers": 2}),
     "tied": ("llama", {**LLAMA, "tie_word_embeddings": True}),
-    "gpt2, tied": ("gpt2", {**CASES["gpt2"][1], "tie_word_embeddings": True}),
+    "gpt2, tied": ("gpt2", {**CASES["gpt2"], "tie_word_embeddings": True}),
 }
+GEMMA4 = "gemma4_text, with shared keys and inputs for each layer"
 
 
 def logits(model):
@@ -43,7 +49,9 @@ def read_by_peft(base, folder, vocabulary=100):
 
     model = read_by_transformers(base)
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        return peft.PeftModel.from_pretrained(model, folder)
 
 
 def assert_same(one, other):
@@ -58,6 +66,11 @@ def assert_same(one, other):
         ("tied", False, ["embed/*", "**/k/kernel"]),
         ("gpt2", True, ["**/q/kernel", "**/v/kernel", "**/down/kernel", "lm_head/*"]),
         ("gpt2, tied", False, ["**/kernel", "**/embedding"]),
+        ("deepseek_v3", True, "all-linear"),
+        ("gpt_oss", True, ["q_proj", "**/experts/*/kernel", "**/router/kernel"]),
+        ("mixtral", False, ["**/experts/up/kernel"]),
+        ("qwen3_next", False, ["in_proj_qkvz,q_proj", "**/shared/gate/kernel"]),
+        (GEMMA4, True, "layers/**/kernel"),
     ],
 )
 def test_peft_loads_what_jshard_wrote(tmp_path, case, scan, targets):
@@ -93,6 +106,15 @@ def test_peft_loads_what_jshard_wrote(tmp_path, case, scan, targets):
         ("tied", False, {"modules_to_save": ["embed_tokens", "lm_head"], "vocabulary": 130}),
         ("llama", False, {"vocabulary": 103}),
         ("gpt2, tied", True, {"target_modules": ["c_attn", "c_proj", "wte", "wpe"]}),
+        ("qwen2_moe", True, {"target_modules": "all-linear"}),
+        (
+            "gpt_oss",
+            False,
+            {
+                "target_modules": ["v_proj", "o_proj"],
+                "target_parameters": ["mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"],
+            },
+        ),
     ],
 )
 def test_jshard_loads_what_peft_wrote(tmp_path, case, scan, settings):
@@ -114,7 +136,45 @@ def test_jshard_loads_what_peft_wrote(tmp_path, case, scan, settings):
     assert_same(logits(read_by_transformers(export(model, tmp_path / "merged"))), logits(reference))
     again = export(model, tmp_path / "again", adapter=True)
     assert_same(logits(read_by_peft(base, again, vocabulary)), logits(reference))
-    assert json.loads((again / "adapter_config.json").read_text())["r"] == 4
+    written = json.loads((again / "adapter_config.json").read_text())
+    assert (written["r"], written["lora_dropout"]) == (4, settings.get("lora_dropout", 0))
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3", "gpt_oss", "qwen3_5_text"])
+def test_all_linear_means_what_it_does_to_peft(tmp_path, case):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    peft.get_peft_model(written_by_transformers(tmp_path / "base", case), config).save_pretrained(
+        tmp_path / "theirs"
+    )
+    export(add_lora(load(tmp_path / "base"), "all-linear"), tmp_path / "ours", adapter=True)
+    assert stored(tmp_path / "ours").keys() == stored(tmp_path / "theirs").keys()
+
+
+def test_an_adapter_with_a_module_for_each_expert_as_transformers_4_had(tmp_path):
+    written_by_transformers(tmp_path / "base", "qwen3_moe")
+    shapes = {"gate_proj": (32, 16), "up_proj": (32, 16), "down_proj": (16, 32)}
+    tensors = {}
+    for i, (layer, expert, name) in enumerate(itertools.product((0, 2), range(6), shapes)):
+        module = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{name}"
+        tensors[f"{module}.lora_A.weight"] = random(2, shapes[name][0], seed=i, scale=0.3)
+        tensors[f"{module}.lora_B.weight"] = random(shapes[name][1], 2, seed=i, scale=0.3)
+    merged = load_file(export(load(tmp_path / "base"), tmp_path / "merged") / "model.safetensors")
+    for name in (x.removesuffix(".lora_A.weight") for x in tensors if "lora_A" in x):
+        update = tensors[f"{name}.lora_B.weight"] @ tensors[f"{name}.lora_A.weight"]
+        merged[f"{name.removeprefix('base_model.model.')}.weight"] += 1.5 * update
+    save_file(merged, tmp_path / "merged/model.safetensors", {"format": "pt"})
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    settings = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 3,
+        "target_modules": r".*experts\..*_proj",
+    }
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    model = load_adapter(load(tmp_path / "base"), tmp_path)
+    assert_same(logits(model), logits(read_by_transformers(tmp_path / "merged")))
 
 
 def test_a_grown_model_trains_its_table_beside_lora_and_peft_loads_both(tmp_path):

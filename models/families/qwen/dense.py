@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from jshard import ShardingError
 from jshard.models.families.llama import LlamaConfig, llama_like
+from jshard.models.families.llama.checkpoint import read_biases
+from jshard.models.families.llama.layer_types import (
+    SLIDING,
+    read_switched_windows,
+    write_switched_windows,
+)
 from jshard.models.family import Settings
-from jshard.models.layers.decoder import MAX_LAYERS
-from jshard.utils.errors import require_count
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _DEFAULTS = {
     "vocab_size": 151_936,
     "intermediate_size": 22_016,
@@ -22,38 +24,16 @@ _DEFAULTS = {
 
 
 def _read_window(settings: Settings) -> dict[str, Any]:
-    count, window = settings["num_hidden_layers"], settings["sliding_window"]
-    require_count("num_hidden_layers", count)
-    is_used = settings["use_sliding_window"] and window is not None and count <= MAX_LAYERS
-    kinds = settings.get("layer_types")
-    kinds = kinds and [_FULL if kind == "attention" else kind for kind in kinds]  # its older name
-    if kinds is not None and (len(kinds) != count or set(kinds) - {_FULL, *[_SLIDING] * is_used}):
-        raise ShardingError(
-            f"layer_types must give each of {count} layers {_FULL} or, with use_sliding_window, "
-            f"{_SLIDING}"
-        )
-    if not is_used:
-        return {}
-    kinds = kinds or [
-        _FULL if i < settings["max_window_layers"] else _SLIDING for i in range(count)
-    ]
-    full = tuple(i for i, kind in enumerate(kinds) if kind == _FULL)
-    return {"window": window, "full_layers": full} if len(full) < count else {}
+    return read_switched_windows(settings, lambda i: i < settings["max_window_layers"])
 
 
 def _write_window(c: LlamaConfig) -> dict[str, Any]:
-    kinds = [_SLIDING if c.window_of(i) else _FULL for i in range(c.layers)]
-    return {
-        "use_sliding_window": c.window is not None,
-        "sliding_window": c.window,
-        "max_window_layers": [*kinds, _SLIDING].index(_SLIDING),
-        "layer_types": kinds,
-    }
+    settings = write_switched_windows(c)
+    return {**settings, "max_window_layers": [*settings["layer_types"], SLIDING].index(SLIDING)}
 
 
 def _read_qwen3(settings: Settings) -> dict[str, Any]:
-    bias = bool(settings.get("attention_bias"))
-    return {**_read_window(settings), "qk_norm": True, "qkv_bias": bias, "out_bias": bias}
+    return {**_read_window(settings), **read_biases(settings), "qk_norm": True}
 
 
 def _preset(model_type: str, **fields: Any) -> LlamaConfig:

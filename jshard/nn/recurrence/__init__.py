@@ -1,0 +1,1 @@
+"""Token mixers that keep a state of fixed size: linear attention and the short convolution."""
