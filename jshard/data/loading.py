@@ -130,7 +130,8 @@ def _chats(reader: Reader, found: Sequence[DataFile], seq: int, held_out: float)
     if template and template.end_of_turn is None:
         log(
             f"The chat template of {template.name} ends the assistant's turn with no special token "
-            f"of {reader.tokenizer.source}, so generation will not know where to stop."
+            f"of {reader.tokenizer.source}, so a chat's last answer does not teach generation "
+            "where to stop."
         )
     chats, cache = Corpus(parts), reader.cache
 

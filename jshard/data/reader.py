@@ -182,7 +182,9 @@ class Reader:
             how = how if file.has_records else []
             return [self.tokenizer.identity, self.tokenizer.end_of_text, field or "text", *how]
         template, named = self.template, dict(self.tokenizer.named)
-        written = [dict(template.sources), named, template.shown_date]
+        written: list[object] = [dict(template.sources), named, template.shown_date]
+        if template.end_of_turn is None:  # Its turns end at the stop tokens.
+            written.append(list(self.tokenizer.ends))
         return ["chats", VERSION, self.tokenizer.identity, field, *written, *how]
 
     def tokens(

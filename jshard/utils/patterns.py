@@ -50,3 +50,12 @@ def fold(path: str) -> str:
     'layers/*/Dense_*/w1'
     """
     return re.sub(r"(?<![^/_])\d+(?=/)|(?<=/)\d+$", "*", path)
+
+
+def in_any_stack(path: str) -> str:
+    """`path` without the name that a stack has where a model's layers are of several kinds.
+
+    >>> in_any_stack("layers/stack1/mlp/up/kernel")
+    'layers/mlp/up/kernel'
+    """
+    return re.sub(r"/stack\d+(?=/)", "", path, count=1)

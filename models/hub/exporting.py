@@ -153,7 +153,7 @@ def _tensors(model: Decoder, dtype: Any, carried: list[Stored]) -> Iterator[tupl
 
 def _of_own_dtype(model: Decoder) -> set[str]:
     """Buffers, and small weights that came in float32, as some do in a narrower checkpoint."""
-    leaves = describe_leaves(model)
+    leaves = [x for x in describe_leaves(model) if not is_adapter(x.path)]
     small = {x.path for x in leaves if len(x.shape) == 1 + x.stacked or "/router/" in x.path}
     wide = {spelling for spelling, dtype in model.origin.tensors.values() if dtype == jnp.float32}
     return _names_of(model, buffer_paths(model)) | (_names_of(model, small) & wide)

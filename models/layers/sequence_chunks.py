@@ -45,8 +45,9 @@ def by_token(kind: Kind) -> Kind:
 
 
 def _are_by_token(modules: Any) -> bool:
-    """Any other may mix tokens, and so may a subclass."""
-    return all(type(module) in _BY_TOKEN for _, module in nnx.iter_modules(modules))
+    """Any other may mix tokens, and so may a subclass. Chunks would repeat a random key's mask."""
+    each = (module for _, module in nnx.iter_modules(modules))
+    return all(type(x) in _BY_TOKEN and getattr(x, "key", None) is None for x in each)
 
 
 def in_chunks(mlp: Any, x: jax.Array, hidden_width: int) -> jax.Array:

@@ -74,12 +74,22 @@ TARGETS = {
     ("cohere", "talk"): answers("<|END_OF_TURN_TOKEN|>"),
     ("deepseek_r1_distill", "talk"): answers("<\uff5cend▁of▁sentence\uff5c>"),
     ("olmo3_instruct", "talk"): ["分片 分片<|im_end|>", "Yes</s>"],
+    ("deepseekv3", "talk"): answers("<\uff5cend▁of▁sentence\uff5c>"),
+    ("gemma4_v10", "thinking"): ["分片 分片<turn|>", "<|channel>thought\nHmm.\n<channel|>Yes<turn|>"],
+    ("gemma4_v10", "calling"): [
+        '<|tool_call>call:weather{city:<|"|>Tromsø<|"|>}<tool_call|><|tool_response>',
+        "Yes<turn|>",
+    ],
+    ("glm4moe", "thinking"): ["\n<think></think>\n分片 分片<|user|>", "\n<think>Hmm.</think>\nYes"],
+    ("qwen3_5_think", "thinking"): ["分片 分片<|im_end|>", "Hmm.\n</think>\n\nYes<|im_end|>"],
+    ("qwen3_instruct_2507", "calling"): [f"{QWEN_CALL}<|im_end|>", "Yes<|im_end|>"],
+    ("mistral_medium_3_5", "talk"): answers("</s>"),
     ("gptoss", "thinking"): [
         f"{FINAL}分片 分片<|end|>",
         f"<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant{FINAL}Yes<|return|>",
     ],
 }
-MARKUP = re.compile(r"<[|\uff5c][\w▁]+[|\uff5c]>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+MARKUP = re.compile(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +104,8 @@ def templates(tmp_path_factory):
 def folder_of(family, templates):
     source = (templates / f"{family}.jinja").read_text(encoding="utf-8")
     markup = ["<s>", "</s>", *sorted(set(MARKUP.findall(source)))]
-    return write_tokenizer("model", markup, adds_start=True, chat_template=source)
+    end = {"eos_token": "<|user|>"} if family == "glm4moe" else {}  # It is among GLM's stop tokens.
+    return write_tokenizer("model", markup, adds_start=True, chat_template=source, **end)
 
 
 def targets_once_ids_agree(source, name):
@@ -119,6 +130,8 @@ def test_a_familys_template(family, name, templates):
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"),
         ("allenai/OLMo-2-0425-1B-Instruct", "<|endoftext|>"),
+        ("HuggingFaceTB/SmolLM3-3B", "<|im_end|>"),
+        ("ibm-granite/granite-4.0-350m", "<|end_of_text|>"),
     ],
 )
 def test_a_checkpoints_own_tokenizer_and_template(model, end):
@@ -174,7 +187,7 @@ def test_reasoning_that_the_template_would_drop_is_refused(templates):
 @pytest.mark.parametrize("family", sorted({family for family, _ in TARGETS}))
 def test_a_long_chats_turns_are_found_as_a_short_ones_are(family, templates, monkeypatch):
     template, record = template_of(family, templates), {"messages": THINKING[1:] * 3}
-    if family == "deepseek_r1_distill":  # It would drop the last answer's reasoning.
+    if family.startswith("deepseek"):  # It would drop the last answer's reasoning.
         record["messages"] += chat("Q", "A")["messages"]
     records = [record, {"messages": CALLING * 3, "tools": TOOLS}][
         : 1 + ((family, "calling") in TARGETS)

@@ -7,8 +7,8 @@ import pytest
 
 import jshard
 import jshard.models
-from jshard.models import add_lora, export, load, loss, rules
-from jshard.models.layers.linear import Adapter
+from jshard.models import add_lora, create, export, load, loss, rules
+from jshard.models.layers.linear import Adapter, adapters_in
 from jshard.utils.trees import leaves_with_paths
 from tests.helpers import assert_close, sharded_run, share, token_batches
 from tests.models.test_training import VOCABULARY, expected, model
@@ -99,3 +99,31 @@ def test_the_base_is_kept_in_the_compute_dtype():
 def test_mistakes_are_named(call, message):
     with pytest.raises(jshard.ShardingError, match=message):
         call(model("gpt2-tiny", True))
+
+
+@pytest.mark.parametrize("target", ["o_proj", "lm_head"])
+def test_dropout_applies_to_an_adapters_input_and_only_with_a_key(target):
+    """With `b` at zero there is nothing to drop. Otherwise two keys differ, on any mesh alike."""
+    fresh = add_lora(create("llama-tiny", layers=1), target, rank=2, dropout=0.5)
+    model = jax.tree.map(lambda x: x + 0.01, fresh)
+    (batch, *_), keys = token_batches(256), [None, *jax.random.split(jax.random.key(0))]
+    value = jax.jit(lambda model, key: loss(model, batch, key).value)
+    assert value(fresh, keys[1]) == pytest.approx(value(fresh, None), abs=1e-6)
+    assert len({float(value(model, key)) for key in keys}) == 3
+    plan = jshard.make_plan(model, jshard.make_mesh(data=4, model=2), rules(model))
+    sharded = jax.jit(jshard.apply(lambda model, key: loss(model, batch, key).value, plan))
+    assert sharded(model, keys[1]) == pytest.approx(value(model, keys[1]), abs=2e-6)
+
+
+def test_a_pattern_reaches_experts_only_if_it_names_them():
+    model = jax.eval_shape(lambda: create("mixtral-tiny", scan=True))
+
+    def adapted(*targets, **options):
+        return set(adapters_in(jax.eval_shape(lambda x: add_lora(x, *targets, **options), model)))
+
+    assert adapted() == adapted("**/kernel") - {"lm_head/lora"} == adapted("q_proj,k_proj,v_proj,o_proj")
+    assert adapted("gate_up_proj") == adapted(["w1", "w3"]) == adapted("**/experts/*/kernel") - {"layers/mlp/experts/down/lora"}
+    with pytest.raises(jshard.ShardingError, match="cannot have dropout"):
+        adapted("all-linear", dropout=0.1)
+    with pytest.raises(jshard.ShardingError, match="nearest names are q_proj"):
+        adapted("q_prog")

@@ -73,7 +73,15 @@ class ChatEncoder:
             given = dataclasses.replace(chat, messages=self._call_form(chat.messages))
         rendered = self._find_turns(given)
         _require_targets(chat, rendered, self._template)
+        if self._template.end_of_turn is None:
+            spans = [(start, self._past_stop(rendered.text, end)) for start, end in rendered.spans]
+            rendered = dataclasses.replace(rendered, spans=spans)
         return chat, rendered
+
+    def _past_stop(self, text: str, end: int) -> int:
+        """GLM ends a turn by naming the next speaker, and generation stops at that token."""
+        stops = (self._tokenizer.added.get(token) for token in self._tokenizer.ends)
+        return end + next((len(x) for x in stops if x and text.startswith(x, end)), 0)
 
     def _remarks(self, record: Record, chat: Chat, rendered: Rendered) -> set[str]:
         is_unwanted = not chat.trained and layouts.is_unwanted(record)

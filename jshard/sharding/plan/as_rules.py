@@ -11,7 +11,7 @@ from jshard.sharding.axes import BATCH_KEY
 from jshard.sharding.layout import ModelLayout, Placement
 from jshard.sharding.specs import one_layer, split_over_data
 from jshard.utils.partition_specs import axes_in, spec_of, without
-from jshard.utils.patterns import fold, matches
+from jshard.utils.patterns import fold, in_any_stack, matches
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ def summarize(by_path: Mapping[str, T], placements: Sequence[Placement]) -> dict
             continue
         patterns = [fold(path), re.sub(r"\d+(?=/)", "*", path, count=1)]
         if path in stacked:  # So written, it serves the same model unrolled.
-            patterns = [f"{stack}/*{path.removeprefix(stack)}"] if stack else []
+            rest = in_any_stack(path.removeprefix(stack))
+            patterns = [f"{stack}/*{rest}"] if stack else []
         for pattern in (p for p in patterns if p != path and p not in tried):
             tried.add(pattern)
             last = pattern.rpartition("*")[2]

@@ -284,11 +284,11 @@ class _Step:
             )
             split = choose_split(axes, self._plan.context_method, heads, shards)
             seconds = (
-                split_seconds(axes, split, heads, shards, tokens, self._hardware) * cost.layers
+                split_seconds(axes, split, heads, shards, tokens, self._hardware) * cost.attention_layers
             )
             kind = "all-to-all" if split.head_groups > 1 else "all-gather"
             move = Move(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)
-            yield from self._partly_hidden(move, seconds, 6 * cost.layers, _CONTEXT_SHARE)
+            yield from self._partly_hidden(move, seconds, 6 * cost.attention_layers, _CONTEXT_SHARE)
 
     def _experts(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost

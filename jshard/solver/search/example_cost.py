@@ -23,7 +23,7 @@ from jshard.solver.ilp.report import charges_of, without_rule
 from jshard.solver.ilp.table import table_of, weight_layouts
 from jshard.solver.search.request import Answer, Request
 from jshard.utils.partition_specs import dims_of, spec_of
-from jshard.utils.patterns import fold
+from jshard.utils.patterns import fold, in_any_stack
 
 # Two shards tell the arrays that grow with the batch from the rest. Two examples interleave.
 _SHARDS, _EXAMPLES = 2, 2
@@ -51,7 +51,12 @@ class ExampleCost:
         self.growing, self.fixed = _activations(answer)
         self.saved = float(self.growing[traced.graph.backward_start])
 
-        calls = [x.inputs for x in traced.graph.nodes if x.factors.kind == "attention"]
+        attending = [x for x in traced.graph.nodes if x.factors.kind == "attention"]
+        calls = [x.inputs for x in attending]
+        # A layer with linear attention sends next to nothing over the context axis.
+        forward = (x for x in attending if x.position < traced.graph.backward_start)
+        examples = sum(x.span.repeat * x.inputs[0].shape[0] for x in forward)
+        self.attention_layers = min(self.layers, examples / (_SHARDS * _EXAMPLES)) or self.layers
         self.heads = Heads(calls[0][0].shape[2], *calls[0][1].shape[2:]) if calls else None
         self.heads = self.heads or ((known := request.abstract.attention_heads) and Heads(*known))
         self.seq = max(
@@ -68,18 +73,23 @@ class ExampleCost:
         experts = _expert_matmuls(problem)
         first = next(iter(experts), None)
         self.expert_shape = () if first is None else plan.placements[first].shape[-3:]
-        tokens = [x for i in experts if i == first for x in experts[i]]
-        # The bytes of one layer's rows on their way to their experts.
-        self.expert_bytes = sum(size_of(x.inputs[0]) for x in tokens) / _SHARDS / _EXAMPLES
+        paths = {i: _in_any_layer(plan.placements[i].path) for i in experts}
+        matmuls = (x for i in experts if paths[i] == paths[next(iter(paths))] for x in experts[i])
+        # The bytes of the rows on their way to their experts, in the average layer.
+        rows = sum(size_of(x.inputs[0]) * x.span.repeat for x in matmuls)
+        self.expert_bytes = rows / self.layers / _SHARDS / _EXAMPLES
         self.table = _table(answer, experts)
 
 
 def _depth(problem: Problem) -> int:
-    paths = [fold(p.path) for p in problem.plan.placements]
-    alike = collections.Counter(paths)
-    return max(
-        x.iterations * alike[path] for x, path in zip(problem.traced.usage, paths, strict=True)
-    )
+    layers: dict[str, int] = collections.Counter()
+    for usage, p in zip(problem.traced.usage, problem.plan.placements, strict=True):
+        layers[_in_any_layer(p.path)] += usage.iterations
+    return max(layers.values())
+
+
+def _in_any_layer(path: str) -> str:
+    return fold(in_any_stack(path))
 
 
 def _one_group(request: Request, plan: Plan) -> Request:

@@ -101,7 +101,14 @@ def compare(
 
 
 def formula(
-    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None, window: int | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    sinks: jax.Array | None = None,
+    *,
+    documents: jax.Array | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
 ) -> jax.Array:
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     keys = jnp.arange(k.shape[1])
@@ -112,7 +119,10 @@ def formula(
         if documents is not None:
             is_seen &= documents[:, None, i, None] == documents[:, None, :]
         scores = jnp.einsum("bhd,bkhd->bhk", q[:, i], k, precision="highest") / q.shape[3] ** 0.5
-        weights = jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf))
+        scores = soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores
+        weights = jnp.where(is_seen, jnp.exp(scores), 0)
+        rest = 0 if sinks is None else jnp.exp(sinks)[:, None]
+        weights /= weights.sum(-1, keepdims=True) + rest
         return jnp.einsum("bhk,bkhd->bhd", weights, v, precision="highest")
 
     return jax.lax.map(attend, keys, batch_size=min(_QUERIES, len(keys))).swapaxes(0, 1)

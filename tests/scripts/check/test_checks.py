@@ -13,6 +13,7 @@ import pytest
 import jshard
 import jshard.checkpoints
 from jshard.nn.mixture import operation
+from jshard.nn.recurrence import chunks
 from jshard.nn.self_attention.blocks import Partial
 from jshard.passes import fp8 as fp8_pass
 from jshard.passes import quantizing
@@ -25,6 +26,7 @@ from jshard.scripts.check.kinds import (
     devices,
     fp8,
     long_attention,
+    mixers,
     nccl_memory,
     offloading,
     prediction,
@@ -155,6 +157,20 @@ def tiles_are_joined_with_equal_weights(patch, setup):
     patch.setattr(long_attention, "METHODS", ())
     patch.setattr(long_attention, "TILE_CASES", {"packed documents": (True, None)})
     patch.setattr(Partial, "joined", joined)
+
+
+@fault("mixers", "with sinks is")
+def sinks_get_no_gradient(patch, setup):
+    def attend(q, k, v, sinks, **options):
+        return mixers.softmax_attention(q, k, v, jax.lax.stop_gradient(sinks), **options)
+
+    patch.setattr(mixers, "CASES", {"sinks": (attend, *mixers.CASES["sinks"][1:])})
+
+
+@fault("mixers", "with the delta rule is")
+def the_tokens_of_a_chunk_do_not_erase_each_other(patch, setup):
+    patch.setattr(mixers, "CASES", {"the delta rule": mixers.CASES["the delta rule"]})
+    patch.setattr(chunks, "_inverse", lambda lower: jnp.eye(lower.shape[-1]) + 0 * lower)
 
 
 @fault("experts", "with collapsed routing")
