@@ -126,7 +126,7 @@ class Decoder(nnx.Module):
 
         def logits(model: Decoder, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
             x = model.features(as_tokens(tokens), *model.with_key(key, Reading()))
-            return model.padded_logits(x)[..., : model.config.vocabulary]
+            return model.padded_logits(x, key)[..., : model.config.vocabulary]
 
         return under_any_mesh(logits, self, tokens, key)
 
@@ -215,13 +215,16 @@ class Decoder(nnx.Module):
     def gains_from_half_batches(self) -> bool:
         return True
 
-    def padded_logits(self, x: jax.Array) -> jax.Array:
-        return capped(self._uncapped_logits(x), self.config.logit_cap)
+    def padded_logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        return capped(self._uncapped_logits(x, key), self.config.logit_cap)
 
-    def _uncapped_logits(self, x: jax.Array) -> jax.Array:
+    def _head(self, key: jax.Array | None) -> Dense:
+        return with_dropout(self.lm_head, None if self.deterministic else key)
+
+    def _uncapped_logits(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
         if self.config.tied:
             return project_to_logits(x, weight_of(self.embed).T)
-        return jshard.constrain(widen(x, self.lm_head)[0], "logits")
+        return jshard.constrain(widen(x, self._head(key))[0], "logits")
 
     def mean_loss(
         self, rows: Rows, key: jax.Array | None, z_loss: float, options: Mapping[str, Any]
@@ -246,12 +249,10 @@ class Decoder(nnx.Module):
                 Chunk(x, rows.targets, rows.weights), weight_of(self.embed), how, True
             )
         elif is_open(self.lm_head):
-            x, head = _head_operands(
-                x, with_dropout(self.lm_head, None if self.deterministic else key)
-            )
+            x, head = _head_operands(x, self._head(key))
             total, z = head_loss(Chunk(x, rows.targets, rows.weights), head, how, False)
         else:
-            losses = cross_entropy(self._uncapped_logits(x), rows.targets, **vars(how))
+            losses = cross_entropy(self._uncapped_logits(x, key), rows.targets, **vars(how))
             total, z = (losses.each * rows.weights).sum(), (losses.z * rows.weights).sum()
         metrics = {"cross_entropy": jshard.Mean(total - z, count)}
         return total, metrics | (

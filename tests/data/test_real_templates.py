@@ -75,7 +75,10 @@ TARGETS = {
     ("deepseek_r1_distill", "talk"): answers("<\uff5cend▁of▁sentence\uff5c>"),
     ("olmo3_instruct", "talk"): ["分片 分片<|im_end|>", "Yes</s>"],
     ("deepseekv3", "talk"): answers("<\uff5cend▁of▁sentence\uff5c>"),
-    ("gemma4_v10", "thinking"): ["分片 分片<turn|>", "<|channel>thought\nHmm.\n<channel|>Yes<turn|>"],
+    ("gemma4_v10", "thinking"): [
+        "分片 分片<turn|>",
+        "<|channel>thought\nHmm.\n<channel|>Yes<turn|>",
+    ],
     ("gemma4_v10", "calling"): [
         '<|tool_call>call:weather{city:<|"|>Tromsø<|"|>}<tool_call|><|tool_response>',
         "Yes<turn|>",
@@ -89,7 +92,9 @@ TARGETS = {
         f"<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant{FINAL}Yes<|return|>",
     ],
 }
-MARKUP = re.compile(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+MARKUP = re.compile(
+    r"<[|\uff5c][\w▁]+[|\uff5c]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]"
+)
 
 
 @pytest.fixture(scope="module")

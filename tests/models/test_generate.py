@@ -100,7 +100,7 @@ def test_the_cache_is_donated_and_split_by_heads():
     programs, weights = programs_for(layout, "compiler"), weights_for_generation(model(), layout)
     prompts = np.zeros((4, 32), np.int32), np.ones(4, np.int32)
     caches, place = programs.prefill(weights, *prompts, Sampling(), 128)
-    old = caches[0].get_raw_value().k
+    old = caches[0].get_raw_value().arrays[0]
     assert old.addressable_shards[0].data.shape == (2, 1, 128, 16)  # Two KV heads, four devices.
     # Or the second call would be compiled anew.
     layouts = [x.sharding for x in jax.tree.leaves((caches, place))]

@@ -121,8 +121,16 @@ def test_a_pattern_reaches_experts_only_if_it_names_them():
     def adapted(*targets, **options):
         return set(adapters_in(jax.eval_shape(lambda x: add_lora(x, *targets, **options), model)))
 
-    assert adapted() == adapted("**/kernel") - {"lm_head/lora"} == adapted("q_proj,k_proj,v_proj,o_proj")
-    assert adapted("gate_up_proj") == adapted(["w1", "w3"]) == adapted("**/experts/*/kernel") - {"layers/mlp/experts/down/lora"}
+    assert (
+        adapted()
+        == adapted("**/kernel") - {"lm_head/lora"}
+        == adapted("q_proj,k_proj,v_proj,o_proj")
+    )
+    assert (
+        adapted("gate_up_proj")
+        == adapted(["w1", "w3"])
+        == adapted("**/experts/*/kernel") - {"layers/mlp/experts/down/lora"}
+    )
     with pytest.raises(jshard.ShardingError, match="cannot have dropout"):
         adapted("all-linear", dropout=0.1)
     with pytest.raises(jshard.ShardingError, match="nearest names are q_proj"):

@@ -284,7 +284,8 @@ class _Step:
             )
             split = choose_split(axes, self._plan.context_method, heads, shards)
             seconds = (
-                split_seconds(axes, split, heads, shards, tokens, self._hardware) * cost.attention_layers
+                split_seconds(axes, split, heads, shards, tokens, self._hardware)
+                * cost.attention_layers
             )
             kind = "all-to-all" if split.head_groups > 1 else "all-gather"
             move = Move(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)

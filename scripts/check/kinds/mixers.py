@@ -8,7 +8,15 @@ import jax.numpy as jnp
 
 import jshard
 import jshard.nn
-from jshard.scripts.check.common import NO_WEIGHTS, REPORT_IT, Outcome, Setup, results, worst, worst_sequence
+from jshard.scripts.check.common import (
+    NO_WEIGHTS,
+    REPORT_IT,
+    Outcome,
+    Setup,
+    results,
+    worst,
+    worst_sequence,
+)
 from jshard.scripts.check.kinds.attention import TOLERANCE, formula
 from jshard.sharding.scope import following
 
@@ -35,7 +43,9 @@ def recurrence(q: Any, k: Any, v: Any, gates: Any) -> jax.Array:
         return state, (q[..., None] * state).sum(-2) / _WIDTH**0.5
 
     by_token = [x.swapaxes(0, 1) for x in (q, v, *_prepared(k, gates))]
-    return jax.lax.scan(token, jnp.zeros((len(q), _HEADS, _WIDTH, _WIDTH)), by_token)[1].swapaxes(0, 1)
+    return jax.lax.scan(token, jnp.zeros((len(q), _HEADS, _WIDTH, _WIDTH)), by_token)[1].swapaxes(
+        0, 1
+    )
 
 
 def _prepared(k: jax.Array, gates: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -71,14 +81,24 @@ def comparison(setup: Setup) -> Any:
     batch, split = plan.axes.batch_shards, plan.axes.sharding(jax.P(plan.axes.batch))
 
     def errors() -> dict[str, jax.Array]:
-        drawn = jax.random.normal(jax.random.key(0), (batch, _LENGTH, _HEADS, _DRAWN)).astype(setup.half_dtype)
-        drawn, found = jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(drawn, split)), {}
+        drawn = jax.random.normal(jax.random.key(0), (batch, _LENGTH, _HEADS, _DRAWN)).astype(
+            setup.half_dtype
+        )
+        drawn, found = (
+            jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(drawn, split)),
+            {},
+        )
         for name, (call, plain, options, widths) in CASES.items():
-            *arrays, cotangent, _ = jax.lax.split(drawn, [*widths, widths[2], _DRAWN - sum(widths) - widths[2]], 3)
+            *arrays, cotangent, _ = jax.lax.split(
+                drawn, [*widths, widths[2], _DRAWN - sum(widths) - widths[2]], 3
+            )
             arrays += [jnp.linspace(1.0, 4.0, _HEADS)] if name == "sinks" else []
             with following(plan):
                 ours = results(functools.partial(call, **options), *arrays, cotangent)
-            expected = results(functools.partial(plain, **options), *(x.astype(jnp.float32) for x in (*arrays, cotangent)))
+            expected = results(
+                functools.partial(plain, **options),
+                *(x.astype(jnp.float32) for x in (*arrays, cotangent)),
+            )
             pairs = zip(ours, expected, strict=True)
             each = [worst_sequence(*jnp.atleast_2d(x.astype(jnp.float32), y)) for x, y in pairs]
             found[name] = jnp.stack(each).max()

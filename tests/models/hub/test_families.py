@@ -31,7 +31,7 @@ PROMPTS = [TOKENS[0, :8].tolist(), TOKENS[1, :2].tolist()]
 
 
 def greedy(reference, prompt):
-    """Without its cache. Phi-3 passes its original context on the way, and must read the text again."""
+    """Without its cache, since Phi-3 passes its original context and must read the text again."""
     import torch
 
     text = torch.tensor([prompt])
@@ -78,16 +78,10 @@ def test_a_config_that_says_little_means_what_it_does_to_transformers(tmp_path, 
     import transformers
 
     sizes = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 64, "rope_theta": 7.0}
+    linear = {**sizes, "rope_scaling": {"type": "linear", "factor": 2.0}}
     older = {
-        **dict.fromkeys(
-            ["llama", "mistral", "qwen2", "qwen3"],
-            {
-                **sizes,
-                "num_attention_heads": 64,
-                "rope_theta": 7.0,
-                "rope_scaling": {"type": "linear", "factor": 2.0},
-            },
-        ),
+        **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], linear),
         "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         "olmo3": {"rope_scaling": {**YARN, "factor": 8.0}},
         "glm4_moe": {"head_dim": 128},
