@@ -101,11 +101,15 @@ def _target_config(hardware: Hardware) -> str:
     )
 
 
-def kernel_cache_options(devices: Sequence[Any]) -> dict[str, str]:
-    """XLA builds every kernel, though none will run. With these, it reuses earlier fusions."""
+def absent_gpu_options(devices: Sequence[Any]) -> dict[str, Any]:
+    """XLA builds every kernel, though none will run. These spare it work, and change no program."""
     if not (devices and is_compile_only(devices[0])):
         return {}
-    return {"xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind)}
+    return {
+        "xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind),
+        # With no GPU to time them on, it builds each fusion once more and keeps the default.
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
+    }
 
 
 @functools.cache

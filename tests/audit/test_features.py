@@ -11,7 +11,7 @@ import pytest
 import jshard
 import jshard.models
 from jshard.hardware import runtime
-from jshard.hardware.compile_only import kernel_cache_options
+from jshard.hardware.compile_only import absent_gpu_options
 from jshard.nn.self_attention import tiles as attention_tiles
 from jshard.scripts.commands.tp_paths import inspect_inference
 from jshard.step.xla_options import jit_step
@@ -48,7 +48,7 @@ class Feature:
         lowered = step.lower(
             jshard.abstract_state(create, tx, plan), jshard.shard_batch(batch, plan)
         )
-        return lowered.compile(kernel_cache_options([plan.axes.device]))
+        return lowered.compile(absent_gpu_options([plan.axes.device]))
 
 
 OFFLOADED = {"offload": ["activations", "optimizer"]}

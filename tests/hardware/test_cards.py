@@ -17,9 +17,10 @@ from jshard.hardware.capabilities import (
     has_flash_attention,
     has_packed_attention,
 )
-from jshard.hardware.compile_only import kernel_cache_options
+from jshard.hardware.compile_only import absent_gpu_options
 from jshard.hardware.memory import claim_memory_share, planned_memory, usable_memory
 from jshard.hardware.profiles import hardware_for, hardware_of
+from jshard.inspection.compiled import compiling
 from jshard.models.finetuning import solving
 from jshard.models.finetuning.devices import target_hardware, target_mesh
 from jshard.models.finetuning.flags import ClusterFlags, JobFlags
@@ -230,7 +231,7 @@ def test_a_plugin_that_did_not_start_is_refused_with_the_fix(monkeypatch):
 def test_kernels_for_absent_gpus_are_kept_and_change_no_report():
     mesh = h100s(data=1)  # jax 0.10.2 builds an all-reduce's own kernel every time.
     x = array(mesh, (2**10, 2**11 + 7))
-    options = kernel_cache_options(list(mesh.devices.flat))
+    options = absent_gpu_options(list(mesh.devices.flat))
     file = Path(options["xla_gpu_kernel_cache_file"])
     before = file.stat().st_size if file.exists() else 0
     reports, sizes = [], []
@@ -239,8 +240,19 @@ def test_kernels_for_absent_gpus_are_kept_and_change_no_report():
         sizes.append(file.stat().st_size)
     assert before < sizes[0] == sizes[1]
     assert (reports[0].step_ms, reports[0].memory) == (reports[1].step_ms, reports[1].memory)
-    assert kernel_cache_options(jshard.absent_devices("t4", 1)) != options
-    assert kernel_cache_options(jax.devices()) == {}
+    assert absent_gpu_options(jshard.absent_devices("t4", 1)) != options
+    assert absent_gpu_options(jax.devices()) == {}
+
+
+@pytest.mark.each_jax
+@pytest.mark.cuda
+def test_the_options_for_absent_gpus_change_no_report(monkeypatch):
+    x = array(h100s(data=2), (2**10, 2**11), "data")
+    step = jax.grad(lambda x: jax.nn.logsumexp(x.T @ (x / x.sum(1, keepdims=True))))
+    quick = jshard.inspect(step, x)
+    monkeypatch.setattr(compiling, "absent_gpu_options", lambda _: {})
+    whole = jshard.inspect(step, x)
+    assert (quick.compute_ms, quick.memory) == (whole.compute_ms, whole.memory)
 
 
 @pytest.mark.parametrize(("version", "packs"), [((9, 24), False), ((9, 25), True), ((10, 0), True)])

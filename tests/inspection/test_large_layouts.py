@@ -124,6 +124,12 @@ def test_qwen3_30b_a3b_on_eight_gpus():
     assert ideal < found.compute_ms["matmul"] <= 1.35 * ideal
 
 
+def test_gpt_oss_20b_on_eight_gpus():
+    found = report({"expert": 8}, model="gpt-oss-20b", batch=32, seq=4096, remat="full")
+    assert (faults(found), found.peak_bytes <= 72 * GIB) == (set(), True)
+    assert 4 * 4096 / found.sustained_step_ms * 1e3 >= 13_058  # tokens a second on each GPU
+
+
 def test_uneven_routing_is_priced_by_its_rounds():
     subject = job({"expert": 8}, model="mixtral-8x7b", layers=1, batch=8)
     even, uneven = (subject.inspect(imbalance) for imbalance in (1, 2))

@@ -39,6 +39,9 @@ CHANGES = {
     "qwen3-next-80b-a3b": {
         **{"layers": 2, "full_layers": (1,), "kv_heads": 1, "head_dim": 8, "shared_width": 8},
         **{"delta": DeltaShape(2, 4, 4, 8, 4), "balancing": 0.0},
+        # A document's first token gives its value times q.k, which a norm turns into the sign of
+        # q.k. With 1e-6, a last bit's change in the weights moves one device's result by 5e-3.
+        "norm_eps": 0.01,
     },
 }
 # The second document of each row begins inside a device's stretch, and spans the next.

@@ -108,11 +108,11 @@ def test_dropout_applies_to_an_adapters_input_and_only_with_a_key(target):
     model = jax.tree.map(lambda x: x + 0.01, fresh)
     (batch, *_), keys = token_batches(256), [None, *jax.random.split(jax.random.key(0))]
     value = jax.jit(lambda model, key: loss(model, batch, key).value)
-    assert value(fresh, keys[1]) == pytest.approx(value(fresh, None), abs=1e-6)
+    assert float(value(fresh, keys[1])) == pytest.approx(float(value(fresh, None)), abs=1e-6)
     assert len({float(value(model, key)) for key in keys}) == 3
     plan = jshard.make_plan(model, jshard.make_mesh(data=4, model=2), rules(model))
     sharded = jax.jit(jshard.apply(lambda model, key: loss(model, batch, key).value, plan))
-    assert sharded(model, keys[1]) == pytest.approx(value(model, keys[1]), abs=2e-6)
+    assert float(sharded(model, keys[1])) == pytest.approx(float(value(model, keys[1])), abs=2e-6)
 
 
 def test_a_pattern_reaches_experts_only_if_it_names_them():

@@ -14,7 +14,7 @@ import jshard
 from jshard.nn import attention, cross_entropy, self_attention
 from jshard.nn.self_attention.kernels import plain_attention
 from tests.helpers import assert_close, assert_matches_plain_run, random
-from tests.inspection.gpus import h100s
+from tests.inspection.gpus import array, h100s
 
 DOCUMENTS = np.array([[0, 0, 0, 1, 1], [3, 4, 4, 4, 4]])
 KEY_DOCUMENTS = np.array([[0, 1, 0, 1, 7, 7, 0], [4, 4, 4, 4, 4, 7, 7]])  # None is 3.
@@ -189,6 +189,22 @@ def test_gpus_get_the_flash_kernel_and_send_nothing(case):
     assert not plain.called
     assert report.compute_ms["attention"] > 0
     assert not report.collectives
+
+
+@pytest.mark.each_jax
+@pytest.mark.cuda
+def test_gpus_get_the_flash_kernel_for_latent_attention_with_sinks():
+    mesh, sinks = h100s(model=2), {"sinks": jax.ShapeDtypeStruct((4,), "float32")}
+    plan, seq = jshard.make_plan(sinks, mesh), 2**15
+    qkv = [array(mesh, (1, seq, 4, dim), None, None, "model") for dim in (192, 192, 128)]
+
+    def loss(weights, *qkv):
+        return attention(*qkv, causal=True, **weights).sum()
+
+    step = jax.jit(jax.grad(jshard.apply(loss, plan), (0, 1, 2, 3)))
+    report = jshard.inspect(step, sinks, *qkv, plan=plan)
+    assert report.compute_ms["attention"] > 0 == report.compute_ms.get("matmul", 0)
+    assert report.peak_bytes < seq**2
 
 
 @pytest.mark.parametrize(

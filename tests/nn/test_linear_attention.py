@@ -12,6 +12,7 @@ import jshard
 from jshard.nn import linear_attention, short_convolution
 from jshard.nn.recurrence import operation
 from tests.helpers import assert_close, random
+from tests.inspection.gpus import array, h100s
 
 LENGTH = 43
 # Documents of one token, one that spans devices, and a number that comes again.
@@ -79,6 +80,26 @@ def planned(fn, devices=None, **sizes):
 def test_values_states_and_gradients(by_channel, has_beta, sizes):
     arrays, call = inputs(by_channel, has_beta), planned(chunked, **sizes) if sizes else chunked
     assert_close(with_gradients(call, arrays), with_gradients(recurrence, arrays), atol=2e-5)
+
+
+@pytest.mark.cuda
+def test_what_crosses_the_context_axis_does_not_grow_with_the_sequence(monkeypatch):
+    monkeypatch.setattr(operation, "CHUNK", 64)
+    mesh, weights = h100s(context=4), {"taps": jax.ShapeDtypeStruct((4, 64), "float32")}
+    plan = jshard.make_plan(weights, mesh)
+
+    def loss(weights, x, gate, documents):
+        x = short_convolution(x, weights["taps"], documents=documents).reshape(1, -1, 2, 32)
+        return linear_attention(x, x, x, -gate, beta=gate, documents=documents).sum()
+
+    def received(seq):
+        x, gate = (array(mesh, (1, seq, width), None, "context") for width in (64, 2))
+        documents = array(mesh, (1, seq), None, "context", dtype=jnp.int32)
+        step = jax.jit(jax.grad(jshard.apply(loss, plan), (0, 1, 2)))
+        report = jshard.inspect(step, weights, x, gate, documents, plan=plan)
+        return sum(collective.received_bytes for collective in report.collectives)
+
+    assert 0 < received(2**12) == received(2**14)
 
 
 def test_one_key_written_again_and_again_in_a_whole_chunk(monkeypatch):

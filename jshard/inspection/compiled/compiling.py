@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jshard.hardware.compile_only import kernel_cache_options
+from jshard.hardware.compile_only import absent_gpu_options
 from jshard.hardware.topology import devices_of
 from jshard.inspection.compiled import thunks
 from jshard.ir.tracing import PallasKernel, pallas_kernels
@@ -60,7 +60,7 @@ def _meshes(arguments: PyTree) -> list[Mesh | AbstractMesh]:
 
 def compile_step(lowered: jax.stages.Lowered, arguments: PyTree) -> Compilation:
     meshes = _meshes(arguments)
-    options: dict[str, Any] = kernel_cache_options(devices_of(meshes[0]) if meshes else [])
+    options: dict[str, Any] = absent_gpu_options(devices_of(meshes[0]) if meshes else [])
     with tempfile.TemporaryDirectory(prefix="jshard-plan-") as folder:
         compiled, log = _compile_with_log(lowered, options | thunks.dump_options(folder))
         return Compilation(compiled, log, thunks.read_dump(folder))

@@ -289,7 +289,9 @@ class _Step:
             )
             kind = "all-to-all" if split.head_groups > 1 else "all-gather"
             move = Move(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)
-            yield from self._partly_hidden(move, seconds, 6 * cost.attention_layers, _CONTEXT_SHARE)
+            yield from self._partly_hidden(
+                move, seconds, round(6 * cost.attention_layers), _CONTEXT_SHARE
+            )
 
     def _experts(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost

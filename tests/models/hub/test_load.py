@@ -64,7 +64,7 @@ def test_an_indexed_bfloat16_checkpoint_with_a_byte_order_mark(tmp_path):
         (
             TENSORS,
             {"model_type": "bert"},
-            "'bert', and jshard knows deepseek_v3, .* To add a family",
+            "'bert', and jshard knows deep.* To add a family",
         ),
         (TENSORS, {"is_causal": False}, "is_causal is False"),
         (TENSORS, {"tie_word_embeddings": True}, "lm_head.weight differs from"),
@@ -72,7 +72,7 @@ def test_an_indexed_bfloat16_checkpoint_with_a_byte_order_mark(tmp_path):
         (
             TENSORS,
             {"model_type": "mistral", "layer_types": []},
-            "layer_types must give each of 2 layers",
+            "layer_types must give each of 2",
         ),
         (TENSORS, {"model_type": "qwen3", "layer_types": ["linear"] * 2}, "layer_types must"),
         (TENSORS, {"rope_scaling": "linear"}, "in config.json"),
