@@ -43,6 +43,7 @@ from jshard.inspection.replay import Replay
 from jshard.inspection.report import Report
 from jshard.passes.fallbacks import read_fallbacks
 from jshard.passes.weights import weights_of
+from jshard.recognition.notes import read_recognized
 from jshard.sharding.axes import Axes
 from jshard.sharding.context_method import Split
 from jshard.sharding.plan import Plan
@@ -135,6 +136,7 @@ def inspect(
             *_notes(device, profile, hlo, has_plan=bool(runtime_plan) or not replay.events),
             *_nccl_notes(replay, profile),
             *card_notes,
+            *read_recognized(lowered),
             *read_fallbacks(lowered),
             *attention_notes(hlo),
             *_routing_notes(replay, expert_imbalance),

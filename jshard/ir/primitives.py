@@ -100,6 +100,7 @@ _ELEMENTWISE = """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bess
     random_unwrap random_wrap real regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan tanh threefry2x32 xor
     zeta"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 # Each row has the names of some primitives, the rule for their factors, and their traits:
 #   linear:   f(a + b) = f(a) + f(b), in all the operands together

@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,6 +22,10 @@ class Value:
     @property
     def itemsize(self) -> int:
         return getattr(self.dtype, "itemsize", 0)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def abstract(self) -> jax.ShapeDtypeStruct:
@@ -50,6 +57,9 @@ class Op:
     collective: Send | None = None
     # Gives what is bound inside it the user's source line and scopes.
     origin: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    tracebacks: tuple[
+        Any, ...
+    ] = ()  # its own, and then those of the calls that it was inlined from
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,6 +156,56 @@ class Loop:
             unroll=self.unroll,
         )
         return [*carries, *stacks]
+
+
+@dataclasses.dataclass(eq=False)
+class Checkpoint:
+    """A `jax.checkpoint` that has not been differentiated."""
+
+    body: Program
+    policy: Any
+    prevent_cse: bool
+    is_applied: bool = True
+
+    def __call__(self, *args: Any) -> list[Any]:
+        if not self.is_applied:
+            return self.body(*args)
+        # A new function each time, or JAX would run an earlier trace of a body that has changed.
+        run = functools.partial(self.body)
+        return jax.checkpoint(run, policy=self.policy, prevent_cse=self.prevent_cse)(*args)
+
+
+def are_alike(a: Program, b: Program) -> bool:
+    """Whether they are known to compute one function."""
+    same = dict(zip(a.inputs, b.inputs, strict=False))
+
+    def are_same(xs: list[Value], ys: list[Value]) -> bool:
+        return len(xs) == len(ys) and all(map(is_same, xs, ys))
+
+    def is_same(x: Value, y: Value) -> bool:
+        if x.abstract != y.abstract or x not in a.constants or y not in b.constants:
+            return x.abstract == y.abstract and same.get(x) is y
+        pair = a.constants[x], b.constants[y]
+        is_known = not any(isinstance(c, jax.Array) for c in pair)
+        return pair[0] is pair[1] or (is_known and np.array_equal(*pair))
+
+    if len(a.ops) != len(b.ops) or not are_same(a.inputs, b.inputs):
+        return False
+    for ours, theirs in zip(a.ops, b.ops, strict=True):
+        if not are_same(ours.inputs, theirs.inputs) or not _do_the_same(ours, theirs):
+            return False
+        same.update(zip(ours.outputs, theirs.outputs, strict=True))
+    return are_same(a.outputs, b.outputs)
+
+
+def _do_the_same(a: Op, b: Op) -> bool:
+    if (a.name, len(a.outputs)) != (b.name, len(b.outputs)):
+        return False
+    if isinstance(a.run, Loop | Checkpoint) and isinstance(b.run, Loop | Checkpoint):
+        is_set_alike = vars(a.run) | {"body": None} == vars(b.run) | {"body": None}
+        return is_set_alike and are_alike(a.run.body, b.run.body)
+    pairs = ((x, b.params.get(name)) for name, x in a.params.items())
+    return all(x is y or (not isinstance(x, np.ndarray | jax.Array) and x == y) for x, y in pairs)
 
 
 def single(name: str, inputs: Sequence[Value], output: Value, function: Callable[..., Any]) -> Op:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jshard.ir import explicit
 from jshard.ir.marks import LAYER, RANGES, role_in
-from jshard.ir.program import Loop, Op, Program, Value, barrier, single
+from jshard.ir.program import Checkpoint, Loop, Op, Program, Value, barrier, single
 from jshard.utils.trees import PyTree
 
 _CALLS = ("closed_call", "core_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
@@ -25,13 +26,18 @@ class _Context(NamedTuple):
     is_backward: bool = False
     auto_mesh: AbstractMesh | None = None
     keeps_marks: bool = False
+    opens_checkpoints: bool = False
+    tracebacks: tuple[Any, ...] = ()
 
-    def enter(self, names: Any) -> "_Context":
-        is_backward = self.is_backward
+    def enter(self, source: Any) -> "_Context":
+        is_backward, names = self.is_backward, source.name_stack
         for entry in names.stack:
             if entry.name in ("transpose", "rematted_computation"):
                 is_backward = entry.name == "transpose"
-        return self._replace(scope=self.scope + names, is_backward=is_backward)
+        tracebacks = (source.traceback, *self.tracebacks)
+        return self._replace(
+            scope=self.scope + names, is_backward=is_backward, tracebacks=tracebacks
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +46,24 @@ class Traced:
     output_shapes: PyTree
     auto_mesh: AbstractMesh | None = None  # to run on, if it was traced on Explicit axes
 
-    def evaluate(self) -> PyTree:
-        """The result of a function of no arguments, without tracing it again."""
+    def evaluate(self, *arrays: Any) -> PyTree:
+        """The function's result for flattened arguments, without tracing it again."""
         run = self.program(is_final=True) if self.auto_mesh else core.jaxpr_as_fun(self.jaxpr)
-        return self.unflatten(run())
+        return self.unflatten(run(*arrays))
 
     def unflatten(self, outputs: Sequence[Any]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.output_shapes), outputs)
 
-    def program(self, *, is_final: bool = False, keeps_marks: bool = False) -> Program:
+    def program(
+        self, *, is_final: bool = False, keeps_marks: bool = False, opens_checkpoints: bool = False
+    ) -> Program:
         """A new Program of the flattened arguments and results, with calls inlined.
 
         One that `is_final` will not be differentiated, so custom derivatives are inlined too.
         """
         scope = source_info_util.new_name_stack()
-        return _convert(self.jaxpr, _Context(scope, is_final, False, self.auto_mesh, keeps_marks))
+        context = _Context(scope, is_final, False, self.auto_mesh, keeps_marks, opens_checkpoints)
+        return _convert(self.jaxpr, context)
 
     @property
     def has_marks(self) -> bool:
@@ -65,6 +74,11 @@ class Traced:
     def names(self) -> set[str]:
         """The labels given by `checkpoint_name`."""
         return {e.params["name"] for e in _equations(self.jaxpr) if e.primitive.name == "name"}
+
+    @property
+    def has_leaked_tracer(self) -> bool:
+        """JAX takes one for a constant, and objects only when the program runs."""
+        return _has_leaked_tracer(_constants(self.jaxpr))
 
     @property
     def has_remat(self) -> bool:
@@ -104,14 +118,13 @@ def _value(variable: Any) -> Value:
     return Value(tuple(getattr(variable.aval, "shape", ())), dtype, is_on_host)
 
 
-def has_leaked_tracer(program: Program) -> bool:
-    """JAX takes one for a constant, and objects only when the program runs."""
+def _has_leaked_tracer(constants: Iterable[Any]) -> bool:
     live = []
     with core.take_current_trace() as trace:
         while trace is not None:
             live.append(trace)
             trace = getattr(trace, "parent_trace", None)
-    tracers = (x for x in program.constants.values() if isinstance(x, jax.core.Tracer))
+    tracers = (x for x in constants if isinstance(x, jax.core.Tracer))
     return any(x._trace not in live for x in tracers)
 
 
@@ -165,6 +178,14 @@ def inner_programs(op: Op) -> list[Program]:
     return [_convert(jaxpr, context) for jaxpr in core.jaxprs_in_params(op.params)]
 
 
+def jax_function_of(op: Op) -> str:
+    """The name of a function with a custom derivative, if it is JAX's own."""
+    if op.name != "custom_jvp_call":
+        return ""
+    name, _, source = _open(op.params["call_jaxpr"])[0].debug_info.func_src_info.partition(" at ")
+    return name if source.startswith(os.path.dirname(jax.__file__) + os.sep) else ""
+
+
 def is_pallas_kernel(params: Mapping[str, Any]) -> bool:
     """Pallas has several primitives, by version and by backend. All have this parameter."""
     return "cost_estimate" in params
@@ -210,7 +231,7 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
     values.update((x, constant(x, c)) for x, c in zip(jaxpr.constvars, constants, strict=True))
     for equation in jaxpr.eqns:
         inputs, params = [read(x) for x in equation.invars], equation.params
-        context, name = outer.enter(equation.source_info.name_stack), equation.primitive.name
+        context, name = outer.enter(equation.source_info), equation.primitive.name
         if _is_plain_jit(equation) and not _stays_a_call(params["name"], outer.keeps_marks):
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif equation.primitive is core.primitives.remat_p and params["differentiated"]:
@@ -226,8 +247,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             outputs = inputs
         else:
             outputs = [_value(x) for x in equation.outvars]
+            fresh = context._replace(scope=source_info_util.new_name_stack())
             if equation.primitive is core.primitives.scan_p:
-                fresh = context._replace(scope=source_info_util.new_name_stack())
                 run: Callable[..., Sequence[Any]] = Loop(
                     _convert(params["jaxpr"], fresh),
                     *_scan_counts(params),
@@ -235,11 +256,15 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
                     params["reverse"],
                     params["unroll"],
                 )
+            elif outer.opens_checkpoints and equation.primitive is core.primitives.remat_p:
+                prevent_cse = bool(np.any(params["prevent_cse"]))
+                run = Checkpoint(_convert(params["jaxpr"], fresh), params["policy"], prevent_cse)
             else:
                 run = _rebind(equation, context)
             if name == "sharding_constraint" and context.scope.stack:
                 params = {**params, "scope": context.scope.stack[-1].name}
             op = Op(name, inputs, outputs, run, params, is_backward=context.is_backward)
+            op.tracebacks = context.tracebacks
             op.has_effects = any(x.__class__.__name__ != _AXIS_EFFECT for x in equation.effects)
             if not isinstance(run, Loop):
                 op.origin = functools.partial(_origin, equation, context)

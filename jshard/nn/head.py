@@ -4,6 +4,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jshard.nn.head_chunks import Chunk, HeadLoss, each_loss, in_chunks, total_loss
 from jshard.utils.current_mesh import on_auto_axes
@@ -22,6 +23,7 @@ def cross_entropy(
     vocabulary: int | None = None,
     soft_cap: float | None = None,
     z_loss: float = 0.0,
+    logits_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ head` with `targets`, in float32 or wider.
 
@@ -40,6 +42,7 @@ def cross_entropy(
       soft_cap: each logit becomes `soft_cap * tanh(logit / soft_cap)`, as in Gemma 2.
       z_loss: each position's loss gains this times the square of its logits' log-sum-exp, which
         keeps the logits small, as in PaLM.
+      logits_dtype: what the matmul's result is rounded to. By default, its operands' type.
     """
     x, head, targets = (jnp.asarray(array) for array in (x, head, targets))
     weights = jnp.ones(targets.shape) if weights is None else jnp.asarray(weights)
@@ -51,7 +54,7 @@ def cross_entropy(
     weights = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
     whole = Chunk(x, targets.astype(jnp.int32), weights)
     whole = whole if x.ndim == 3 else jax.tree.map(lambda array: array[None], whole)
-    form, head, chunks = in_chunks(whole, head, loss, tied)
+    form, head, chunks = in_chunks(whole, head, loss, tied, logits_dtype)
     if reduction == "none":
         losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_strided else 1)
         losses = jax.lax.collapse(losses, 1)[:, : targets.shape[-1]]

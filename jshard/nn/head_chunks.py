@@ -43,6 +43,7 @@ class _Form:
     group: Group | None
     is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
     is_strided: bool  # A chunk takes every so-many-th position, so that each device keeps its own.
+    logits_dtype: Any
 
     @property
     def subscripts(self) -> tuple[str, str, str]:
@@ -52,7 +53,7 @@ class _Form:
 
 
 def in_chunks(
-    whole: Chunk, head: jax.Array, loss: HeadLoss, is_table: bool
+    whole: Chunk, head: jax.Array, loss: HeadLoss, is_table: bool, logits_dtype: Any = None
 ) -> tuple[_Form, jax.Array, Chunk]:
     x, targets, weights = whole
     targets = jnp.where(weights == 0, jnp.clip(targets, 0, loss.vocabulary - 1), targets)
@@ -78,7 +79,8 @@ def in_chunks(
         x = split(x if is_scattered else constrain(x, "hidden"))
     dtype = jnp.result_type(x, head)
     chunks = Chunk(x.astype(dtype), split(targets), split(weights))
-    return _Form(loss, is_table, group, is_scattered, is_strided), head.astype(dtype), chunks
+    form = _Form(loss, is_table, group, is_scattered, is_strided, logits_dtype)
+    return form, head.astype(dtype), chunks
 
 
 def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
@@ -118,12 +120,13 @@ def _gathered(form: _Form, chunk: Chunk) -> Chunk:
 
 def _losses(form: _Form, head: jax.Array, chunk: Chunk) -> Losses:
     """Each position's loss, and the gradient of their weighted sum by the logits."""
-    product = jnp.einsum("{},{}->{}".format(*form.subscripts), chunk.x, head)
+    subscripts = "{},{}->{}".format(*form.subscripts)
+    product = jnp.einsum(subscripts, chunk.x, head, preferred_element_type=form.logits_dtype)
     product = jnp.moveaxis(product, 0, 2) if form.group else product
     logits = constrain(product.reshape(*chunk.targets.shape, -1), "logits")
     loss = form.group.cross_entropy if form.group else cross_entropy
     losses = loss(logits, chunk.targets, **vars(form.loss))
-    gradient = (losses.gradient * chunk.weights[..., None]).astype(logits.dtype)
+    gradient = (losses.gradient * chunk.weights[..., None]).astype(head.dtype)
     gradient = constrain(gradient, "logits").reshape(product.shape)
     return losses._replace(gradient=jnp.moveaxis(gradient, 2, 0) if form.group else gradient)
 

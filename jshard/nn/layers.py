@@ -30,6 +30,9 @@ from jshard.utils.errors import ShardingError
 from jshard.utils.statics import Statics, split_arrays
 from jshard.utils.trees import PyTree
 
+# Tells a trace that has its own loop over layers from one in which to look for a loop.
+LAYERS_NAME = "jshard.layers"
+
 
 def run_layers(
     block: Callable[..., Any],
@@ -76,6 +79,8 @@ def run_layers(
     options = {"remat": remat, "trace_once": trace_once, "kinds": kinds, "order": order}
     with_aux = _checked_pair(block) if has_aux else _with_no_aux(block)
     scope, found = current_scope(), None
+    if scope:
+        checkpoint_name(np.zeros(()), LAYERS_NAME)
     if independent_rows and scope and _gains_from_interleaving(scope, x):
         with contextlib.suppress(_Sows):  # Each half would sow a value of its own.
             found = _interleaved(with_aux, layers, x, **options)

@@ -77,6 +77,7 @@ class ModelLayout:
     context_method: str | None = None  # if the user chose one
     virtual_stages: int = 1
     offload: tuple[str, ...] = ()
+    recognize: bool = True
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:

@@ -9,6 +9,7 @@ import jax
 from jshard.passes.guards.host_slices import refuse_unguarded_gradients
 from jshard.passes.order import run_passes
 from jshard.passes.signature import Signature
+from jshard.recognition.rewrite import recognized
 from jshard.sharding.plan import Plan
 from jshard.sharding.plan.stages import without_pipeline
 from jshard.sharding.scope import following
@@ -39,7 +40,7 @@ def apply(fn: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
                 args, kwargs = known.merge(inputs)
                 return fn(assemble(plan, structure, statics, used), *args, **kwargs)
 
-            traced = trace_model(call, plan, inputs)
+            traced = trace_model(functools.partial(recognized, call, plan), plan, inputs)
             program = run_passes(traced.program(), Signature(plan))
             arguments = [*leaves, *jax.tree.leaves(inputs)]
             if "activations" in plan.offload:

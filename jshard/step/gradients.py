@@ -16,7 +16,6 @@ from jshard.passes.quantizing import largest_of
 from jshard.passes.signature import Signature
 from jshard.passes.weights import weights_of
 from jshard.sharding.plan import Plan
-from jshard.sharding.user_code import trace_model
 from jshard.step.losses import are_largest, combined, divisor, neutral
 from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs, replaced
 from jshard.utils.errors import ShardingError
@@ -44,7 +43,7 @@ def compute_gradients(objective: FlatLoss, leaves: Sequence[jax.Array], whole: I
         return microbatch_inputs(whole, index, plan)
 
     first = inputs(0)
-    traced = trace_model(objective.gradients, plan, *first)
+    traced = objective.trace_gradients(*first)
     check_trace(traced, plan)
     arrays, largest = len(jax.tree.leaves(first.batch)), _largest_magnitudes(traced, plan, leaves)
     signature = functools.partial(Signature, plan, plan.trained, arrays, largest=largest)
@@ -105,8 +104,8 @@ def check_trace(traced: Traced, plan: Plan) -> None:
     check_overrides_matched(plan, traced.names)
     if plan.remat not in (None, "none") and not traced.has_remat:
         raise NoLayersError(
-            f"remat={plan.remat!r} has no layers to apply to. Loop over the model's layers with "
-            "jshard.run_layers, or use jax.checkpoint in the model and leave remat unset."
+            f"remat={plan.remat!r} has no layers to apply to, that jshard can find. Loop over them "
+            "with jshard.run_layers, or use jax.checkpoint in the model and leave remat unset."
         )
 
 

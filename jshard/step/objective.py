@@ -1,5 +1,6 @@
 """A user's loss as a pure function of flat leaves, with all that it reports and changes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jshard.ir.tracing import Traced
 from jshard.nn.activations import constrain_inputs
+from jshard.recognition.rewrite import recognized
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
+from jshard.sharding.user_code import trace_model
 from jshard.step.batch import constrain_batch
 from jshard.step.losses import AfterStep, MeanWithMetrics, as_total, read_result
 from jshard.utils.errors import ShardingError, nearest
@@ -54,6 +58,24 @@ class FlatLoss:
         self, leaves: Sequence[jax.Array], inputs: Inputs
     ) -> tuple[dict[str, Any], dict[int, jax.Array]]:
         """The metrics, and the new value of each untrained leaf that has one."""
+        return recognized(self._as_written, self.plan, leaves, *inputs)
+
+    def trace_gradients(self, *inputs: Any) -> Traced:
+        """Of `gradients`, for `Inputs` like these."""
+        if self.plan.recognize:
+            # Recognition traces the loss first, after which a custom derivative that closes over
+            # one of its arrays can no longer be taken.
+            with contextlib.suppress(jax.errors.UnexpectedTracerError):
+                traced = trace_model(self.gradients, self.plan, *inputs)
+                if not traced.has_leaked_tracer:
+                    return traced
+        plan = dataclasses.replace(self.plan, recognize=False)
+        return trace_model(dataclasses.replace(self, plan=plan).gradients, plan, *inputs)
+
+    def _as_written(
+        self, leaves: Sequence[jax.Array], *arguments: Any
+    ) -> tuple[dict[str, Any], dict[int, jax.Array]]:
+        inputs = Inputs(*arguments)
         params = assemble(self.plan, self.structure, self.statics, leaves)
         arguments = [constrain_inputs(inputs.batch)]
         if inputs.key is not None:

@@ -53,7 +53,7 @@ def sort_choices(layout: ExpertLayout, chosen: jax.Array, experts: int) -> Sorte
 
 def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
     """Zeros for an index past the end."""
-    return x.at[indices].get(mode="fill", fill_value=0)
+    return jnp.asarray(x).at[indices].get(mode="fill", fill_value=0)
 
 
 def _in_slots(layout: ExpertLayout, sizes: Sizes, own: Sorted, span: slice) -> jax.Array:

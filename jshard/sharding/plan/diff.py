@@ -41,7 +41,7 @@ def _settings(plan: ModelLayout) -> dict[str, str]:
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         "batch split over": "+".join(plan.axes.batch),
         **{name: str(value) for name, value in newer_settings(plan).items()},
-        **{name: str(getattr(plan, name)) for name in names},
+        **{name: str(getattr(plan, name)) for name in (*names, "recognize")},
     }
 
 

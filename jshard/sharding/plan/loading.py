@@ -65,6 +65,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         context_method=saved.get("context_method"),
         virtual_stages=saved.get("virtual_stages", 1),
         offload=read_offload(saved.get("offload"), saved["remat"]),
+        recognize=saved.get("recognize", True),
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
         prediction=Prediction.from_dict(prediction) if prediction else None,

@@ -65,6 +65,7 @@ def make_plan(
     stage_axis: str | None = None,
     virtual_stages: int = 1,
     offload: str | Sequence[str] | None = None,
+    recognize: bool = True,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -80,7 +81,7 @@ def make_plan(
       compute_dtype: what trained weights, frozen copies of them and floating batch leaves are cast
         to. A leaf with one number for each example is not.
       reduce_dtype: what gradients are summed in across devices; by default, `compute_dtype`.
-      remat: activation checkpointing, as what `run_layers` saves for the backward pass: "none"
+      remat: activation checkpointing, as what each layer saves for the backward pass: "none"
         (everything), "matmuls", "attention", "minimal" (both of those) or "full" (only each layer's
         input). With counts, as in "full:20,minimal", it differs by layer.
       overlap: False makes compute wait for each of ZeRO's collectives, for comparison.
@@ -98,6 +99,7 @@ def make_plan(
       virtual_stages: how many chunks of layers each stage of a pipeline runs. More than 1 is the
         interleaved schedule.
       offload: "optimizer", "activations" or both, to keep those in host memory.
+      recognize: False leaves a model's own layers, attention, head and experts as they are written.
     """
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
         raise ShardingError(f"zero={zero!r} is not a ZeRO stage. Choose 0, 1, 2 or 3.")
@@ -160,6 +162,7 @@ def make_plan(
         statics=abstract.statics,
         virtual_stages=virtual_stages,
         offload=read_offload(offload, remat),
+        recognize=bool(recognize),
     )
     check_pipeline(plan)
     if tx is not None:

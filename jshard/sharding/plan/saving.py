@@ -25,7 +25,7 @@ def plan_to_json(plan: ModelLayout) -> str:
             "microbatches": plan.microbatches,
             "remat": plan.remat,
             "overlap": plan.overlap,
-            **_if_set(**newer_settings(plan)),
+            **_if_set(**newer_settings(plan), recognize=None if plan.recognize else False),
             "compute_dtype": None if plan.compute_dtype is None else str(plan.compute_dtype),
             "reduce_dtype": None if plan.reduce_dtype is None else str(plan.reduce_dtype),
             "parameters": [_parameter(p, plan.axes) for p in plan.placements],

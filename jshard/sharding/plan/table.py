@@ -81,6 +81,8 @@ def _heading(plan: ModelLayout) -> str:
         settings.append(f"{plan.virtual_stages} virtual stages")
     if plan.offload:
         settings.append(f"{' and '.join(plan.offload)} offloaded")
+    if not plan.recognize:
+        settings.append("the model as written")
     return printable(
         f"Plan for {count:,} trained parameters on {describe_sizes(dict(plan.mesh.shape))} "
         f"({plan.mesh.size} devices): {', '.join(settings)}"

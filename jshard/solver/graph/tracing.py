@@ -16,7 +16,6 @@ from jshard.passes.signature import Signature
 from jshard.sharding.microbatches import microbatch
 from jshard.sharding.plan import Plan
 from jshard.sharding.scope import following
-from jshard.sharding.user_code import trace_model
 from jshard.solver.graph.batch_dims import settle
 from jshard.solver.graph.folding import Folding, classify_weights
 from jshard.solver.graph.fusion import Fusion
@@ -58,7 +57,7 @@ def trace_graph(
     extras, static_extras = split_arrays(extras)
     objective = FlatLoss(loss_fn, plan, plan.structure, plan.statics, static_extras)
     with following(plan, for_solver=True):
-        gradient = trace_model(objective.gradients, plan, inputs, extras, key)
+        gradient = objective.trace_gradients(inputs, extras, key)
     check_trace(gradient, plan)
     signature = Signature(plan, plan.trained)
     program = run_passes(

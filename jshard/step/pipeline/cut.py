@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jshard.ir.program import Program, Value
-from jshard.ir.tracing import Traced, has_leaked_tracer
+from jshard.ir.tracing import Traced
 from jshard.sharding.plan import Plan
 from jshard.step.objective import Inputs
 from jshard.step.pipeline.layer_loop import LayerLoop, refusal
@@ -24,7 +24,7 @@ class Cut:
                 "it has a side effect, such as jax.debug.print, and idle stages run too",
                 "Return the value as a metric",
             )
-        if has_leaked_tracer(program):
+        if traced.has_leaked_tracer:
             raise leak_refusal()
         self._leaves = program.inputs[: len(plan.placements)]
         self.inputs = program.inputs[len(plan.placements) :]
@@ -73,8 +73,8 @@ def _check(traced: Traced, plan: Plan) -> None:
     if not traced.has_marks:
         raise ShardingError(
             f"{plan.axes.describe(plan.axes.stages)} splits a model's layers, and this loss has no "
-            "loop over layers to split. Loop over them with jshard.run_layers, or give those "
-            "devices to data."
+            "loop over layers that jshard can find. Loop over them with jshard.run_layers, or give "
+            "those devices to data."
         )
     if traced.auto_mesh:
         raise refusal("the model is written for Explicit axes", "Use sharding constraints in it")

@@ -1,0 +1,1 @@
+"""Attention, and the masks on its scores."""
