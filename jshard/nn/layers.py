@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,7 +81,7 @@ def run_layers(
     scope, found = current_scope(), None
     if scope:
         checkpoint_name(np.zeros(()), LAYERS_NAME)
-    if independent_rows and scope and _gains_from_interleaving(scope, x):
+    if independent_rows and scope and gains_from_interleaving(scope, map(len, jax.tree.leaves(x))):
         with contextlib.suppress(_Sows):  # Each half would sow a value of its own.
             found = _interleaved(with_aux, layers, x, **options)
     found = found or _run(with_aux, layers, x, **options)  # type: ignore[arg-type]
@@ -326,8 +326,8 @@ def _with_statics(step: Step, statics: Statics, arrays: PyTree, x: Any) -> tuple
     return step(x, statics.merge(arrays))
 
 
-def _gains_from_interleaving(scope: Scope, x: PyTree) -> bool:
+def gains_from_interleaving(scope: Scope, rows: Iterable[int]) -> bool:
     axes = scope.axes
-    divides = all(len(y) % (2 * axes.batch_shards) == 0 for y in jax.tree.leaves(x))
+    divides = all(count % (2 * axes.batch_shards) == 0 for count in rows)
     sends = axes.tensor or axes.experts
     return scope.overlap and bool(sends) and divides

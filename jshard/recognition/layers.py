@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jshard.ir.program import Checkpoint, Loop, Op, Program, Value, are_alike
 from jshard.nn.activations import split_sequence
-from jshard.nn.layers import run_layers
+from jshard.nn.layers import gains_from_interleaving, run_layers
 from jshard.recognition.graph import Graph, is_cast
+from jshard.recognition.halving import halved
 from jshard.recognition.notes import label
 from jshard.recognition.unrolled import Blocks, is_key
 from jshard.sharding.scope import Scope
@@ -20,82 +21,110 @@ def needs_layers(scope: Scope) -> bool:
     return _decides_remat(scope) or bool(scope.axes.stages)
 
 
+def may_interleave(scope: Scope, rows: int) -> bool:
+    return gains_from_interleaving(scope, [rows])
+
+
 def from_scan(graph: Graph, op: Op, weights: Collection[Value], scope: Scope) -> list[Op]:
     """What takes its place, which is nothing unless it is a loop over layers that would gain."""
     loop = op.run
     if not isinstance(loop, Loop) or loop.reverse or loop.length < 2 or op.has_effects:
         return []
-    body, inputs, carries = loop.body.copy(), [*op.inputs], loop.carry_count
+    body, inputs, outputs = loop.body.copy(), [*op.inputs], [*op.outputs]
     for i in range(loop.first_stack, len(inputs)):  # A stack is cast a layer at a time.
         while (cast := graph.producers.get(inputs[i])) and is_cast(cast):
             inputs[i], layer = cast.inputs[0], Value(body.inputs[i].shape, cast.inputs[0].dtype)
             body.ops.insert(0, dataclasses.replace(cast, inputs=[layer], outputs=[body.inputs[i]]))
             body.inputs[i] = layer
-    has_matrices = any(x in weights and len(x.shape) > 2 for x in inputs[loop.first_stack :])
-    is_carried = not graph.activations.isdisjoint(inputs[loop.constant_count : loop.first_stack])
-    is_as_wanted = not needs_layers(scope) and (_checkpoints(body) or loop.unroll != 1)
-    if not has_matrices or not is_carried or is_as_wanted:
+    count, end = loop.constant_count, loop.first_stack
+    has_matrices = any(x in weights and len(x.shape) > 2 for x in inputs[end:])
+    if not has_matrices or graph.activations.isdisjoint(inputs[count:end]):
         return []
-    outputs = [*op.outputs]
     before = _set_keys_apart(loop, body, inputs, outputs) if scope.axes.stages else []
-    remat = _remat([body], scope)
-    block = _Block([body], carries, label("layers", op))
-
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        def step(layer: Any, x: Any) -> Any:
-            return block(0, *arrays[: loop.constant_count], *x, *layer)
-
-        x, stack = arrays[loop.constant_count : loop.first_stack], arrays[loop.first_stack :]
-        x, aux = run_layers(step, stack, x, remat=remat, has_aux=True)
-        return [*x, *(aux or ())]
-
-    return [*before, Op("layers", inputs, outputs, run, {"run": run})]
+    body.inputs = [*body.inputs[count:], *body.inputs[:count]]
+    last, aux = outputs[: loop.carry_count], [*outputs[loop.carry_count :]]
+    blocks = Blocks([body], inputs[count:end], last, [inputs[end:]], [inputs[:count]], [[*aux]])
+    layers = _Layers(graph, blocks, scope, is_stack=True)
+    # Otherwise it gains the policy that `run_layers` has for a stack.
+    is_tuned = _checkpoints(body) or loop.unroll != 1
+    return [] if is_tuned and not layers.is_needed else [*before, layers.as_op(op)]
 
 
-def from_blocks(blocks: Blocks, scope: Scope) -> Op:
-    count = len(blocks.first)
-    remat, kinds = _remat(blocks.bodies, scope), list[int]()
-    for i, body in enumerate(blocks.bodies):
-        alike = (j for j in dict.fromkeys(kinds) if blocks.shared[j] == blocks.shared[i])
-        kinds.append(next((j for j in alike if are_alike(blocks.bodies[j], body)), i))
-    block = _Block(blocks.bodies, count, label("layers", blocks.bodies[0].ops[0]))
-    read = (x for xs in (*blocks.own, *blocks.shared) for x in xs)
-    inputs = list(dict.fromkeys([*blocks.first, *read]))
-    places = [(i, j) for i, own in enumerate(blocks.aux) for j, x in enumerate(own) if x]
-
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        values = dict(zip(inputs, arrays, strict=True))
-
-        def step(layer: Any, x: Any, kind: int) -> Any:
-            return block(kind, *x, *layer, *(values[y] for y in blocks.shared[kind]))
-
-        layers = [tuple(values[x] for x in own) for own in blocks.own]
-        x = tuple(values[y] for y in blocks.first)
-        x, aux = run_layers(
-            step, layers, x, remat=remat, kinds=kinds, trace_once=True, has_aux=True
-        )
-        return [*x, *(aux[j][i] for i, j in places)]
-
-    aux = [x for own in blocks.aux for x in own if x]
-    return Op("layers", inputs, [*blocks.last, *aux], run, {"run": run})
+def from_blocks(graph: Graph, blocks: Blocks, scope: Scope) -> Op | None:
+    layers = _Layers(graph, blocks, scope, is_stack=False)
+    return layers.as_op(blocks.bodies[0].ops[0]) if layers.is_needed else None
 
 
-class _Block:
-    """A body's first results are what it passes on."""
-
-    def __init__(self, bodies: Sequence[Program], carries: int, name: str) -> None:
-        self._bodies, self._carries, self._name = bodies, carries, name
+class _Layers:
+    def __init__(self, graph: Graph, blocks: Blocks, scope: Scope, *, is_stack: bool) -> None:
+        self._blocks, self._is_stack, self._rows = blocks, is_stack, graph.rows
+        bodies, shared, self._kinds = blocks.bodies, blocks.shared, list[int]()
+        self._remat = _remat(bodies, scope)
+        for i, body in enumerate(bodies):
+            alike = (j for j in dict.fromkeys(self._kinds) if shared[j] == shared[i])
+            self._kinds.append(next((j for j in alike if are_alike(bodies[j], body)), i))
         calls = (op for body in bodies for op in _every_op(body) if op.name == "attention")
         self._lengths = {op.params["length"] for op in calls}
 
-    def __call__(self, kind: int, *arrays: jax.Array) -> tuple[Any, Any]:
-        with jax.named_scope(self._name):
-            results = self._bodies[kind](*arrays)
-        carried = (jnp.asarray(x) for x in results[: self._carries])
-        x = (
-            split_sequence(y) if y.ndim == 3 and y.shape[1] in self._lengths else y for y in carried
+        # What each example has of its own, such as its documents, goes with it through the layers.
+        read = dict.fromkeys(x for own in shared for x in own)
+        self._by_row = [x for x in read if x.shape[:1] == (graph.rows,) and x in graph.activations]
+        is_possible = self._lengths and not any(blocks.aux) and may_interleave(scope, graph.rows)
+        is_possible = is_possible and all(x.shape[:1] == (graph.rows,) for x in blocks.first)
+        self._halves = {i: self._halved(i) for i in set(self._kinds) if is_possible}
+        if not (self._halves and all(self._halves.values())):
+            self._halves, self._by_row = {}, []
+        self.is_needed = needs_layers(scope) or bool(self._halves)
+
+    def as_op(self, source: Op) -> Op:
+        blocks = self._blocks
+        read = (x for xs in (*blocks.own, *blocks.shared) for x in xs)
+        inputs, name = list(dict.fromkeys([*blocks.first, *read])), label("layers", source)
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            return self._run(dict(zip(inputs, arrays, strict=True)), name)
+
+        outputs = [*blocks.last, *(x for own in blocks.aux for x in own if x)]
+        return Op("layers", inputs, outputs, run, {"run": run})
+
+    def _halved(self, kind: int) -> Program | None:
+        blocks, body = self._blocks, self._blocks.bodies[kind]
+        given = {
+            x
+            for x, y in zip(body.inputs[::-1], blocks.shared[kind][::-1], strict=False)
+            if y in self._by_row
+        }
+        count = len(blocks.first)
+        return halved(body, {*body.inputs[:count], *given}, self._rows, count)
+
+    def _run(self, values: dict[Value, Any], name: str) -> list[jax.Array]:
+        blocks, count = self._blocks, len(self._blocks.first)
+
+        def block(layer: Any, carry: Any, kind: int = 0) -> Any:
+            known = values | dict(zip(self._by_row, carry[count:], strict=True))
+            is_half = self._halves and len(carry[0]) < self._rows
+            body: Any = self._halves[kind] if is_half else blocks.bodies[kind]
+            with jax.named_scope(name):
+                results = body(*carry[:count], *layer, *(known[x] for x in blocks.shared[kind]))
+            return (*map(self._laid_out, results[:count]), *carry[count:]), results[count:] or None
+
+        layers: Any = [tuple(values[x] for x in own) for own in blocks.own]
+        carry, aux = run_layers(
+            block,
+            layers[0] if self._is_stack else layers,
+            tuple(values[x] for x in (*blocks.first, *self._by_row)),
+            remat=self._remat,
+            independent_rows=bool(self._halves),
+            trace_once=True,
+            kinds=None if self._is_stack else self._kinds,
+            has_aux=True,
         )
-        return tuple(x), results[self._carries :] or None
+        places = ((i, j) for i, own in enumerate(blocks.aux) for j, x in enumerate(own) if x)
+        return [*carry[:count], *(aux[j] if self._is_stack else aux[j][i] for i, j in places)]
+
+    def _laid_out(self, x: Any) -> jax.Array:
+        x = jnp.asarray(x)
+        return split_sequence(x) if x.ndim == 3 and x.shape[1] in self._lengths else x
 
 
 def _decides_remat(scope: Scope) -> bool:

@@ -15,7 +15,7 @@ from jshard.recognition.editing import assign, tidy
 from jshard.recognition.experts import as_experts, last_matmuls
 from jshard.recognition.graph import Graph
 from jshard.recognition.head import as_head, looks_like_head
-from jshard.recognition.layers import from_blocks, from_scan, needs_layers
+from jshard.recognition.layers import from_blocks, from_scan, may_interleave, needs_layers
 from jshard.recognition.notes import NearMiss, label, labelled
 from jshard.recognition.unrolled import Loops
 from jshard.sharding.layout import ModelLayout
@@ -45,7 +45,7 @@ def recognized(
     found = _replace_operations(graph())
     tidy(program)
     if LAYERS_NAME not in traced.names:
-        found += _replace_layers(graph, paths, scope)
+        found += _replace_layers(graph, paths, scope, "attention" in found)
     arrays = jax.tree.leaves((leaves, batch, *others))
     if not found:
         return traced.evaluate(*arrays)
@@ -93,7 +93,9 @@ def _candidates(graph: Graph) -> Iterator[tuple[str, Matcher, Op, int]]:
         yield "experts", as_experts, matmul, matmul.inputs[0].size * matmul.inputs[0].itemsize
 
 
-def _replace_layers(graph: Callable[[], Graph], paths: dict[Value, str], scope: Scope) -> list[str]:
+def _replace_layers(
+    graph: Callable[[], Graph], paths: dict[Value, str], scope: Scope, has_attention: bool
+) -> list[str]:
     found, first = [], graph()
     program = first.program
     for op in [*program.ops]:
@@ -102,8 +104,11 @@ def _replace_layers(graph: Callable[[], Graph], paths: dict[Value, str], scope: 
             found.append("layers")
     tidy(program)
     weights = {x: path for x, path in paths.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-    while needs_layers(scope) and (blocks := Loops(graph(), weights).largest()):
-        assign(program, from_blocks(blocks, scope))
+    is_wanted = needs_layers(scope) or (has_attention and may_interleave(scope, first.rows))
+    while is_wanted and (blocks := Loops(current := graph(), weights).largest()):
+        if (loop := from_blocks(current, blocks, scope)) is None:
+            break
+        assign(program, loop)
         tidy(program)
         found.append("layers")
     return found

@@ -128,7 +128,7 @@ def make_request(
         loss_fn=loss_fn,
         abstract=abstract_params(params, Axes.of(mesh, **own_names)),
         batch=jax.tree.map(_shape_of, batch),
-        has_key=rng is not None or _needs_key(loss_fn, extras or {}),
+        has_key=rng is not None or needs_key(loss_fn, extras or {}),
         extras=extras,
         mesh=mesh,
         hardware=profile,
@@ -152,7 +152,7 @@ def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
         ) from error
 
 
-def _needs_key(loss_fn: Callable[..., Any], extras: Mapping[str, PyTree]) -> bool:
+def needs_key(loss_fn: Callable[..., Any], extras: Mapping[str, PyTree]) -> bool:
     if not callable(loss_fn):
         raise ShardingError(
             "solve's first argument must be the loss function, loss_fn(params, batch)."

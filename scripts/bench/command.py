@@ -20,13 +20,15 @@ from jshard.models.finetuning.devices import DEFAULT_DEVICES, target_hardware
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, CpuDevices
 from jshard.scripts.bench import inputs, results_file, runner
 from jshard.scripts.bench.case import Case, Row
+from jshard.scripts.bench.entry import bench_entry
 from jshard.scripts.bench.jobs import default_dtype
 from jshard.scripts.bench.plot import save_plot
 from jshard.scripts.bench.results import compared, format_results, with_rates
 from jshard.scripts.bench.suites import SUITES
 from jshard.scripts.bench.timing import batches_needed
 from jshard.scripts.bench.worker import PREDICTORS
-from jshard.scripts.launching import HostFlags, rank_or_launch
+from jshard.scripts.commands.entry import Entry, LayoutFlags, check_flags, job_flags
+from jshard.scripts.launching import HostFlags, joined, rank_or_launch
 from jshard.trainer.ranks import Rank
 from jshard.utils.files import disk
 from jshard.utils.log import log, silence
@@ -55,9 +57,20 @@ class BenchFlags:
 
 
 def bench_command(
-    flags: BenchFlags, cluster: ClusterFlags, hosts: HostFlags, as_json: AsJson = False
+    flags: BenchFlags,
+    cluster: ClusterFlags,
+    hosts: HostFlags,
+    layout: LayoutFlags,
+    entry: Entry = None,
+    as_json: AsJson = False,
 ) -> None:
     """Measure jshard beside its peers. With --hardware, compile for that GPU and predict."""
+    own = job_flags(entry, layout, flags.cpu_devices)
+    if entry is not None:
+        check_flags(entry, flags, ["steps"])
+        with joined(rank_or_launch(hosts, simulated=bool(flags.cpu_devices)), hosts.peer_timeout):
+            bench_entry(entry, own, cluster, flags.steps or Case.steps, as_json)
+        return
     jax.config.update("jax_platforms", "cpu")  # The GPUs are the contenders'.
     if flags.show:
         if (flags, cluster, hosts) != (BenchFlags(show=flags.show), ClusterFlags(), HostFlags()):

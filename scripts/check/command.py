@@ -1,6 +1,7 @@
 """The command's flags, and what it prints."""
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -13,13 +14,17 @@ from typer import Option
 
 from jshard import ShardingError
 from jshard.hardware.gpu import Hardware
+from jshard.hardware.memory import claim_host_memory
 from jshard.hardware.profiles import find_hardware
-from jshard.models.finetuning.devices import start_devices
+from jshard.models.finetuning.devices import attached_mesh, start_devices
 from jshard.models.finetuning.flags import AsJson, CpuDevices
+from jshard.models.finetuning.layout import with_saved_layout
 from jshard.scripts.check import running
 from jshard.scripts.check.checks import CHECKS
-from jshard.scripts.check.common import Outcome
+from jshard.scripts.check.common import Check, Outcome
+from jshard.scripts.check.kinds import entry as own_model
 from jshard.scripts.check.running import Result
+from jshard.scripts.commands.entry import Entry, LayoutFlags, check_flags, entry_job, job_flags
 from jshard.scripts.launching import HostFlags, joined, rank_or_launch
 from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
@@ -55,10 +60,16 @@ def check_command(
     flags: CheckFlags,
     as_json: AsJson = False,
     hosts: HostFlags = HostFlags(),  # noqa: B008 (it is frozen)
+    layout: LayoutFlags = LayoutFlags(),  # noqa: B008
+    entry: Entry = None,
 ) -> None:
     """Test that jshard works on the attached devices, on one host or many."""
     if unknown := [name for name in flags.only or () if name not in CHECKS]:
         raise ShardingError(f"--only {unknown[0]} is not one of the checks {', '.join(CHECKS)}.")
+    own = with_saved_layout(job_flags(entry, layout, flags.cpu_devices))
+    check_flags(entry, flags, ["timeout"])
+    if own.offload:
+        claim_host_memory()
     hardware = find_hardware(flags.hardware) if flags.hardware else None
     rank = rank_or_launch(hosts, simulated=bool(flags.cpu_devices))
     is_first = rank is None or rank.process_id == 0
@@ -70,7 +81,11 @@ def check_command(
             results = [Result("devices", Outcome(False, str(error)), is_fatal=rank is not None)]
             _show(results[0], as_json)
         else:
-            results = _run(devices, hardware, flags, as_json or not is_first)
+            checks = {name: x for name, x in CHECKS.items() if name in (flags.only or CHECKS)}
+            if entry is not None:
+                job = entry_job(entry, own, attached_mesh(own))
+                checks = {"entry": Check(functools.partial(own_model.check, job), own_model.ADVICE)}
+            results = _run(checks, devices, hardware, flags, as_json or not is_first)
         report = running.make_report(results)
         if is_first:
             print(json.dumps(report) if as_json else _verdict(report, devices), flush=True)
@@ -82,10 +97,13 @@ def check_command(
 
 
 def _run(
-    devices: list[Any], hardware: Hardware | None, flags: CheckFlags, to_log: bool
+    checks: dict[str, Check],
+    devices: list[Any],
+    hardware: Hardware | None,
+    flags: CheckFlags,
+    to_log: bool,
 ) -> list[Result]:
     setup = running.make_setup(devices, hardware, flags.folder and as_path(flags.folder))
-    checks = {name: x for name, x in CHECKS.items() if name in (flags.only or CHECKS)}
     results = []
     for result in running.run_checks(checks, setup, flags.timeout):
         results.append(result)

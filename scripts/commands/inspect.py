@@ -11,9 +11,11 @@ from typer import Option
 import jshard
 from jshard.models.finetuning.devices import attached_mesh, compilable_mesh, target_hardware
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
-from jshard.models.finetuning.job import Job, make_job, with_saved_layout
+from jshard.models.finetuning.job import Job
+from jshard.models.finetuning.layout import with_saved_layout
 from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
+from jshard.scripts.commands.entry import Entry, EntryJob, check_flags, job_for
 from jshard.scripts.commands.tp_paths import format_comparison, inspect_inference
 from jshard.utils.files import disk
 from jshard.utils.log import log
@@ -41,14 +43,22 @@ class InspectFlags:
 
 
 def inspect_command(
-    flags: JobFlags, cluster: ClusterFlags, output: InspectFlags, as_json: AsJson = False
+    flags: JobFlags,
+    cluster: ClusterFlags,
+    output: InspectFlags,
+    entry: Entry = None,
+    as_json: AsJson = False,
 ) -> None:
     """Compile the train step without running it: will it fit, what travels and what waits."""
     check_writable(output.hlo, output.trace)
+    check_flags(entry, flags)
+    check_flags(
+        entry, output, ("hlo", "trace", "fail_on_findings", "expert_imbalance", "optimizer")
+    )
     flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
-    job = make_job(flags, mesh, hardware=hardware, optimizer=output.optimizer)
-    log(f"Compiling {flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
+    job = job_for(entry, flags, mesh, hardware, output.optimizer)
+    log(f"Compiling {job.flags.model} at {job.batch} x {job.seq} tokens, ZeRO {job.plan.zero} ...")
     paths = TP_PATHS if output.compare_tp else [flags.tp]
     reports = {tp: _inspect(job, output, tp) for tp in paths}
     report = reports[flags.tp]
@@ -56,7 +66,12 @@ def inspect_command(
     tokens = job.batch * (TOKENS_A_CALL if output.program == "decode" else job.seq)
     speed = report.step_ms and tokens / report.step_ms * 1e3 / mesh.size
     if as_json:
-        settings = {"model": flags.model, "batch": job.batch, "seq": job.seq, "zero": job.plan.zero}
+        settings = {
+            "model": job.flags.model,
+            "batch": job.batch,
+            "seq": job.seq,
+            "zero": job.plan.zero,
+        }
         found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed}
         both = (
             {"paths": {tp: x.to_dict() for tp, x in reports.items()}} if output.compare_tp else {}
@@ -80,8 +95,8 @@ def inspect_command(
         raise typer.Exit(1)
 
 
-def _inspect(job: Job, output: InspectFlags, tp: Any) -> jshard.Report:
-    if output.program != "train":
+def _inspect(job: Job | EntryJob, output: InspectFlags, tp: Any) -> jshard.Report:
+    if isinstance(job, Job) and output.program != "train":
         return inspect_inference(job, output.program, tp)
     job = dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp))
     return job.inspect(output.expert_imbalance)

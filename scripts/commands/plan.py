@@ -16,9 +16,11 @@ from jshard.models.finetuning.devices import (
     target_mesh,
 )
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
-from jshard.models.finetuning.job import Job, make_job, with_saved_layout
+from jshard.models.finetuning.job import Job
+from jshard.models.finetuning.layout import with_saved_layout
 from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.finetuning.solving import parse_bytes
+from jshard.scripts.commands.entry import Entry, EntryJob, check_flags, job_for
 from jshard.scripts.commands.inspect import check_writable, save
 from jshard.sharding.plan.rules_file import format_rules
 from jshard.utils.log import log
@@ -40,28 +42,38 @@ class PlanFlags:
 
 
 def plan_command(
-    flags: JobFlags, cluster: ClusterFlags, output: PlanFlags, as_json: AsJson = False
+    flags: JobFlags,
+    cluster: ClusterFlags,
+    output: PlanFlags,
+    entry: Entry = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show where each parameter would be stored and used, from shapes alone."""
     check_writable(output.save)
+    check_flags(entry, flags)
     flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     if hardware and output.confirm:
         mesh: Any = compilable_mesh(flags, cluster, hardware)
     else:
         mesh = target_mesh(flags, cluster) if hardware else attached_mesh(flags)
-    job = make_job(flags, mesh, hardware=hardware, optimizer=output.optimizer)
+    job = job_for(entry, flags, mesh, hardware, output.optimizer)
     if output.save:
         save(output.save, format_rules(job.plan, batch=job.batch, seq=job.seq))
         others = " --scan" * flags.scan + " --fp8" * flags.fp8
         if flags.mask_documents:
             others += " --mask-documents"
-        log(f"Saved the plan. Train with --model {flags.model}{others} --rules {output.save}")
+        model = (
+            f"Use it with --entry {entry}"
+            if entry is not None
+            else f"Train with --model {flags.model}"
+        )
+        log(f"Saved the plan. {model}{others} --rules {output.save}")
     if not as_json:
         print(job.plan, *_verdicts(job), sep="\n\n", flush=True)
 
     confirmed = _confirm(job) if output.confirm else None
     if as_json:
-        extra = {"model": flags.model, "batch": job.batch, "seq": job.seq, **_speeds(job)}
+        extra = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **_speeds(job)}
         candidates = [dataclasses.asdict(candidate) for candidate in job.candidates]
         extra |= {"candidates": candidates, "confirmed": confirmed}
         extra |= {"flags": job.repeating_flags} if candidates else {}
@@ -76,7 +88,7 @@ def plan_command(
         raise typer.Exit(1)
 
 
-def _speeds(job: Job) -> dict[str, float]:
+def _speeds(job: Job | EntryJob) -> dict[str, float]:
     if (prediction := job.plan.prediction) is None:
         return {}
     tokens = job.batch * job.seq / job.plan.mesh.size * 1e3
@@ -88,7 +100,7 @@ def _speeds(job: Job) -> dict[str, float]:
     }
 
 
-def _verdicts(job: Job) -> list[str]:
+def _verdicts(job: Job | EntryJob) -> list[str]:
     if job.candidates:
         speeds = _speeds(job)
         return [
@@ -106,7 +118,7 @@ def _verdicts(job: Job) -> list[str]:
     ]
 
 
-def _runners_up(job: Job) -> str:
+def _runners_up(job: Job | EntryJob) -> str:
     rows = [["", "mesh", "batch over", "ZeRO", "remat", "microbatches", "step", "memory", "", ""]]
     for i, c in enumerate(job.candidates[:_SHOWN_LAYOUTS]):
         verdict = "too large" if not c.fits else "runner-up" if i else "chosen"
@@ -121,7 +133,7 @@ def _runners_up(job: Job) -> str:
     return format_table(rows, right={3, 5, 6, 7})
 
 
-def _confirm(job: Job) -> dict[str, Any]:
+def _confirm(job: Job | EntryJob) -> dict[str, Any]:
     log("Compiling the step ...")
     report = job.inspect()
     limit = parse_bytes(job.flags.memory)

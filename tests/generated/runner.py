@@ -10,6 +10,7 @@ import traceback
 import jax
 
 from tests.conftest import simulate_devices
+from tests.generated import recognizable
 from tests.generated.cases import Case
 from tests.generated.control_flow import NESTING
 from tests.generated.crossed import FIRST_SEED, Crossed
@@ -29,6 +30,8 @@ def blocks_named(names):
 
 
 def case_of(seed, names=None):
+    if seed >= recognizable.FIRST_SEED and not names:
+        return Case(seed, (recognizable.RECOGNIZABLE, NESTING))
     return Crossed(seed) if seed >= FIRST_SEED and not names else Case(seed, blocks_named(names))
 
 

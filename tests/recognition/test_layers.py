@@ -1,6 +1,7 @@
 """A model's own loop over layers gets remat, offloading and a pipeline."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -132,3 +133,33 @@ def test_a_custom_gradient_may_close_over_an_array_of_the_loss():
     plan = jshard.make_plan(mlp(1), jshard.make_mesh())
     state = assert_matches_plain_run(loss_fn, mlp(1), SGD, regression_batches(1), plan)
     assert np.isfinite(state.params["layers"][0]["w"]).all()
+
+
+def attending(params, batch, mix):
+    x, mask = batch["x"], batch["ids"][:, :, None] == batch["ids"][:, None]
+    for layer in params["layers"]:
+        q = jax.nn.relu(x @ layer["w"])[..., 4:]
+        x = mix(x + jax.nn.softmax(jnp.where(mask, q @ q.mT / 9, -1e9)) @ x) * layer["b"] / 2
+    return jnp.mean(x**2)
+
+
+@pytest.mark.parametrize(
+    ("mix", "is_interleaved"),
+    [
+        (lambda x: jnp.where(x > 0, x, 0).reshape(-1, 32).reshape(x.shape), True),
+        (lambda x: x - x.mean(0), False),
+        (lambda x: x[::-1], False),
+        (lambda x: x + jnp.arange(8.0)[:, None, None], False),
+        (lambda x: x.reshape(2, -1)[:, ::-1].reshape(x.shape), False),
+        (lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), False),
+    ],
+)
+def test_half_batches_are_interleaved_only_if_each_example_is_alone(mix, is_interleaved):
+    loss_fn, params = functools.partial(attending, mix=mix), mlp(2)
+    batch = {"x": random(8, 6, 32), "ids": np.arange(6) > np.arange(8)[:, None]}
+    batch["ids"], mesh = batch["ids"].astype("int32"), jshard.make_mesh(data=4, model=2)
+    notes = " ".join(read_recognized(lowered(loss_fn, params, batch, mesh)))
+    assert ("nn.attention" in notes, "run_layers" in notes) == (True, is_interleaved)
+    if is_interleaved:
+        plan = jshard.make_plan(params, mesh, {"layers/*/w": jax.P(None, "model")})
+        assert_matches_plain_run(loss_fn, params, SGD, [batch], plan)
