@@ -10,6 +10,7 @@ nav:
       - rules.md
       - training.md
       - own-models.md
+      - recognition.md
       - adopting.md
       - nn.md
       - examples.md

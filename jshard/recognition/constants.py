@@ -69,7 +69,9 @@ def flat_values(graph: Graph, x: Value, given: Mapping[Value, np.ndarray]) -> np
             if own is None or (given and x.size != 1):  # It would not be in `given`'s order.
                 return None
             return own.reshape(() if x.size == 1 else -1)
-        is_view = op.name in (*UNCHANGED, "broadcast_in_dim", "transpose") or keeps_order(op)
+        is_view = op.name in (*UNCHANGED, "broadcast_in_dim", "transpose", "slice") or keeps_order(
+            op
+        )
         if not is_view and op.name not in FUNCTIONS:
             return None
         operands = []

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jshard.ir.primitives import ELEMENTWISE
 from jshard.ir.program import Op, Value, single
 from jshard.ir.tracing import jax_function_of
 from jshard.nn.mixture.operation import routed_experts
-from jshard.recognition.constants import DEEPEST, number_of
+from jshard.recognition.constants import COMPARISONS, DEEPEST, number_of, scaling_of
 from jshard.recognition.graph import Graph, is_cast
 from jshard.recognition.notes import NearMiss
 from jshard.recognition.scores import check_precision, is_hint
@@ -30,6 +29,9 @@ from jshard.recognition.views import (
 )
 
 _RAGGED = "ragged_dot_general"
+# An expert's spare rows are zeros, whose results must be finite for a weight of 0 to clear them.
+_FINITE = {*COMPARISONS, "add", "sub", "neg", "mul", "max", "min", "clamp", "select_n", "abs"}
+_FINITE |= {"relu", "logistic", "tanh", "erf", "erfc", "square", "sin", "cos"}
 _Steps = tuple[tuple[Dims, Dims], ...]  # each for `rearranged`
 
 
@@ -169,8 +171,9 @@ class _Hidden:
             self.columns += [columns] * (columns not in self.columns)
             return _Call("matmul", (self.columns.index(columns),))
         name = "relu" if jax_function_of(op) == "relu" else op.name
-        is_function = name in (*ELEMENTWISE, "add", "sub", "neg") and hasattr(jax.lax, name)
-        if not (is_function or name == "relu" or is_cast(op) or is_hint(op)):
+        is_power = name == "integer_pow" and op.params["y"] > 0
+        is_finite = name in _FINITE or is_power or scaling_of(self._graph, op)
+        if not (is_finite or is_cast(op) or is_hint(op)):
             raise NearMiss("hidden")
         operands = tuple(self._read(y, shape, depth) for y in op.inputs)
         if is_cast(op) or is_hint(op):

@@ -62,7 +62,7 @@ class Graph:
         return readers[0] if len(readers) == 1 and x not in self.outputs else None
 
     def view(self, x: Value, through: Callable[[Op], Value | None] | None = None) -> "View":
-        """What `x` is a view of. `through` gives the operand of an elementwise operation to skip."""
+        """What `x` is a view of. `through` gives the operand of an elementwise step to skip."""
         chain: list[tuple[Op, Value]] = []
         while op := self.producers.get(x := chain[-1][1] if chain else x):
             is_view = bool(op.inputs) and moved(contiguous(op.inputs[0].shape), op) is not None

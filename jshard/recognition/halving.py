@@ -13,7 +13,7 @@ from jshard.ir.program import Checkpoint, Op, Program, Value
 from jshard.ir.tracing import jax_function_of
 from jshard.recognition.attention.masks import BATCH
 from jshard.recognition.attention.matmuls import Attention
-from jshard.recognition.views import Dims, Piece, contiguous, size_of
+from jshard.recognition.views import Dims, Piece, contiguous, keeps_order, size_of
 
 _KEEP_DIMENSIONS = ("name", "copy", "stop_gradient", "sharding_constraint", "relu")
 # None of these has a size among its parameters, along a dimension that can be split.
@@ -74,7 +74,7 @@ class _Half:
             self.dims[op.outputs[0]] = self.dims[op.inputs[0]]
             return (lambda x: [jax.nn.relu(x)]) if name == "relu" else op.run
         factors = factors_of(op)
-        factor = factors and factors.operands[first][self.dims[op.inputs[first]]]
+        factor = factors.operands[first][self.dims[op.inputs[first]]] if factors else None
         if not factors or factor is None or factors.is_summed(factor):
             raise _Mixes
         if factors.sizes[factor] % self._rows:
@@ -97,10 +97,14 @@ class _Half:
     def _is_even(self, x: Value, dim: int) -> bool:
         """Whether it is a broadcast along `dim`."""
         op = self._producers.get(x)
-        if not op or op.name != "broadcast_in_dim":
-            return False
-        sizes = dict(zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True))
-        return sizes.get(dim, 1) == 1
+        if x.shape[dim] == 1 or not op:
+            return x.shape[dim] == 1
+        if op.name == "broadcast_in_dim":
+            kept = op.params["broadcast_dimensions"]
+            return dim not in kept or self._is_even(op.inputs[0], kept.index(dim))
+        is_in_place = op.name == "convert_element_type" or keeps_order(op)
+        is_in_place = is_in_place and op.inputs[0].shape[: dim + 1] == x.shape[: dim + 1]
+        return is_in_place and self._is_even(op.inputs[0], dim)
 
     def _resized(self, op: Op) -> Any:
         params, result = op.params, op.outputs[0]

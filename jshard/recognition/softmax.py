@@ -1,7 +1,7 @@
 """A softmax or a cross-entropy in whatever form it is written, followed by algebra.
 
 Each value that follows from the scores is a sum of atoms, or the exponential of one. The atoms are
-the scores, their log-sum-exp, the score at a label, and shifts such as the maximum, which must cancel.
+the scores, their log-sum-exp, the score at a label, and shifts like the maximum, which must cancel.
 """
 
 import collections
@@ -69,6 +69,8 @@ class Softmax:
             return self._reduced(op, first)
         if first and op.name == "gather":
             return self._gathered(op, first)
+        if op.name == "dot_general":
+            return self._times_ones(op, int(first is None))
         known = [form for form in forms if form]
         is_elementwise = op.name in (*ELEMENTWISE, "add", "sub", "neg", "stop_gradient")
         if not is_elementwise or (dims := _aligned(known, result)) is None:
@@ -86,6 +88,15 @@ class Softmax:
             return reshaped(dims, op.outputs[0].shape) if is_whole else None
         return dims if is_hint(op) else moved(dims, op)
 
+    def _times_ones(self, op: Op, side: int) -> Form | None:
+        """BERT multiplies by a mask of heads, which is all ones."""
+        summed, batch = (own[side] for own in op.params["dimension_numbers"])
+        form, other = self.forms[op.inputs[side]], op.inputs[1 - side]
+        if summed or len(other.shape) != len(batch) or number_of(self._graph, other) != 1:
+            return None
+        rest = (dim for i, dim in enumerate(form.dims) if i not in batch)
+        return form._replace(dims=(*(form.dims[i] for i in batch), *rest))
+
     def _alone(self, op: Op, form: Form) -> Form | None:
         """With no other operand that follows from the scores."""
         if form.is_exponential:
@@ -100,9 +111,9 @@ class Softmax:
             return None
         others = [x for x in op.inputs if x not in self.forms]
         is_chosen = op.name == "select_n" and op.inputs[2:] and op.inputs[-1] in self.forms
-        if op.name == "mul" or (is_chosen and number_of(self._graph, op.inputs[1]) == 0):
-            if self._takes(one_hot_labels(self._graph, others[0], form.dims)):
-                return form._replace(is_one_hot=True)
+        is_product = op.name == "mul" or (is_chosen and number_of(self._graph, op.inputs[1]) == 0)
+        if is_product and self._takes(one_hot_labels(self._graph, others[0], form.dims)):
+            return form._replace(is_one_hot=True)
         return None
 
     def _reduced(self, op: Op, form: Form) -> Form | None:

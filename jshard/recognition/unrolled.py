@@ -131,7 +131,9 @@ class Loops:
         end = min(len(ops), spans[-1][1] + cuts[like] - spans[like][1])
         return [spans[0][0] - lead, *cuts, end], carries
 
-    def _blocks(self, groups: Groups, bounds: list[int], carries: Any) -> Blocks | None:
+    def _blocks(
+        self, groups: Groups, bounds: list[int], carries: list[list[Value]]
+    ) -> Blocks | None:
         cores, after = [], set[Value]()  # What is `after` exists only once the loop has ended.
         for carry, (start, stop) in zip(carries, itertools.pairwise(bounds), strict=True):
             reached, core = set(carry), []

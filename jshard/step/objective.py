@@ -73,9 +73,9 @@ class FlatLoss:
         return trace_model(dataclasses.replace(self, plan=plan).gradients, plan, *inputs)
 
     def _as_written(
-        self, leaves: Sequence[jax.Array], *arguments: Any
+        self, leaves: Sequence[jax.Array], *given: Any
     ) -> tuple[dict[str, Any], dict[int, jax.Array]]:
-        inputs = Inputs(*arguments)
+        inputs = Inputs(*given)
         params = assemble(self.plan, self.structure, self.statics, leaves)
         arguments = [constrain_inputs(inputs.batch)]
         if inputs.key is not None:

@@ -103,7 +103,7 @@ def lay_out(
 
 
 def filling_stages(flags: JobFlags, axes: Axes, batch: int | None) -> JobFlags:
-    """By default, four microbatches for each stage, or as near to that as the batch divides into."""
+    """By default, four microbatches for each stage, or as near to that as the batch allows."""
     if not axes.stages or is_given(flags.microbatches):
         return flags
     most = 4 * axes.size(axes.stages)

@@ -1,4 +1,4 @@
-"""`jshard bench --entry`: a user's own model in a given layout, beside the same as it is written."""
+"""`jshard bench --entry`: a user's own model in a given layout, beside the same as written."""
 
 import dataclasses
 import json

@@ -108,8 +108,9 @@ def own_attention_loss(params, batch):
 
 def test_a_model_with_its_own_attention_is_right_and_the_report_says_what_it_costs():
     params = {name: random(64, 64, seed=i, scale=0.1) for i, name in enumerate("qkv")}
-    plan = jshard.make_plan(params, jshard.make_mesh(data=2, context=4))
-    assert_matches_plain_run(own_attention_loss, params, SGD, [{"x": random(2, 18, 64)}], plan)
+    for recognize in (True, False):
+        plan = jshard.make_plan(params, jshard.make_mesh(data=2, context=4), recognize=recognize)
+        assert_matches_plain_run(own_attention_loss, params, SGD, [{"x": random(2, 18, 64)}], plan)
     batch = jshard.shard_batch({"x": jax.ShapeDtypeStruct((2, 4096, 64), "float32")}, plan)
     step = jshard.make_train_step(own_attention_loss, SGD, plan)
     report = jshard.inspect(step, jshard.abstract_state(params, SGD, plan), batch, plan=plan)

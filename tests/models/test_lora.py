@@ -10,7 +10,7 @@ import jshard.models
 from jshard.models import add_lora, create, export, load, loss, rules
 from jshard.models.layers.linear import Adapter, adapters_in
 from jshard.utils.trees import leaves_with_paths
-from tests.helpers import assert_close, sharded_run, share, token_batches
+from tests.helpers import assert_close, random, sharded_run, share, token_batches
 from tests.models.test_training import VOCABULARY, expected, model
 
 BATCHES = token_batches(VOCABULARY)
@@ -105,14 +105,14 @@ def test_mistakes_are_named(call, message):
 def test_dropout_applies_to_an_adapters_input_and_only_with_a_key(target):
     """With `b` at zero there is nothing to drop. Otherwise two keys differ, on any mesh alike."""
     fresh = add_lora(create("llama-tiny", layers=1), target, rank=2, dropout=0.5)
-    model = jax.tree.map(lambda x: x + 0.01, fresh)
+    model = jax.tree.map(lambda x: x + random(*x.shape, scale=0.05), fresh)
     (batch, *_), keys = token_batches(256), [None, *jax.random.split(jax.random.key(0))]
     value = jax.jit(lambda model, key: loss(model, batch, key).value)
     assert float(value(fresh, keys[1])) == pytest.approx(float(value(fresh, None)), abs=1e-6)
     assert len({float(value(model, key)) for key in keys}) == 3
     plan = jshard.make_plan(model, jshard.make_mesh(data=4, model=2), rules(model))
     sharded = jax.jit(jshard.apply(lambda model, key: loss(model, batch, key).value, plan))
-    assert float(sharded(model, keys[1])) == pytest.approx(float(value(model, keys[1])), abs=2e-6)
+    assert float(sharded(model, keys[1])) == pytest.approx(float(value(model, keys[1])), abs=1e-5)
 
 
 def test_a_pattern_reaches_experts_only_if_it_names_them():

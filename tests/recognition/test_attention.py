@@ -100,6 +100,10 @@ RECOGNIZED = {
     ),
     "both ways": by_hand(lambda s, _: jnp.where(abs(ages()) < 3, s, -1e9)),
     "cross": lambda q, k, v, _: jax.nn.dot_product_attention(q, k[:, :4], v[:, :4]),
+    "all heads kept": by_hand(
+        lambda s, _: s,
+        lambda s: jnp.einsum("...hqk,h->...hqk", jax.nn.softmax(s), jnp.ones((2, 4))[1]),
+    ),
     "padding": by_hand(lambda s, ids: jnp.where(CAUSAL & keys_kept(ids), s, -1e9)),
     "added padding": by_hand(lambda s, ids: s + jnp.where(CAUSAL & keys_kept(ids), 0, LOWEST)),
     **{f.__name__: f for f in (grouped, joined, in_linen, in_nnx, in_equinox, in_a_scan)},

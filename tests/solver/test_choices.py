@@ -34,7 +34,7 @@ def pins(plan):
 def test_the_block_on_one_axis_of_256_is_fsdp():
     plan = jshard.solve(block_loss, block_shapes(), shape(8 * 256, 256, 6144), mesh(data=256))
     assert {(axes_in(p.stored), axes_in(p.used)) for p in plan.placements} == {(("data",), ())}
-    assert set(pins(plan).values()) == {(("data",), (), ())}
+    assert set(pins(plan).values()) == {(("data",), (), (), ())}  # of its attention's heads
     assert {kind for kind, size, _ in sent(plan, "data") if size > 4} == {
         "all-gather",
         "reduce-scatter",

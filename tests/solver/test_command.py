@@ -120,7 +120,7 @@ def test_solve_chooses_a_mesh_for_a_model_with_no_loop_over_layers(devices):
         return ((x - batch["y"]) ** 2).mean()
 
     batches, devices = regression_batches(1), devices if devices == 8 else jax.devices()[:4]
-    plan = jshard.solve(loss, mlp(), batches[0], devices=devices, shortlist=0)
+    plan = jshard.solve(loss, mlp(), batches[0], devices=devices, shortlist=0, recognize=False)
     assert (plan.mesh.size, plan.remat) == (8 if devices == 8 else 4, None)
     assert_matches_plain_run(loss, mlp(), optax.sgd(0.1), batches, plan)
     with pytest.raises(jshard.ShardingError, match="but not both"):

@@ -27,7 +27,7 @@ BATCH, QUERY, KEY, AGE, OTHER = "batch", "query", "key", "age", "other"
 
 
 class At(NamedTuple):
-    """The element of one dimension that a score reads: its own number along `axis`, plus `offset`."""
+    """Where a score reads one dimension: at its own number along `axis`, plus `offset`."""
 
     axis: str | None = None
     offset: int = 0

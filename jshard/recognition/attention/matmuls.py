@@ -128,8 +128,13 @@ class _Frame:
         in_result = [[next(rest) for _ in own] for own in later_free]
         # For each array, its dimensions that are the scores' too, each beside the scores' own.
         shared = [
-            [*zip(scores, _at(view.dims, batch[i]), strict=False)]
-            + [*zip(among[i], _at(view.dims, free[i]), strict=True)]
+            [
+                *zip(
+                    (*scores[: len(batch[i])], *among[i]),
+                    _at(view.dims, (*batch[i], *free[i])),
+                    strict=True,
+                )
+            ]
             for view, i in ((q, of_queries), (k, of_keys))
         ]
         both = [(*later_batch[i], *later_summed[i]) for i in (side, 1 - side)]
@@ -150,7 +155,9 @@ class _Frame:
         Any reading that the mask allows gives the same result.
         """
         rows = self._rows
-        batches = [dim for dim in self._batches if size_of(dim) % rows == 0] if rows > 1 else [()]
+        batches: list[Dim] = (
+            [dim for dim in self._batches if size_of(dim) % rows == 0] if rows > 1 else [()]
+        )
         if len(self._batches) == len(batches) == 1 < rows:  # It may be joined to the heads.
             [(size, stride)] = batches[0]
             batches.insert(0, (Piece(rows, stride * size // rows),))

@@ -120,7 +120,7 @@ def read_visibility(graph: Graph, scores: Scores, axes: dict[str, Dim]) -> Visib
     if len(pairs) > 1:
         raise NearMiss("mask")
     causal, window = _read_ages(np.all(ages, 0), sizes) if ages else (False, None)
-    documents = pairs[0] if pairs else ()
+    documents: tuple[Data, ...] = pairs[0] if pairs else ()
     if pairs and _are_same(*pairs[0]) and sizes[QUERY] == sizes[KEY]:
         documents = documents[:1]
     kept = tuple(x for x in conditions if isinstance(x, Data))

@@ -41,8 +41,8 @@ def check(job: EntryJob, setup: Setup) -> Outcome:
     ours, theirs = (describe_sizes(dict(x.plan.mesh.shape)) for x in (job, plain))
     detail = (
         f"A step in {job.plan.compute_dtype} on {ours} differs from the model as written on "
-        f"{theirs} by {loss_error:.1e} of the loss and {error:.1e} of the gradient of {path}, where "
-        f"{loss_limit} and {limit} are allowed."
+        f"{theirs} by {loss_error:.1e} of the loss and {error:.1e} of the gradient of {path}, "
+        f"where {loss_limit} and {limit} are allowed."
     )
     figures = {"loss": loss, "plain_loss": plain_loss, "worst_error": error}
     return Outcome(loss_error <= loss_limit and error <= limit, detail, figures)
