@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jshard.ir.primitives import ELEMENTWISE
 from jshard.ir.program import Checkpoint, Loop, Op, Program, Value, single
 from jshard.ir.tracing import inner_programs, jax_function_of
 from jshard.recognition.views import Dims, contiguous, moved
+from jshard.sharding.layout import Placement
 
 # Their custom derivatives are the true ones, so their bodies say all that they do.
 _TRANSPARENT = ("softmax", "logsumexp")
@@ -23,8 +24,14 @@ _FARTHEST = 48
 class Graph:
     """`activations` are the inputs that depend on the batch, which has `rows` examples."""
 
-    def __init__(self, program: Program, activations: Collection[Value], rows: int) -> None:
-        self.program, self.rows = program, rows
+    def __init__(
+        self,
+        program: Program,
+        activations: Collection[Value],
+        weights: Mapping[Value, Placement],
+        rows: int,
+    ) -> None:
+        self.program, self.weights, self.rows = program, weights, rows
         self.activations = program.following(activations)
         self.constants: MutableMapping[Value, Any] = dict(program.constants)
         self.producers = {x: op for op in program.ops for x in op.outputs}
@@ -47,10 +54,11 @@ class Graph:
                 continue
             pairs = list(zip(run.body.inputs, op.inputs, strict=True))
             activations = {x for x, outer in pairs if outer in self.activations}
+            weights = {x: self.weights[outer] for x, outer in pairs if outer in self.weights}
             if isinstance(run, Loop):
                 activations.update(run.body.inputs[run.constant_count : run.first_stack])
                 pairs = pairs[: run.constant_count]
-            inner = Graph(run.body, activations, self.rows)
+            inner = Graph(run.body, activations, weights, self.rows)
             copies = {x: single("copy", [outer], x, jnp.asarray) for x, outer in pairs}
             inner.sources = collections.ChainMap(inner.producers, copies, self.sources)
             inner.constants = collections.ChainMap(inner.constants, self.constants)

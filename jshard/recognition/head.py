@@ -146,7 +146,7 @@ class _Head:
         is_known = (labels >= 0) & (labels < self.vocabulary)
         targets = spread(jnp.clip(labels, 0, self.vocabulary - 1))
         options: Any = {"tied": self.tied, "vocabulary": self.vocabulary, "soft_cap": self.soft_cap}
-        loss = functools.partial(cross_entropy, x, matrix, logits_dtype=dtype, **options)
+        loss: Any = functools.partial(cross_entropy, x, matrix, logits_dtype=dtype, **options)
         is_hot, is_filled = self.labels.outside == 0, bool(self.labels.outside)
         known = is_known if is_hot else 1
 

@@ -1,7 +1,7 @@
 """A scan over stacked weights becomes `jshard.run_layers`, and so do a Python loop's blocks."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ def may_interleave(scope: Scope, rows: int) -> bool:
     return gains_from_interleaving(scope, [rows])
 
 
-def from_scan(graph: Graph, op: Op, weights: Collection[Value], scope: Scope) -> list[Op]:
+def from_scan(graph: Graph, op: Op, scope: Scope) -> list[Op]:
     """What takes its place, which is nothing unless it is a loop over layers that would gain."""
     loop = op.run
     if not isinstance(loop, Loop) or loop.reverse or loop.length < 2 or op.has_effects:
@@ -37,7 +37,7 @@ def from_scan(graph: Graph, op: Op, weights: Collection[Value], scope: Scope) ->
             body.ops.insert(0, dataclasses.replace(cast, inputs=[layer], outputs=[body.inputs[i]]))
             body.inputs[i] = layer
     count, end = loop.constant_count, loop.first_stack
-    has_matrices = any(x in weights and len(x.shape) > 2 for x in inputs[end:])
+    has_matrices = any(x in graph.weights and len(x.shape) > 2 for x in inputs[end:])
     if not has_matrices or graph.activations.isdisjoint(inputs[count:end]):
         return []
     before = _set_keys_apart(loop, body, inputs, outputs) if scope.axes.stages else []

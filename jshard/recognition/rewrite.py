@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jshard.ir.program import Op, Program, Value, single
 from jshard.ir.tracing import trace
@@ -12,11 +11,12 @@ from jshard.nn.activations import split_sequence
 from jshard.nn.layers import LAYERS_NAME
 from jshard.recognition.attention.matmuls import as_attention, looks_like_attention
 from jshard.recognition.editing import assign, tidy
-from jshard.recognition.experts import as_experts, last_matmuls
+from jshard.recognition.experts.matmuls import as_experts, last_matmuls
 from jshard.recognition.graph import Graph
 from jshard.recognition.head import as_head, looks_like_head
 from jshard.recognition.layers import from_blocks, from_scan, may_interleave, needs_layers
 from jshard.recognition.notes import NearMiss, label, labelled
+from jshard.recognition.rules import check_rules
 from jshard.recognition.unrolled import Loops
 from jshard.sharding.layout import ModelLayout
 from jshard.sharding.scope import Scope, current_scope
@@ -35,17 +35,17 @@ def recognized(
     traced = trace(function, leaves, batch, *others)
     program = traced.program(keeps_marks=True, opens_checkpoints=True)
     tidy(program)
-    paths = {x: p.path for x, p in zip(program.inputs, plan.placements, strict=False)}
-    examples = program.inputs[len(paths) :][: len(jax.tree.leaves(batch))]
+    weights = dict(zip(program.inputs, plan.placements, strict=False))
+    examples = program.inputs[len(weights) :][: len(jax.tree.leaves(batch))]
     rows = next((x.shape[0] for x in examples if x.shape), 1) or 1
 
     def graph() -> Graph:
-        return Graph(program, examples, rows)
+        return Graph(program, examples, weights, rows)
 
-    found = _replace_operations(graph())
+    found = _replace_operations(graph(), plan)
     tidy(program)
     if LAYERS_NAME not in traced.names:
-        found += _replace_layers(graph, paths, scope, "attention" in found)
+        found += _replace_layers(graph, scope, "attention" in found)
     arrays = jax.tree.leaves((leaves, batch, *others))
     if not found:
         return traced.evaluate(*arrays)
@@ -54,13 +54,14 @@ def recognized(
     return traced.unflatten(program(*arrays))
 
 
-def _replace_operations(graph: Graph) -> list[str]:
+def _replace_operations(graph: Graph, plan: ModelLayout) -> list[str]:
     """The kinds of those that were replaced, and an empty one for each near miss."""
-    found = [kind for body in graph.bodies() for kind in _replace_operations(body)]
+    found = [kind for body in graph.bodies() for kind in _replace_operations(body, plan)]
     replacements = []
     for kind, matcher, op, size in _candidates(graph):
         try:
             new = matcher(graph, op)
+            check_rules(graph, plan, op, new)
         except NearMiss as miss:
             op.origin = labelled(op, label(kind, op, miss.reason, size))
             found.append("")
@@ -93,19 +94,16 @@ def _candidates(graph: Graph) -> Iterator[tuple[str, Matcher, Op, int]]:
         yield "experts", as_experts, matmul, matmul.inputs[0].size * matmul.inputs[0].itemsize
 
 
-def _replace_layers(
-    graph: Callable[[], Graph], paths: dict[Value, str], scope: Scope, has_attention: bool
-) -> list[str]:
+def _replace_layers(graph: Callable[[], Graph], scope: Scope, has_attention: bool) -> list[str]:
     found, first = [], graph()
     program = first.program
     for op in [*program.ops]:
-        for new in from_scan(first, op, paths, scope):
+        for new in from_scan(first, op, scope):
             assign(program, new)
             found.append("layers")
     tidy(program)
-    weights = {x: path for x, path in paths.items() if jnp.issubdtype(x.dtype, jnp.floating)}
     is_wanted = needs_layers(scope) or (has_attention and may_interleave(scope, first.rows))
-    while is_wanted and (blocks := Loops(current := graph(), weights).largest()):
+    while is_wanted and (blocks := Loops(current := graph()).largest()):
         if (loop := from_blocks(current, blocks, scope)) is None:
             break
         assign(program, loop)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,10 @@ class Blocks:
 
 
 class Loops:
-    def __init__(self, graph: Graph, paths: Mapping[Value, str]) -> None:
+    def __init__(self, graph: Graph) -> None:
+        paths = {
+            x: p.path for x, p in graph.weights.items() if jnp.issubdtype(x.dtype, jnp.floating)
+        }
         self._graph, self._paths, self._ops = graph, paths, graph.program.ops
         self._weights_in = {x: {x} for x in paths}  # of each value that needs no batch
         self._uses: dict[Value, list[int]] = {}

@@ -70,7 +70,7 @@ def solve(
       rng: any key, if the step will give `loss_fn` one that it does not insist on.
       extras: the step's keyword arguments, or their shapes. Each is priced as replicated.
       **settings: `zero`, `microbatches`, `compute_dtype`, `remat` and the rest of `make_plan`'s.
-        With no `remat`, the solver has `run_layers` recompute as much as the limit calls for.
+        With no `remat`, the solver has the layers recompute as much as the limit calls for.
     """
     if (mesh is None) == (devices is None):
         raise ShardingError("Give solve a mesh, or devices= to have it choose one, but not both.")

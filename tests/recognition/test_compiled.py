@@ -63,6 +63,6 @@ def test_ragged_dot_experts_are_as_quick_as_jshards():
         y = jax.lax.ragged_dot(hidden, p["down"], sizes)[jnp.argsort(order)]
         return jnp.einsum("tkd,tk->td", y.reshape(-1, 2, 2048), weights).var()
 
-    rules = dict.fromkeys(["up", "down"], jax.P("expert"))
+    rules = dict.fromkeys(["up", "down"], jax.P("expert", None, None))
     work = rules, jax.ShapeDtypeStruct((8, 4096, 2048), "bfloat16"), {"expert": 8}
     assert report(params, plain, *work).step_ms <= 1.3 * report(params, own, *work).step_ms

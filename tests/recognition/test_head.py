@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import jshard
 from tests.helpers import random
 from tests.recognition.common import compared, said
 
@@ -103,3 +104,13 @@ def test_a_look_alike_stays_as_written_and_the_report_says_why(loss, reason):
     notes = said(model(loss), PARAMS, BATCH)
     assert reason in notes
     assert "run as" not in notes
+
+
+@pytest.mark.parametrize("key", ["head:out", "@logits"])
+def test_a_rule_for_flat_logits_keeps_its_meaning(key):
+    def project(x, params):
+        return jshard.constrain(x.reshape(-1, WIDTH) @ params["head"], "logits")
+
+    fn, overrides = model(flattened, project), {key: jax.P("data", None)}
+    assert "run as" in said(fn, PARAMS, BATCH)
+    assert "a rule of the plan" in said(fn, PARAMS, BATCH, overrides=overrides)

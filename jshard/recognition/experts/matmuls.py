@@ -13,10 +13,10 @@ from jshard.ir.program import Op, Value, single
 from jshard.ir.tracing import jax_function_of
 from jshard.nn.mixture.operation import routed_experts
 from jshard.recognition.constants import COMPARISONS, DEEPEST, number_of, scaling_of
+from jshard.recognition.experts.sorting import Sorting, takes_rows
 from jshard.recognition.graph import Graph, is_cast
 from jshard.recognition.notes import NearMiss
 from jshard.recognition.scores import check_precision, is_hint
-from jshard.recognition.sorting import Sorting, takes_rows
 from jshard.recognition.views import (
     Dims,
     Piece,

@@ -1,0 +1,1 @@
+"""Experts that are written with a sort and `ragged_dot`."""
