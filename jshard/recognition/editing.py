@@ -5,12 +5,11 @@ from jshard.ir.program import Checkpoint, Loop, Op, Program, Value
 
 def assign(program: Program, new: Op) -> None:
     """`new` makes its outputs from now on. It may read values of the bodies round this one."""
-    outputs, position = set(new.outputs), None
+    outputs, position = set(new.outputs), len(program.ops)
     for i, op in enumerate(program.ops):
         if not outputs.isdisjoint(op.outputs):
             op.outputs = [Value(x.shape, x.dtype) if x in outputs else x for x in op.outputs]
             position = i + 1
-    assert position is not None
     program.ops.insert(position, new)
 
 

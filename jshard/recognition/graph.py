@@ -67,7 +67,8 @@ class Graph:
 
     def only_reader(self, x: Value) -> Op | None:
         readers = self.readers[x]
-        return readers[0] if len(readers) == 1 and x not in self.outputs else None
+        is_only = len(readers) == 1 and readers[0].outputs and x not in self.outputs
+        return readers[0] if is_only else None
 
     def view(self, x: Value, through: Callable[[Op], Value | None] | None = None) -> "View":
         """What `x` is a view of. `through` gives the operand of an elementwise step to skip."""

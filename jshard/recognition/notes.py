@@ -32,6 +32,7 @@ _REASONS = {
     "read": "something else reads its softmax, or what that is taken of",
     "precision": "it asks for a precision of its own",
     "layout": "its arrays are cut or joined in a way that jshard cannot follow",
+    "kernel": "cuDNN takes only half precision, usual head sizes and no cap, and tiles are slower",
     "rule": "a rule of the plan lays out an array that it has, and jshard's operation lacks",
     "routing": "its rows cannot be shown to be sorted by a top_k's choices, and put back",
     "hidden": "what lies between its matmuls is not an elementwise function of their results",

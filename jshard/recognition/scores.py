@@ -95,9 +95,13 @@ def check_precision(matmul: Op) -> None:
     """On a GPU, jshard's float32 matmuls have JAX's default precision."""
     if not all(map(is_float, (*matmul.inputs[:2], *matmul.outputs))):
         raise NearMiss("precision")
-    asked, scope = matmul.params["precision"], current_scope()
+    asked = matmul.params["precision"]
     is_own = asked not in (None, (jax.lax.Precision.DEFAULT,) * 2)
     is_own &= jax.config.jax_default_matmul_precision is None  # type: ignore[attr-defined]
-    is_cpu = scope and getattr(scope.axes.device, "platform", None) == "cpu"
-    if is_own and not is_cpu and matmul.inputs[0].itemsize > 2:
+    if is_own and not is_on_cpu() and matmul.inputs[0].itemsize > 2:
         raise NearMiss("precision")
+
+
+def is_on_cpu() -> bool:
+    scope = current_scope()
+    return scope is not None and getattr(scope.axes.device, "platform", None) == "cpu"

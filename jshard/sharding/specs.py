@@ -26,8 +26,13 @@ def as_used(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
 
 
 def expert_split(spec: PartitionSpec, axes: Axes) -> tuple[str, ...]:
-    """The axes that split a weight by expert: those that come first on its leading dimension."""
-    return axes.experts if dims_of(spec, 1)[0][:1] == axes.experts else ()
+    """The axes that split a weight by expert: those that come first on its experts' dimension."""
+    return axes.experts if dims_of(spec, 1)[experts_dim(spec)][:1] == axes.experts else ()
+
+
+def experts_dim(spec: PartitionSpec) -> int:
+    """The leading one, but in a stack of layers' experts that nobody declared."""
+    return int(len(spec) == 4 and not dims_of(spec)[0])
 
 
 def zero_axes(spec: PartitionSpec, axes: Axes) -> tuple[str, ...]:

@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.lax import ragged_dot
 
-from tests.helpers import random
+import jshard
+from tests.helpers import assert_matches_plain_run, random
 from tests.recognition.common import compared, said
 
 EXPERTS, TOP_K, WIDTH = 4, 2, 6
@@ -86,3 +88,18 @@ def test_a_look_alike_stays_as_written(fn):
     notes = said(fn, PARAMS, X)
     assert "What looks like experts" in notes
     assert "run as" not in notes
+
+
+def scanned_loss(params, x):
+    def layer(x, own):
+        return x + mixture()(own, x).reshape(x.shape), None
+
+    return jax.lax.scan(layer, x, params)[0].var()
+
+
+def test_a_plain_scan_of_them_is_split_over_the_expert_axis():
+    params = {name: random(2, *shape, scale=0.5) for name, shape in SHAPES.items()}
+    rules = dict.fromkeys(["up", "down"], jax.P(None, "expert", None, None))
+    plan = jshard.make_plan(params, jshard.make_mesh(expert=2, devices=jax.devices()[:2]), rules)
+    assert plan.placements[0].used == rules["down"]
+    assert_matches_plain_run(scanned_loss, params, optax.sgd(0.1), [X], plan)

@@ -163,3 +163,14 @@ def test_half_batches_are_interleaved_only_if_each_example_is_alone(mix, is_inte
     if is_interleaved:
         plan = jshard.make_plan(params, mesh, {"layers/*/w": jax.P(None, "model")})
         assert_matches_plain_run(loss_fn, params, SGD, [batch], plan)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_linens_dropout_leaves_the_layers_one_function_in_a_pipeline(scan):
+    def matmuls(dropout):
+        init, loss_fn = llamas.in_linen(dataclasses.replace(TINY, scan=scan, dropout=dropout))
+        mesh = jshard.make_mesh(stage=2, devices=jax.devices()[:2])
+        program = lowered(loss_fn, init, token_batches(32)[0], mesh, microbatches=2)
+        return program.as_text().count("dot_general")
+
+    assert matmuls(0.1) == matmuls(0)

@@ -137,6 +137,12 @@ def _is_flash(scope: Scope | None, scoring: Scoring, q: jax.Array, v: jax.Array)
     return suits_flash(q, v, scoring) and has_flash_attention(device)
 
 
+def takes_plain_tiles(scope: Scope, q: Any, k: Any, v: Any, soft_cap: float | None) -> bool:
+    """Whether it would save memory at some cost in time, for want of cuDNN's kernel."""
+    is_flash = _is_flash(scope, Scoring(False, None, None, soft_cap=soft_cap), q, v)
+    return not is_flash and q.shape[1] * k.shape[1] > tiles.PLAIN_TILE**2
+
+
 def _needs_one_width(device: Any, keys: int, values: int, documents: Documents | None) -> bool:
     """Whether cuDNN's call has its narrower heads padded with zeros."""
     if has_latent_attention(device, keys, values):  # Packed keys and values share their offsets.

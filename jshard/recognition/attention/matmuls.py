@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jshard.ir.program import Op, Value, single
+from jshard.nn.self_attention import takes_plain_tiles
 from jshard.recognition.attention.masks import BATCH, KEY, QUERY
 from jshard.recognition.attention.visibility import Visibility, read_visibility
 from jshard.recognition.constants import scaling_of
 from jshard.recognition.graph import Graph, View, is_cast
 from jshard.recognition.notes import NearMiss
-from jshard.recognition.scores import Scores, check_precision
+from jshard.recognition.scores import Scores, check_precision, is_on_cpu
 from jshard.recognition.softmax import LSE, SCORES, Softmax, blame
 from jshard.recognition.views import (
     Dim,
@@ -30,9 +31,11 @@ from jshard.recognition.views import (
     size_of,
     taken,
 )
+from jshard.sharding.scope import current_scope
 
 # Fewer queries than this, and than keys, are a step of decoding, which a flash kernel would slow.
 _FEWEST_QUERIES = 64
+_MOST_WHOLE_SCORES = 2**29  # on a device: 2 GiB in float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +99,26 @@ def as_attention(graph: Graph, first: Op) -> Op:
         except NearMiss as miss:
             misses.append(miss)
             continue
+        _check_gain(views, sources, scores)
         result = second.outputs[0]
         run = Attention(tuple(views), out, result.abstract, scale, scores.cap, visibility)
         op = single("attention", [*sources, *visibility.sources], result, run)
         op.params = {"run": run, "length": size_of(queries)}
         return op
     raise misses[0] if misses else NearMiss("layout")
+
+
+def _check_gain(views: list[Dims], sources: list[Value], scores: Scores) -> None:
+    """Without cuDNN's kernel a GPU is quicker with whole scores, for as long as they fit."""
+    scope, dtype = current_scope(), jnp.result_type(*(x.dtype for x in sources))
+    if not scope or scope.for_solver or scope.axes.sequence or is_on_cpu():
+        return
+    q, k, v = (jax.ShapeDtypeStruct([*map(size_of, dims)], dtype) for dims in views)
+    shards = scope.axes.batch_shards * scope.axes.size(scope.axes.tensor)
+    if scores.value.size / shards <= _MOST_WHOLE_SCORES and takes_plain_tiles(
+        scope, q, k, v, scores.cap
+    ):
+        raise NearMiss("kernel")
 
 
 class _Frame:

@@ -70,13 +70,9 @@ class Experts:
                 own = rearranged(own, have, want)
             weights *= own.reshape(self.shape)
         stacks = [m[..., c.start : c.stop] for m, c in zip(arrays, self.columns, strict=False)]
-        gate, options = (
-            (stacks[0], {"gating": self.hidden})
-            if count > 1
-            else (None, {"activation": self.hidden})
-        )
-        choices = choices.reshape(self.shape)
-        y = routed_experts(x, choices, weights, gate, stacks[-1], arrays[count], **options)  # type: ignore[arg-type]
+        gate, up, down = stacks[0] if count > 1 else None, stacks[-1], arrays[count]
+        hidden: Any = {"gating" if count > 1 else "activation": self.hidden}
+        y = routed_experts(x, choices.reshape(self.shape), weights, gate, up, down, **hidden)
         whole = contiguous((math.prod(self.shape[:2]), self.shape[2], x.shape[-1]))
         return rearranged(y, whole[::2], self.out).astype(self.result.dtype)
 
@@ -112,13 +108,9 @@ def as_experts(graph: Graph, down: Op) -> Op:
 
     tokens, width = sorting.count // sorting.top_k, down.outputs[0].shape[1]
     view, repeats = graph.view(lookup.inputs[0]), sorting.gathers(lookup)
-    dims = (
-        reshaped(view.dims, (tokens, sorting.top_k // repeats, width))
-        if repeats
-        and view.source.size == tokens * width
-        and lookup.inputs[0].size * repeats == sorting.count * width
-        else None
-    )
+    if not repeats or lookup.inputs[0].shape[0] * repeats != sorting.count:
+        raise NearMiss("routing")
+    dims = reshaped(view.dims, (tokens, sorting.top_k // repeats, width))
     if dims is None or not is_broadcast(dims[1]):
         raise NearMiss("routing")
     back = _WayBack(graph, sorting, down.outputs[0])
@@ -237,7 +229,8 @@ class _WayBack:
         repeats = sorting.scatters(op) if is_put else None
         if not repeats or self.value.shape[0] * repeats != sorting.count:
             raise NearMiss("routing")
-        if number_of(graph, op.inputs[0]) != 0 if op.name == "scatter-add" else repeats > 1:
+        is_onto_zeros = op.name == "scatter-add" and number_of(graph, op.inputs[0]) == 0
+        if not is_onto_zeros and (op.name, repeats) != ("scatter", 1):
             raise NearMiss("routing")
         self.dims = self._whole[::2] if repeats > 1 else self.dims
         return repeats > 1
@@ -274,9 +267,8 @@ class _WayBack:
         rows = [(a, b) for a, b in zip(dims, own, strict=True) if a != width]
         pieces = itertools.chain(*(a for a, _ in rows))
         is_by_row = all(piece.stride >= width[0].size for piece in pieces) if width else True
-        if not is_by_row or not all(
-            is_broadcast(b) for a, b in zip(dims, own, strict=True) if a and a == width
-        ):
+        along_width = (b for a, b in zip(dims, own, strict=True) if a and a == width)
+        if not is_by_row or not all(map(is_broadcast, along_width)):
             raise NearMiss("routing")
         spread = tuple(b or merged(Piece(n, 0) for n, _ in a) for a, b in rows)
         steps = (

@@ -26,7 +26,7 @@ from jshard.sharding.plan.stages import (
 )
 from jshard.sharding.remat import check_remat
 from jshard.sharding.rules import Rule, Table, read_table
-from jshard.sharding.specs import as_used, expert_split, split_over_data, zero_axes
+from jshard.sharding.specs import as_used, expert_split, experts_dim, split_over_data, zero_axes
 from jshard.utils.defaults import DefaultNumber, is_given
 from jshard.utils.errors import ShardingError, nearest, require_count
 from jshard.utils.partition_specs import axes_in, dims_of, spec_of
@@ -289,10 +289,11 @@ def _place(leaf: Leaf, rule: Rule | None, axes: Axes, zero: int, compute_dtype: 
     rule = rule or annotation
     spec, notes = rule.fit(name, shape, axes) if rule else (spec_of([()] * len(shape)), [])
     if rule and expert_split(rule.spec, axes) and not expert_split(spec, axes):
+        count = shape[experts_dim(rule.spec)]
         raise ShardingError(
-            f"{axes.describe(axes.experts)} does not divide the {shape[0]} experts of {name}: "
-            f"{shape[0]} % {axes.size(axes.experts)} = {shape[0] % axes.size(axes.experts)}. "
-            f"Choose a size that divides {shape[0]}, and give the other devices to data."
+            f"{axes.describe(axes.experts)} does not divide the {count} experts of {name}: "
+            f"{count} % {axes.size(axes.experts)} = {count % axes.size(axes.experts)}. "
+            f"Choose a size that divides {count}, and give the other devices to data."
         )
     stored, written = spec, annotation.fit(name, shape, axes)[0] if annotation else spec
     # A frozen matrix has no optimizer state, so only the stage that shards weights touches it.

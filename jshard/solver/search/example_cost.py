@@ -165,8 +165,9 @@ def _table(answer: Answer, experts: Iterable[int]) -> dict[str, PartitionSpec]:
     """The weights and the named activations. Other keys might not hold on other meshes."""
     problem, choice = answer.problem, answer.optimum.choice
     placements, used = problem.plan.placements, weight_layouts(problem, choice)
-    for path in (placements[i].path for i in experts):
-        first, *rest = dims_of(used[path], 3)
-        used[path] = spec_of([(*filter(None, [problem.plan.axes.expert]), *first), *rest])
+    for p in (placements[i] for i in experts):
+        *layers, first, inputs, outputs = dims_of(used[p.path], max(3, len(p.shape) - p.stacked))
+        first = (problem.plan.axes.expert or "expert", *first)  # Other meshes may have one.
+        used[p.path] = spec_of([*layers, first, inputs, outputs])
     named = {key: x for key, x in table_of(problem, choice).items() if key.startswith("@")}
     return summarize(used, placements) | named
