@@ -53,6 +53,9 @@ def looks_like_head(graph: Graph, matmul: Op, exponential: Op) -> bool:
     x, head = matmul.inputs[side], matmul.inputs[1 - side]
     width = x.shape[summed[side][0]]
     positions = x.size // width
+    first, *others = [n for i, n in enumerate(x.shape) if i not in summed[side]] or [1]
+    if others and first != graph.rows and (first % graph.rows or graph.rows in others):
+        return False  # The chunks would be cut across the batch.
     is_large = len(head.shape) == 2 and head.size >= width**2 and positions > graph.rows
     sums = graph.later(exponential.outputs[0], "reduce_sum")
     return is_large and any(

@@ -133,6 +133,11 @@ def with_entropy(q, k, v, _):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, repeated(v)), (weights * jnp.log(weights)).sum()
 
 
+def own_values(q, k, v, _):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, repeated(k)))
+    return jnp.einsum("bhqk,bqkhd->bqhd", weights, q[:, :, None] * repeated(v)[:, None])
+
+
 def unchanged(scores, _):
     return scores
 
@@ -164,6 +169,7 @@ LOOK_ALIKES = [
     ),
     (by_hand(unchanged, own_gradient), ""),
     (with_entropy, "something else reads"),
+    (own_values, "cut or joined"),
 ]
 
 

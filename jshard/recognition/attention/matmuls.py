@@ -192,6 +192,8 @@ class _Frame:
             [x for piece in dim for x in cut(piece, bounds)]
             for dim in ((Piece(bounds[-1], 1),), batch, queries, self._keys)
         )
+        if any(self._stride(2, x) for x in named[1]):  # Each query has values of its own.
+            raise NearMiss("layout")
         heads = [x for x in every if not any(x in own for own in named)]
         kv_heads = [x for x in heads if self._stride(1, x) or self._stride(2, x)]
         heads = [*kv_heads, *(x for x in heads if x not in kv_heads)]
