@@ -95,7 +95,8 @@ def test_a_long_wait_names_its_collective():
 def attention_report(attend, head_dim, card="h100", dtype=jnp.bfloat16):
     mesh = jshard.make_mesh(devices=jshard.absent_devices(card, 1))
     weights = {"w": array(mesh, (1,))}
-    planned = jshard.apply(lambda _, q: attend(q, q, q), jshard.make_plan(weights, mesh))
+    plan = jshard.make_plan(weights, mesh, recognize=False)
+    planned = jshard.apply(lambda _, q: attend(q, q, q), plan)
     gradient = jax.grad(lambda q: planned(weights | {"w": q[0, 0, 0, :1]}, q).sum())
     return jshard.inspect(gradient, array(mesh, (1, 2048, 4, head_dim), dtype=dtype))
 
