@@ -97,7 +97,7 @@ def check_precision(matmul: Op) -> None:
         raise NearMiss("precision")
     asked = matmul.params["precision"]
     is_own = asked not in (None, (jax.lax.Precision.DEFAULT,) * 2)
-    is_own &= jax.config.jax_default_matmul_precision is None
+    is_own &= jax.config.values["jax_default_matmul_precision"] is None
     if is_own and not is_on_cpu() and matmul.inputs[0].itemsize > 2:
         raise NearMiss("precision")
 
