@@ -36,8 +36,9 @@ class Sorting:
     def repeats(self, indices: Value) -> int | None:
         """1 for `order`, and `top_k` for `order // top_k`, which has the rows' tokens."""
         rows = np.arange(self.count, dtype=self._order.dtype)
-        values = flat_values(self._graph, indices, {self._order: rows})
-        return next((n for n in (1, self.top_k) if np.array_equal(values, rows // n)), None)  # type: ignore[arg-type]
+        if (values := flat_values(self._graph, indices, {self._order: rows})) is None:
+            return None
+        return next((n for n in (1, self.top_k) if np.array_equal(values, rows // n)), None)
 
     def is_inverse(self, indices: Value) -> bool:
         graph, rows = self._graph, np.arange(self.count, dtype=self._order.dtype)
