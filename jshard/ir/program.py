@@ -57,9 +57,8 @@ class Op:
     collective: Send | None = None
     # Gives what is bound inside it the user's source line and scopes.
     origin: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    tracebacks: tuple[
-        Any, ...
-    ] = ()  # its own, and then those of the calls that it was inlined from
+    # Its own, and then those of the calls that it was inlined from.
+    tracebacks: tuple[Any, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)

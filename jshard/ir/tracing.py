@@ -39,6 +39,9 @@ class _Context(NamedTuple):
             scope=self.scope + names, is_backward=is_backward, tracebacks=tracebacks
         )
 
+    def in_body(self) -> "_Context":
+        return self._replace(scope=source_info_util.new_name_stack())
+
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
@@ -247,10 +250,9 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             outputs = inputs
         else:
             outputs = [_value(x) for x in equation.outvars]
-            fresh = context._replace(scope=source_info_util.new_name_stack())
             if equation.primitive is core.primitives.scan_p:
                 run: Callable[..., Sequence[Any]] = Loop(
-                    _convert(params["jaxpr"], fresh),
+                    _convert(params["jaxpr"], context.in_body()),
                     *_scan_counts(params),
                     params["length"],
                     params["reverse"],
@@ -258,7 +260,9 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
                 )
             elif outer.opens_checkpoints and equation.primitive is core.primitives.remat_p:
                 prevent_cse = bool(np.any(params["prevent_cse"]))
-                run = Checkpoint(_convert(params["jaxpr"], fresh), params["policy"], prevent_cse)
+                run = Checkpoint(
+                    _convert(params["jaxpr"], context.in_body()), params["policy"], prevent_cse
+                )
             else:
                 run = _rebind(equation, context)
             if name == "sharding_constraint" and context.scope.stack:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -100,7 +99,7 @@ def _gradient_sums(program: Program, gradients: dict[Value, int]) -> Iterator[_A
         if weight is None:
             continue
         arrays = [i for i, x in enumerate(op.inputs) if x.shape]
-        shrinks = op.name == "reduce_sum" and _size(op.inputs[0]) > _size(op.outputs[0])
+        shrinks = op.name == "reduce_sum" and op.inputs[0].size > op.outputs[0].size
         if isinstance(op.run, Loop):
             _copy(op.outputs, op.run.body.outputs, gradients)
             yield from _gradient_sums(op.run.body, gradients)
@@ -114,7 +113,3 @@ def _gradient_sums(program: Program, gradients: dict[Value, int]) -> Iterator[_A
 
 def _copy(sources: list[Value], targets: list[Value], marks: dict[Value, int]) -> None:
     marks.update([(y, marks[x]) for x, y in zip(sources, targets, strict=True) if x in marks])
-
-
-def _size(value: Value) -> int:
-    return math.prod(value.shape)

@@ -16,8 +16,8 @@ from jshard.sharding.layout import Placement
 # Their custom derivatives are the true ones, so their bodies say all that they do.
 _TRANSPARENT = ("softmax", "logsumexp")
 _PASSING = {*ELEMENTWISE, "add", "sub", "neg", "convert_element_type", "stop_gradient", "name"}
-_PASSING |= {"reduce_sum"}
-_PASSING |= {"transpose", "reshape", "squeeze", "slice", "broadcast_in_dim", "sharding_constraint"}
+_PASSING |= {"transpose", "reshape", "squeeze", "slice", "broadcast_in_dim"}
+_PASSING |= {"sharding_constraint", "reduce_sum"}
 _FARTHEST = 48
 
 
@@ -88,11 +88,9 @@ class Graph:
 
         def step(x: Value) -> list[tuple[Op, list[Value]]]:
             op = self._makers.get(x)
-            return (
-                [(op, [y for y in op.inputs if y.size >= x.size])]
-                if op and op.name != "reduce_sum"
-                else []
-            )
+            if op is None or op.name == "reduce_sum":
+                return []
+            return [(op, [y for y in op.inputs if y.size >= x.size])]
 
         return _search(x, name, step)
 

@@ -1,7 +1,6 @@
 """The same block for half of the examples, if it can be shown to treat each one alone."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -138,11 +137,7 @@ class _Half:
         result = jax.ShapeDtypeStruct(_half_of(run.result.shape, 0), run.result.dtype)
         views = tuple(map(_with_half_batch, run.views))
         half = dataclasses.replace(run, views=views, out=_with_half_batch(run.out), result=result)
-        return functools.partial(_as_list, half)
-
-
-def _as_list(function: Any, *arrays: jax.Array) -> list[jax.Array]:
-    return [function(*arrays)]
+        return lambda *arrays: [half(*arrays)]
 
 
 def _with_half_batch(dims: Dims) -> Dims:

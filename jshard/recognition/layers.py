@@ -21,10 +21,6 @@ def needs_layers(scope: Scope) -> bool:
     return _decides_remat(scope) or bool(scope.axes.stages)
 
 
-def may_interleave(scope: Scope, rows: int) -> bool:
-    return gains_from_interleaving(scope, [rows])
-
-
 def from_scan(graph: Graph, op: Op, scope: Scope) -> list[Op]:
     """What takes its place, which is nothing unless it is a loop over layers that would gain."""
     loop = op.run
@@ -69,7 +65,9 @@ class _Layers:
         # What each example has of its own, such as its documents, goes with it through the layers.
         read = dict.fromkeys(x for own in shared for x in own)
         self._by_row = [x for x in read if x.shape[:1] == (graph.rows,) and x in graph.activations]
-        is_possible = self._lengths and not any(blocks.aux) and may_interleave(scope, graph.rows)
+        is_possible = (
+            self._lengths and not any(blocks.aux) and gains_from_interleaving(scope, [graph.rows])
+        )
         is_possible = is_possible and all(x.shape[:1] == (graph.rows,) for x in blocks.first)
         self._halves = {i: self._halved(i) for i in set(self._kinds) if is_possible}
         if not (self._halves and all(self._halves.values())):

@@ -8,13 +8,13 @@ import jax
 from jshard.ir.program import Op, Program, Value, single
 from jshard.ir.tracing import trace
 from jshard.nn.activations import split_sequence
-from jshard.nn.layers import LAYERS_NAME
+from jshard.nn.layers import LAYERS_NAME, gains_from_interleaving
 from jshard.recognition.attention.matmuls import as_attention, looks_like_attention
 from jshard.recognition.editing import assign, tidy
 from jshard.recognition.experts.matmuls import as_experts, last_matmuls
 from jshard.recognition.graph import Graph
 from jshard.recognition.head import as_head, looks_like_head
-from jshard.recognition.layers import from_blocks, from_scan, may_interleave, needs_layers
+from jshard.recognition.layers import from_blocks, from_scan, needs_layers
 from jshard.recognition.notes import NearMiss, label, labelled
 from jshard.recognition.rules import check_rules
 from jshard.recognition.unrolled import Loops
@@ -102,7 +102,9 @@ def _replace_layers(graph: Callable[[], Graph], scope: Scope, has_attention: boo
             assign(program, new)
             found.append("layers")
     tidy(program)
-    is_wanted = needs_layers(scope) or (has_attention and may_interleave(scope, first.rows))
+    is_wanted = needs_layers(scope) or (
+        has_attention and gains_from_interleaving(scope, [first.rows])
+    )
     while is_wanted and (blocks := Loops(current := graph()).largest()):
         if (loop := from_blocks(current, blocks, scope)) is None:
             break
