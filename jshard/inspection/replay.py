@@ -224,13 +224,13 @@ class Replay:
         phases = [phase for y in body.instructions if (phase := Phase.named(y.op_name))]
         alike = collections.defaultdict(list)
         for tick in range(schedule.ticks):
-            alike[tuple(tick in phase.ticks for phase in phases)].append(tick)
+            alike[tuple(phase.is_due(tick) for phase in phases)].append(tick)
         for ticks in alike.values():
             self._tick = ticks[0]
             self._repeat(x, body, repeats, len(ticks))
 
     def _phase(self, phase: Phase, x: Instruction, body: Computation, repeats: float) -> None:
-        if self._tick in phase.ticks:
+        if phase.is_due(self._tick):
             began = self.now
             self._iterate(x, body, repeats)
             self.bubble += (self.now - began) * phase.idle * repeats

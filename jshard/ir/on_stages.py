@@ -35,6 +35,8 @@ def update_in_place(
 
     def update(stack: jax.Array, x: jax.Array, index: Sequence[Any]) -> jax.Array:
         starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * (stack.ndim - len(index)))]
+        if add:  # XLA adds in one pass only if it can see that both slices start at one place.
+            starts[: len(index)] = jax.lax.optimization_barrier(starts[: len(index)])
         x = jnp.expand_dims(x, range(stack.ndim - x.ndim))
         x = x + jax.lax.dynamic_slice(stack, starts, x.shape) if add else x
         return jax.lax.dynamic_update_slice(stack, x, starts)
@@ -52,6 +54,18 @@ def update_in_place(
         return on_all(*whole), True
 
     return mapped(stack, x, [*index])
+
+
+def from_stage_map(function: Callable[[list[jax.Array]], list[jax.Array]]) -> Any:
+    """For one stage's program to call. `function` gets every stage's arrays, and keeps shapes."""
+    mapped = jax.custom_batching.custom_vmap(lambda *arrays: [*arrays])
+
+    @mapped.def_vmap
+    def rule(size: int, are_mapped: list[bool], *arrays: jax.Array) -> Any:
+        whole = [_by_stage(size, *pair) for pair in zip(arrays, are_mapped, strict=True)]
+        return function(whole), [True] * len(whole)
+
+    return mapped
 
 
 def _by_stage(stages: int, x: jax.Array, is_mapped: bool) -> jax.Array:

@@ -191,13 +191,13 @@ def are_alike(a: Program, b: Program) -> bool:
     if len(a.ops) != len(b.ops) or not are_same(a.inputs, b.inputs):
         return False
     for ours, theirs in zip(a.ops, b.ops, strict=True):
-        if not are_same(ours.inputs, theirs.inputs) or not _do_the_same(ours, theirs):
+        if not are_same(ours.inputs, theirs.inputs) or not do_the_same(ours, theirs):
             return False
         same.update(zip(ours.outputs, theirs.outputs, strict=True))
     return are_same(a.outputs, b.outputs)
 
 
-def _do_the_same(a: Op, b: Op) -> bool:
+def do_the_same(a: Op, b: Op) -> bool:
     if (a.name, len(a.outputs)) != (b.name, len(b.outputs)):
         return False
     if isinstance(a.run, Loop | Checkpoint) and isinstance(b.run, Loop | Checkpoint):

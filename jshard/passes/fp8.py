@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jshard.ir.primitives import BARRIERS, IDENTITIES, VIEWS, is_linear
-from jshard.ir.program import Loop, Op, Program, Value
+from jshard.ir.program import Loop, Op, Program, Value, single
 from jshard.passes.dead_code import drop_dead_code
 from jshard.passes.fallbacks import fallback
 from jshard.passes.layer_ranges import LAYER_RANGE, name_layer_ranges
+from jshard.passes.magnitudes import find_largest
 from jshard.passes.quantizing import BACKWARD, FORWARD, largest_of, quantize, restore
 from jshard.passes.signature import Signature
 from jshard.passes.views import follow_weights
@@ -143,10 +144,10 @@ def _rewrite(
     added: dict[int, list[Op]] = collections.defaultdict(list)
 
     def quantized(x: Value, position: int) -> list[Value]:
-        results = [Value(x.shape), Value()]
-        run = functools.partial(_quantize, BACKWARD if x in cotangents else FORWARD)
-        added[position].append(Op("quantize", [x], results, run))
-        return results
+        narrow, top, dtype = Value(x.shape), Value(), BACKWARD if x in cotangents else FORWARD
+        run = functools.partial(quantize, dtype=dtype)
+        added[position] += find_largest([x], [top]), single("quantize", [x, top], narrow, run)
+        return [narrow, top]
 
     # Ahead of its gather, each device quantizes only its own part, and half the bytes travel.
     for position, gather, aliases in _gathers_for(program, is_chosen):

@@ -11,6 +11,7 @@ from jshard.passes.guards.dynamic_slices import clamp_starts
 from jshard.passes.guards.host_slices import guard_host_slices
 from jshard.passes.guards.layouts import hold_gathered_weights, mend_constraints
 from jshard.passes.layer_ranges import name_layer_ranges
+from jshard.passes.magnitudes import share_magnitudes
 from jshard.passes.scheduling.scheduler import schedule
 from jshard.passes.sequences import split_sequences
 from jshard.passes.signature import Signature
@@ -29,6 +30,7 @@ PASSES: tuple[Pass, ...] = (
     follow_weights,
     expose_tensor_collectives,
     quantize_matmuls,
+    share_magnitudes,
     split_tensor_sums,
     sum_gradients,
     gather_weights,

@@ -36,6 +36,9 @@ def _follow(program: Program, splits: dict[Value, Dims]) -> None:
                 if splits[x][dim]
             }
             op.is_unreduced, op.params = bool(sums), {**op.params, SPLIT_SUMS: sums}
+        elif op.name == "concatenate" and (own := splits.get(op.inputs[0])):
+            if not own[op.params["dimension"]]:  # A weight with more rows or columns beside it.
+                splits[op.outputs[0]] = own
         elif op.name in ("barrier", "convert_element_type", LAYER_RANGE, *IDENTITIES) or isinstance(
             op.run, Loop
         ):

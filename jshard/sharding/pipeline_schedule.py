@@ -31,17 +31,23 @@ class Phase(NamedTuple):
     kind: str
     ticks: range
     idle: float  # the share of its time in which the busiest stage's results are dropped
+    run: int = 1  # how many ticks in a row have it, from each of `ticks`
+
+    def is_due(self, tick: int) -> bool:
+        return any(tick - i in self.ticks for i in range(self.run))
 
     @property
     def name(self) -> str:
         """For its loop's scope, which outlives compilation."""
-        ticks = self.ticks
-        return f"phase[{self.kind},{ticks.start},{ticks.stop},{ticks.step},{self.idle:.6f}]"
+        when = f"{self.ticks.start},{self.ticks.stop},{self.ticks.step},{self.run}"
+        return f"phase[{self.kind},{when},{self.idle:.6f}]"
 
     @classmethod
     def named(cls, name: str) -> "Phase | None":
-        found = re.search(r"phase\[(\w+),(\d+),(\d+),(\d+),([\d.]+)\]/while$", name)
-        return found and cls(found[1], range(*map(int, found.groups()[1:4])), float(found[5]))
+        if not (found := re.search(r"phase\[(\w+),([\d,]+),([\d.]+)\]/while$", name)):
+            return None
+        *ticks, run = map(int, found[2].split(","))
+        return cls(found[1], range(*ticks), float(found[3]), run)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Scope:
     for_solver: bool = False  # traced for the solver to price, and never run
     context_method: str | None = None
     offloads_activations: bool = False
+    has_fp8: bool = False
 
     @property
     def recomputes_mlps(self) -> bool:
@@ -39,6 +40,7 @@ def current_scope() -> Scope | None:
 @contextlib.contextmanager
 def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
     settings = plan.remat, plan.overlap, for_solver, plan.context_method
-    scope = Scope(plan.axes, plan.activations, *settings, "activations" in plan.offload)
+    uses = "activations" in plan.offload, any(p.fp8 for p in plan.placements)
+    scope = Scope(plan.axes, plan.activations, *settings, *uses)
     with _current(scope), abstract_mesh(plan.mesh.abstract_mesh):
         yield

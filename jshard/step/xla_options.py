@@ -24,6 +24,9 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
     # Without its estimates, it starts each collective as early as the barriers let it.
     options["xla_gpu_enable_analytical_sol_latency_estimator"] = False
+    if plan.axes.stages:
+        # Near the limit it would repeat collectives, unhidden, and save none of a loop's buffers.
+        options["xla_disable_hlo_passes"] = "rematerialization"
     if not plan.overlap:
         return options
     if plan.axes.wide(plan.mesh.axis_names):

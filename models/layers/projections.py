@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 import jshard
 from jshard import manual
+from jshard.models.layers.joined_lora import can_join, narrow_joined, widen_joined
 from jshard.models.layers.linear import Adapter, Dense, base_weight, is_open, lora_of
 from jshard.nn.activations import constrain_gradient, constrain_tokens, on_gradient
 from jshard.nn.embedding import embed
@@ -20,6 +21,8 @@ def widen(x: jax.Array, *layers: Dense) -> list[jax.Array]:
     """Column-parallel projections of the residual stream. The first has the most heads."""
     given, x = x, jshard.constrain(x, "residual")
     group = manual_group(layers[0].out_features[0]) if all(map(is_open, layers)) else None
+    if group is None and can_join(x.shape, layers):
+        return widen_joined(given, layers)
     if group is None:
         whole = jshard.constrain(x, "hidden")
         return [
@@ -48,6 +51,8 @@ def narrow(x: jax.Array, layer: Dense) -> jax.Array:
         is_split = is_sequence_parallel(group, (*x.shape[:2], *layer.out_features))
         y = manual.row_parallel(x, base_weight(layer), sequence_parallel=is_split)
         lora = lora_of(layer)
+    elif lora and lora.key is None and can_join((*x.shape[:2], *layer.out_features), [layer]):
+        return narrow_joined(x, layer)
     elif lora:
         y = _summed(layer.product(x))
     else:

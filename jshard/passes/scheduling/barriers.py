@@ -91,7 +91,8 @@ class _Writer:
 
         One too where arrays go to the host: XLA fails to compile a tie of both of attention's.
         """
-        used = [x for x in op.outputs if _is_array(x) and (self._readers[x] or x in self._returned)]
+        held = [x for x in op.outputs if _is_array(x) or (op.collective and not x.shape)]
+        used = [x for x in held if self._readers[x] or x in self._returned]
         return used[:1] if isinstance(op.run, Loop) or self._offloads else used
 
     def _held_operand(self, op: Op) -> Value | None:

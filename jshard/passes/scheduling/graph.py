@@ -1,13 +1,14 @@
 """A program's kernels and collectives, and which of them waits for which."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from jshard.ir.program import Op, Program, Value
 from jshard.passes.scheduling.work import Prices
 
 _OF_ZERO = ("weight", "gradient")
 _NEGLIGIBLE_BYTES = 2**21
+_THIN_MATMUL = 48  # times shorter than the longest
 
 
 class Graph:
@@ -15,7 +16,7 @@ class Graph:
 
     def __init__(self, program: Program, prices: Prices) -> None:
         self.seconds = {op: time for op in program.ops if (time := prices.seconds(op))}
-        for op in _negligible(self.seconds):
+        for op in [*_negligible(self.seconds), *_thin_matmuls(self.seconds)]:
             del self.seconds[op]
         self.kernels = [op for op in self.seconds if not op.collective]
         self.collectives = [op for op in self.seconds if op.collective]
@@ -54,6 +55,13 @@ def _negligible(ops: Iterable[Op]) -> list[Op]:
     sizes = {op: op.collective.bytes for op in ops if op.collective and role_of(op) in _OF_ZERO}
     most = min(_NEGLIGIBLE_BYTES, max(sizes.values(), default=0) / 64)
     return [op for op, size in sizes.items() if size < most]
+
+
+def _thin_matmuls(seconds: Mapping[Op, float]) -> list[Op]:
+    """Those of LoRA's size. They hide nothing, and a barrier would keep their sums from merging."""
+    matmuls = {op: time for op, time in seconds.items() if op.name == "dot_general"}
+    longest = max(matmuls.values(), default=0)
+    return [op for op, time in matmuls.items() if time * _THIN_MATMUL < longest]
 
 
 def role_of(op: Op) -> str | None:

@@ -21,7 +21,8 @@ from jshard.sharding.plan.stages import on_one_stage
 from jshard.step.pipeline.cut import Cut
 from jshard.step.pipeline.layer_loop import Kind, Slice
 from jshard.step.pipeline.segment import Arrays, Segment, weighted
-from jshard.step.pipeline.storage import Collector, to_stages
+from jshard.step.pipeline.sends import part_of, sending, with_part
+from jshard.step.pipeline.storage import Collector, to_stages, to_stages_in_fp8
 
 
 class Turn(NamedTuple):
@@ -38,6 +39,12 @@ class Held(NamedTuple):
     state: dict[int, jax.Array]  # the weights that its layers change
     saved: Arrays  # `[stage, buffer, slot, ...]`
     sums: Arrays
+
+
+class Carry(NamedTuple):
+    load: Arrays
+    held: Held
+    sent: Arrays  # the other direction's load, if the row sends that
 
 
 class Layer:
@@ -70,7 +77,8 @@ class Layer:
         self.segment = Segment(
             plan, placements, run, inputs, batch_arrays=carries, is_layer=True, **ways
         )
-        self.forward, self.backward = self.segment.apart(len(cut.fixed), self.changing)
+        self.apart = functools.partial(self.segment.apart, len(cut.fixed), self.changing)
+        self.passes = self.apart()
 
 
 @dataclasses.dataclass
@@ -81,61 +89,81 @@ class Row:
     layer: Layer
     members: np.ndarray  # `[stage, chunk, slot]`: which of the kind's layers, or -1 for none
 
+    def __post_init__(self) -> None:
+        self._forward, self._backward = self.layer.passes
+
+    @property
+    def has_collectives(self) -> bool:
+        return any(op.collective for op in self._forward.walk())
+
+    def send_meanwhile(self, forward: Arrays, backward: Arrays) -> None:
+        """From now on, each slot sends a part of the other direction's load, which is like these."""
+        slots = self.members.shape[2]
+        sends = [sending(self.plan, x, step, slots) for x, step in ((backward, -1), (forward, 1))]
+        self._forward, self._backward = self.layer.apart(sends)
+
     def load(self, leaves: Sequence[jax.Array], fixed: Arrays, load: Sequence[Any]) -> Held:
         """Once a step: fetch its weights, and make room. `load` has the shapes of what travels."""
-        segment, stages, self._fixed = self.layer.segment, self.plan.axes.stages, fixed
-        self._weights = [to_stages(self.plan, leaves, slices) for slices in self._slices]
+        segment, self._fixed = self.layer.segment, fixed
+        self._weights: Arrays = []
         self._largest: Arrays = []
-        for i, stack in enumerate(self._weights):
+        for i, slices in enumerate(self._slices):
+            if segment.is_in_fp8(i):
+                stack, largest = to_stages_in_fp8(self.plan, leaves, slices)
+                self._largest.append(largest)
+            else:
+                stack = to_stages(self.plan, leaves, slices)
             if fetch := segment.fetcher(i):
-                fetch_all = for_each_stage(functools.partial(jax.lax.map, fetch), stages)
-                self._weights[i], *largest = fetch_all(stack)
-                self._largest += largest
+                fetch_all = functools.partial(jax.lax.map, fetch)
+                stack = for_each_stage(fetch_all, self.plan.axes.stages)(stack)
+            self._weights.append(stack)
         count, chunks, slots = self.members.shape
         weights, largest = (
             [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in stacks]
             for stacks in (self._weights, self._largest)
         )
-        made = jax.eval_shape(self.layer.forward, *weights, *load, jnp.int32(0), *fixed, *largest)
+        inputs = *weights, *load, jnp.int32(0), *self._fixed, *largest
+        made = jax.eval_shape(self.layer.passes[0], *inputs)[len(segment.results) :]
         leading = count, self.plan.schedule.buffers, slots
-        saved = [jnp.zeros((*leading, *x.shape), x.dtype) for x in made[len(segment.results) :]]
+        saved = [jnp.zeros((*leading, *x.shape), x.dtype) for x in made]
         state = {i: self._weights[i] for i in self.layer.changing}
         return Held(state, saved, segment.zeros(chunks * slots))
 
-    def forward(self, load: Arrays, held: Held, turn: Turn) -> tuple[Arrays, Held]:
-        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
+    def forward(self, carry: Carry, turn: Turn) -> Carry:
+        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held, parts: Arrays) -> Carry:
             at, number, weights, largest = self._slot(own, held, turn, slot)
             inputs = *load, jnp.maximum(number, 0), *self._fixed
-            results = self.layer.forward(*weights, *inputs, *largest)
+            results = self._forward(*weights, *inputs, *parts, *largest)
+            results, parts = _without_last(results, len(parts))
             new_load, rest = results[: len(load)], results[len(load) :]
             state, is_real = {}, turn.is_real & (number >= 0)
             for i, new in zip(self.layer.changing, rest, strict=False):
                 state[i] = self._put(held.state[i], jnp.where(is_real, new, weights[i]), at)
             pairs = zip(held.saved, rest[len(state) :], strict=True)
             saved = [self._put(buffers, x, turn.buffer, slot) for buffers, x in pairs]
-            return self._unless_empty(number, new_load, load), held._replace(
-                state=state, saved=saved
-            )
+            held = held._replace(state=state, saved=saved)
+            return Carry(self._unless_empty(number, new_load, load), held, parts)
 
-        return self._scan(one, load, held, turn, reverse=False)
+        return self._scan(one, carry, turn, reverse=False)
 
-    def backward(self, load: Arrays, held: Held, turn: Turn) -> tuple[Arrays, Held]:
-        """`load` is the cotangents, and last what the microbatch counts for."""
+    def backward(self, carry: Carry, turn: Turn) -> Carry:
+        """Its load is the cotangents, and last what the microbatch counts for."""
 
-        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held) -> tuple[Arrays, Held]:
+        def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held, parts: Arrays) -> Carry:
             at, number, weights, largest = self._slot(own, held, turn, slot)
             *cotangents, weight = load
             saved = [_take(buffers, turn.buffer, slot) for buffers in held.saved]
-            results = self.layer.backward(*weights, *self._fixed, *saved, *cotangents, *largest)
+            results = self._backward(*weights, *self._fixed, *saved, *cotangents, *parts, *largest)
+            results, parts = _without_last(results, len(parts))
             is_real = turn.is_real & (number >= 0)
             sums = [
                 self._put(total, weighted(x, weight, is_real, total.dtype), at, add=True)
                 for total, x in zip(held.sums, results, strict=False)
             ]
             cotangents = self._unless_empty(number, results[len(sums) :], cotangents)
-            return [*cotangents, weight], held._replace(sums=sums)
+            return Carry([*cotangents, weight], held._replace(sums=sums), parts)
 
-        return self._scan(one, load, held, turn, reverse=True)
+        return self._scan(one, carry, turn, reverse=True)
 
     def collect(self, held: Held, count: jax.Array, gradients: Collector, state: Collector) -> None:
         segment, is_real = self.layer.segment, self.members.ravel() >= 0
@@ -163,17 +191,20 @@ class Row:
             return new
         return [jnp.where(number >= 0, x, y) for x, y in zip(new, old, strict=True)]
 
-    def _scan(self, one: Any, load: Arrays, held: Held, turn: Turn, *, reverse: bool) -> Any:
+    def _scan(self, one: Any, carry: Carry, turn: Turn, *, reverse: bool) -> Carry:
         members = jnp.asarray(self.members.reshape(len(self.members), -1), jnp.int32)
         own = members, self._weights, self._largest
-        in_axes = None, 0, Turn(0, 0 if turn.chunk.ndim else None, 0), 0, 0  # type: ignore[arg-type]
+        in_axes = None, 0, Turn(0, 0 if turn.chunk.ndim else None, 0), 0, 0, 0  # type: ignore[arg-type]
         on_all = for_each_stage(one, self.plan.axes.stages, in_axes)
         slots = self.members.shape[2]
 
-        def step(i: jax.Array, carry: Any) -> Any:
-            return on_all(slots - 1 - i if reverse else i, own, turn, *carry)
+        def step(i: jax.Array, old: Carry) -> Carry:
+            parts = [part_of(x, i, slots) for x in old.sent]
+            new = on_all(slots - 1 - i if reverse else i, own, turn, old.load, old.held, parts)
+            pairs = zip(old.sent, new.sent, strict=True)
+            return new._replace(sent=[with_part(x, part, i, slots) for x, part in pairs])
 
-        return jax.lax.fori_loop(0, slots, step, (load, held))
+        return jax.lax.fori_loop(0, slots, step, carry)
 
 
 def rows_of(plan: Plan, cut: Cut) -> list[Row]:
@@ -198,3 +229,7 @@ def _take(stack: jax.Array, *index: Any) -> jax.Array:
     rest = stack.shape[len(index) :]
     starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * len(rest))]
     return jax.lax.dynamic_slice(stack, starts, (*[1] * len(index), *rest)).reshape(rest)
+
+
+def _without_last(arrays: Arrays, count: int) -> tuple[Arrays, Arrays]:
+    return arrays[: len(arrays) - count], arrays[len(arrays) - count :]

@@ -151,7 +151,7 @@ class Ends:
             if (key := (leaf, bool(fetch))) not in self._fetched:
                 with jax.named_scope(f"gather[{weight.path}]"):
                     x = weight.axes.constrain(cast(self._plan, self._leaves, leaf), weight.stored)
-                self._fetched[key] = fetch(x)[0] if fetch else x
+                self._fetched[key] = fetch(x) if fetch else x
             found.append(self._fetched[key])
         return found
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jshard.ir.on_stages import for_each_stage, keep_shard_maps_local
-from jshard.ir.program import Program, Value
+from jshard.ir.program import Op, Program, Value
 from jshard.ir.tracing import trace
 from jshard.passes.fp8 import can_come_in_fp8
 from jshard.passes.order import JOINT_PASSES, SEPARATE_PASSES, run_passes
-from jshard.passes.quantizing import FORWARD, largest_of, quantize
+from jshard.passes.quantizing import FORWARD
 from jshard.passes.signature import Signature
 from jshard.passes.weights import Weight
 from jshard.sharding.layout import Placement
@@ -86,12 +86,15 @@ class Segment:
         joint = self._joint
         return self._finished(joint.part(joint.inputs, joint.outputs[: self._gradient_count]))
 
-    def apart(self, fixed: int, changing: Collection[int]) -> tuple[Program, Program]:
+    def apart(
+        self, fixed: int, changing: Collection[int], beside: Sequence[Op] = ()
+    ) -> tuple[Program, Program]:
         """The forward pass, which also gives what it saves, and the backward pass.
 
         That takes the weights, the last `fixed` inputs, what was saved, and the cotangents.
-        Whatever follows from those weights and inputs alone, it computes again. Last, both take
-        the magnitudes that the fetchers gave.
+        Whatever follows from those weights and inputs alone, it computes again. `beside` has an
+        operation for each to run meanwhile, whose operands come next and whose results come last.
+        Last, both take the magnitudes of the weights that are in FP8.
         """
         joint, count = self._joint, len(self.weights)
         given, cotangents = _cut(joint.inputs, count + self._input_count)
@@ -106,7 +109,12 @@ class Segment:
         saved = [x for x in at_hand if x in read]
         lasting = [Value(x.shape) if x in varying else x for x in weights]
         backward = joint.part([*lasting, *constants, *saved, *cotangents], gradients)
-        return self._finished(joint.part(given, [*results, *saved])), self._finished(backward)
+        forward = joint.part(given, [*results, *saved])
+        for program, op in zip((forward, backward), beside, strict=False):
+            program.ops.insert(0, op)
+            program.inputs += op.inputs
+            program.outputs += op.outputs
+        return self._finished(forward), self._finished(backward)
 
     def _finished(self, program: Program) -> Program:
         held = {i for i, is_held in enumerate(self._is_held) if is_held}
@@ -115,18 +123,16 @@ class Segment:
         program.inputs += [values.get(id(x), Value()) for x in self._largest.values()]
         return program
 
-    def fetcher(self, i: int) -> Callable[[jax.Array], Arrays] | None:
-        """What prepares weight `i` once a step. In FP8, its largest magnitude comes after it."""
+    def is_in_fp8(self, i: int) -> bool:
+        """Whether weight `i` is quantized once a step."""
+        return i in self._largest
+
+    def fetcher(self, i: int) -> Callable[[jax.Array], jax.Array] | None:
+        """What gathers weight `i`, if that is done once a step."""
         weight = self.weights[i]
-
-        def fetch(x: jax.Array) -> Arrays:
-            x = weight.gather(x) if weight.is_gathered else x
-            if i not in self._largest:
-                return [x]
-            largest = largest_of(x)
-            return [quantize(x, largest, FORWARD), largest]
-
-        return fetch if i in self._largest or (self._is_held[i] and weight.is_gathered) else None
+        if self.is_in_fp8(i):
+            weight = dataclasses.replace(weight, dtype=FORWARD)
+        return weight.gather if self._is_held[i] and weight.is_gathered else None
 
     def zeros(self, *leading: int) -> Arrays:
         """What its gradients are added to: `[stage, *leading, ...]`."""

@@ -3,12 +3,13 @@
 import collections
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jshard.passes.quantizing import FORWARD, largest_of, quantize
 from jshard.sharding.plan import Plan
 from jshard.step.pipeline.layer_loop import Slice
 from jshard.utils.partition_specs import Dims, dims_of, spec_of
@@ -23,15 +24,37 @@ def cast(plan: Plan, leaves: Sequence[jax.Array], leaf: int) -> jax.Array:
 
 def to_stages(plan: Plan, leaves: Sequence[jax.Array], slices: Sequence[Slice]) -> jax.Array:
     """`slices` are those of the first stage's slots, then of the second's, and so on."""
-    stages, whole = plan.schedule.stages, functools.cache(functools.partial(cast, plan, leaves))
-    if _are_own_layers(plan, slices):
-        stack = whole(slices[0].leaf)
-        return stack.reshape(stages, -1, *stack.shape[1:])
-    if len({x.leaf for x in slices}) == 1 and slices[0].layer is not None:
-        stack = whole(slices[0].leaf)[np.array([x.layer for x in slices])]
-    else:
-        stack = jnp.stack([whole(i) if layer is None else whole(i)[layer] for i, layer in slices])
-    return _exchange(plan, stack.reshape(stages, -1, *stack.shape[1:]), slices[0], outward=True)
+    return _to_stages(plan, {x.leaf: cast(plan, leaves, x.leaf) for x in _one_each(slices)}, slices)
+
+
+def to_stages_in_fp8(
+    plan: Plan, leaves: Sequence[jax.Array], slices: Sequence[Slice]
+) -> tuple[jax.Array, jax.Array]:
+    """And each slot's largest magnitude. Quantized where they are stored, half the bytes travel."""
+    narrow, largest = {}, {}
+    for i, layer in _one_each(slices):
+        x = cast(plan, leaves, i)
+        largest[i] = largest_of(x, by_layer=layer is not None)
+        narrow[i] = plan.axes.constrain(quantize(x, largest[i], FORWARD), plan.placements[i].stored)
+    by_slot = _picked(largest, slices).reshape(plan.schedule.stages, -1)
+    return _to_stages(plan, narrow, slices), by_slot
+
+
+def _one_each(slices: Sequence[Slice]) -> list[Slice]:
+    return list({x.leaf: x for x in slices}.values())
+
+
+def _to_stages(plan: Plan, leaves: Mapping[int, jax.Array], slices: Sequence[Slice]) -> jax.Array:
+    is_own = _are_own_layers(plan, slices)
+    stack = leaves[slices[0].leaf] if is_own else _picked(leaves, slices)
+    stack = stack.reshape(plan.schedule.stages, -1, *stack.shape[1:])
+    return stack if is_own else _exchange(plan, stack, slices[0], outward=True)
+
+
+def _picked(leaves: Mapping[int, jax.Array], slices: Sequence[Slice]) -> jax.Array:
+    if len(leaves) == 1 and slices[0].layer is not None:
+        return leaves[slices[0].leaf][np.array([x.layer for x in slices])]
+    return jnp.stack([leaves[i] if layer is None else leaves[i][layer] for i, layer in slices])
 
 
 class Collector:

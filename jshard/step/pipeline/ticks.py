@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.hardware.startup import lacks_spare_threads
 from jshard.nn.activations import check_overrides_matched
@@ -24,12 +23,12 @@ from jshard.sharding.user_code import trace_model
 from jshard.step.gradients import Gradients
 from jshard.step.losses import divisor
 from jshard.step.objective import FlatLoss, Inputs, microbatch_inputs
-from jshard.step.pipeline.chunks import Held, Row, Turn, rows_of
+from jshard.step.pipeline.chunks import Carry, Held, Row, Turn, rows_of
 from jshard.step.pipeline.cut import Cut, leak_refusal
 from jshard.step.pipeline.ends import Ends
 from jshard.step.pipeline.segment import Arrays
+from jshard.step.pipeline.sends import by_stage, passed_on
 from jshard.step.pipeline.storage import Collector
-from jshard.utils.trees import PyTree
 
 
 class Stream(NamedTuple):
@@ -58,7 +57,12 @@ def pipelined_gradients(
     held = [row.load(leaves, ends.fixed, shapes) for row in rows]
     state = State(Stream(forward, forward), Stream(backward, backward), held, ends.zeros())
 
-    tick = _Ticks(plan, rows, ends).run
+    # With no virtual stages, a chunk is so long that its sends do not matter.
+    sender = max(rows, key=lambda row: row.members.shape[2])
+    is_busy = plan.virtual_stages > 1 and plan.overlap and sender.has_collectives
+    if sends_in_parts := is_busy and not lacks_spare_threads(plan.axes.device):
+        sender.send_meanwhile(forward, backward)
+    tick = _Ticks(plan, rows, ends, sender if sends_in_parts else None).run
     with jax.named_scope(plan.schedule.name):
         run = functools.partial(jax.lax.fori_loop, 0, plan.schedule.ticks, tick)
         state = (fallback("unpipelined")(run) if cut.loop.others else run)(state)
@@ -83,14 +87,17 @@ def _cut(objective: FlatLoss, inputs: Inputs) -> Cut:
 
 
 class _Ticks:
-    def __init__(self, plan: Plan, rows: list[Row], ends: Ends) -> None:
+    """`sender` is the row that sends the loads in parts, if one does."""
+
+    def __init__(self, plan: Plan, rows: list[Row], ends: Ends, sender: Row | None) -> None:
         self._plan, self._schedule, self._rows, self._ends = plan, plan.schedule, rows, ends
+        self._sender = sender
 
     def run(self, tick: jax.Array, state: State) -> State:
-        forward, backward, held, totals = self._between_rounds(tick, self._by_stage(state))
+        forward, backward, held, totals = self._between_rounds(tick, by_stage(self._plan, state))
         backward, held, forward = self._layers(tick, backward, held, forward, is_backward=True)
         forward, held, backward = self._layers(tick, forward, held, backward, is_backward=False)
-        return self._by_stage(State(forward, backward, held, totals))
+        return by_stage(self._plan, State(forward, backward, held, totals))
 
     def _between_rounds(self, tick: jax.Array, state: State) -> State:
         schedule, ends = self._schedule, self._ends
@@ -136,37 +143,58 @@ class _Ticks:
         work, busy = schedule.work(backward=is_backward), schedule.busy_ticks(backward=is_backward)
 
         def chunk(number: jax.Array, carry: Any) -> Any:
-            (load, held), now = carry, busy.start + number
+            (load, held, sent), now = carry, busy.start + number
             tables = work.is_real, work.chunk, schedule.buffer_indices[is_backward]
             turn = Turn(*(jnp.asarray(table)[now] for table in tables))
             turn = turn if schedule.virtual_stages > 1 else turn._replace(chunk=jnp.int32(0))
             held = [*held]
             for i, row in [*enumerate(self._rows)][:: -1 if is_backward else 1]:
-                load, held[i] = (row.backward if is_backward else row.forward)(load, held[i], turn)
-            return load, held
+                run, sends = row.backward if is_backward else row.forward, row is self._sender
+                load, held[i], arrived = run(Carry(load, held[i], sent if sends else []), turn)
+                sent = arrived if sends else sent
+            return load, held, sent
 
         filled = np.concatenate([row.members >= 0 for row in self._rows], 2).mean((1, 2)).max()
         idle = 1 - filled * (1 - schedule.bubble)
         phase = Phase("backward" if is_backward else "forward", busy, idle)
+        if self._sender:
+            other = self._send_the_rest(tick, other, is_backward=not is_backward)
+            load, held, sent = _when(phase, tick, chunk, (load, held, other.load))
+            return Stream(load, queue), held, other._replace(load=sent)
+        pass_on = functools.partial(passed_on, self._plan)
 
         def send(carry: Any) -> Any:
             load, held, other = carry
             if self._plan.overlap:
                 load, other = jax.lax.optimization_barrier((load, other))
-            with jax.named_scope("pipeline_send"):
-                step = 1 if is_backward else -1
-                other = Stream(self._passed_on(other.load, step), self._passed_on(other.queue, 1))
+            other = Stream(pass_on(1 if is_backward else -1, other.load), pass_on(1, other.queue))
             if not self._plan.overlap:
                 load, other = jax.lax.optimization_barrier((load, other))
             return load, held, other
 
         def compute(carry: Any) -> Any:
             load, held, other = carry
-            return *_when(phase, tick, chunk, (load, held)), other
+            return *_when(phase, tick, chunk, (load, held, []))[:2], other
 
         load, held, other = self._run_parts([send, compute], (load, held, other))
         load, other = jax.lax.optimization_barrier((load, other))
         return Stream(load, queue), held, other
+
+    def _send_the_rest(self, tick: jax.Array, stream: Stream, *, is_backward: bool) -> Stream:
+        """Its queue while that is in use, and its load while no chunk runs the other way."""
+        schedule = self._schedule
+        forward, backward = (schedule.busy_ticks(backward=flag) for flag in (False, True))
+        alone = range(1, backward.start)
+        if is_backward:
+            alone = range(max(forward.stop, backward.start), backward.stop)
+        first = schedule.crossing * is_backward
+        turns = range(first, schedule.round_ticks(1 + is_backward)[-1], schedule.chunks)
+
+        def send(phase: Phase, step: int, arrays: Arrays) -> Arrays:
+            return _when(phase, tick, lambda _, x: passed_on(self._plan, step, x), arrays)
+
+        load = send(Phase("send", alone, 0), -1 if is_backward else 1, stream.load)
+        return Stream(load, send(Phase("queue", turns, 0, schedule.stages), 1, stream.queue))
 
     def _run_parts(self, parts: Sequence[Callable[[Any], Any]], carry: Any) -> Any:
         """Parts may overlap, unless two collectives at once could hang simulated devices."""
@@ -177,22 +205,11 @@ class _Ticks:
             carry = part(carry)
         return carry
 
-    def _passed_on(self, arrays: Arrays, step: int) -> Arrays:
-        return self._by_stage([jnp.roll(x, step, 0) for x in self._by_stage(arrays)])
-
-    def _by_stage(self, tree: PyTree) -> PyTree:
-        def constrain(x: jax.Array) -> jax.Array:
-            axes, rest = self._plan.axes, [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
-            sharding = NamedSharding(axes.mesh, PartitionSpec(axes.stages, *rest))
-            return jax.lax.with_sharding_constraint(x, sharding)
-
-        return jax.tree.map(constrain, tree)
-
 
 def _when(phase: Phase, tick: jax.Array, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
     """`body(n, carry)` if `tick` is the phase's nth. Unlike a branch, a loop works in place."""
     number, spare = jnp.divmod(jnp.int32(tick) - phase.ticks.start, phase.ticks.step)
-    is_due = (spare == 0) & (number >= 0) & (number < len(phase.ticks))
+    is_due = (spare < phase.run) & (number >= 0) & (number < len(phase.ticks))
     with jax.named_scope(phase.name):
         return jax.lax.fori_loop(number, number + is_due, body, carry)
 

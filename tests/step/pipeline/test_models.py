@@ -11,7 +11,7 @@ import pytest
 import jshard
 import jshard.manual
 import jshard.models
-from jshard.step.pipeline import segment
+from jshard.step.pipeline import storage
 from tests.helpers import assert_close, plain_run, restored, sharded_run, share
 
 SGD = optax.sgd(0.5)
@@ -139,7 +139,7 @@ def test_with_fp8(layers, sizes, zero, monkeypatch):
     """One step, since a last bit's difference can round the next one's weights another way."""
     params = model("llama-tiny", layers, True)
     options = {"microbatches": 2, "fp8": True, "zero": zero}
-    monkeypatch.setattr(segment, "quantize", ahead := mock.Mock(wraps=segment.quantize))
+    monkeypatch.setattr(storage, "quantize", ahead := mock.Mock(wraps=storage.quantize))
     check_against_no_stages(params, sizes, batches(8)[:1], 2e-4, **options)
     assert ahead.call_count == (7 if zero < 3 else 0)  # a layer's matrices
 
