@@ -12,6 +12,7 @@ from jshard.models.layers.decoder import loss
 from jshard.models.lora import add_lora
 from jshard.models.optimizers import muon
 from jshard.models.policy import Policy, Replacement, Transform
+from jshard.models.quantizing import quantize
 from jshard.models.registry import PRESETS, register
 from jshard.models.sharding import shard, unshard
 from jshard.models.vocabulary import grow_vocabulary
@@ -34,6 +35,7 @@ __all__ = [
     "load_adapter",
     "loss",
     "muon",
+    "quantize",
     "register",
     "rules",
     "shard",

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jshard import ShardingError
 from jshard.models.layers.config import Config
 from jshard.models.layers.decoder import Decoder, Origin
-from jshard.models.lora import adapter_rules
+from jshard.models.lora import rules_beside
 from jshard.models.nested import find_parts
 from jshard.models.policy import Policy, replace_modules, table_for
 from jshard.models.registry import PRESETS, config_of, find_family, find_policy
@@ -46,7 +46,7 @@ def rules(model: Any) -> dict[str, PartitionSpec]:
 
 def rules_by(policy: Policy, model: Any, config: Any) -> dict[str, PartitionSpec]:
     table = table_for(policy.rules, config)
-    return {**adapter_rules(model, table), **table} if isinstance(model, Decoder) else table
+    return {**rules_beside(model, table), **table} if isinstance(model, Decoder) else table
 
 
 def _preset(preset: str | Config) -> Config:

@@ -103,10 +103,17 @@ def freeze(model: Decoder, dtype: Any, trained: Collection[str]) -> Decoder:
     """A copy in which only the paths in `trained` train, in float32. The rest are in `dtype`."""
 
     def convert(keys: Any, variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
-        if not isinstance(variable, nnx.Param):
+        if not isinstance(variable, nnx.Param | Frozen):
             return variable
-        value = variable.get_raw_value()
-        is_trained = jax.tree_util.keystr(keys, simple=True, separator="/") in trained
+        value, path = (
+            variable.get_raw_value(),
+            jax.tree_util.keystr(keys, simple=True, separator="/"),
+        )
+        is_trained, is_integers = path in trained, jnp.issubdtype(value.dtype, jnp.integer)
+        if is_trained and (is_integers or path.endswith("/scales")):
+            raise ShardingError(f"{path} is quantized, so it cannot train. Give it LoRA instead.")
+        if is_integers:
+            return variable
         wanted = jnp.promote_types(value.dtype, jnp.float32) if is_trained else dtype
         value = value if wanted is None else paced(value.astype(wanted))
         return (nnx.Param if is_trained else Frozen)(value, **variable.get_metadata())
@@ -115,12 +122,14 @@ def freeze(model: Decoder, dtype: Any, trained: Collection[str]) -> Decoder:
 
 
 def merged(model: Decoder) -> Decoder:
-    """A copy with its adapters added to its weights, and nothing frozen."""
+    """A copy with its adapters added to its weights, and nothing frozen or quantized."""
     copy = jax.tree.map(lambda x: x, model)
-    for leaf, _ in _adapted(copy):
+    for leaf in matrices_of(copy):
         owner, (*_, name) = owner_of(copy, leaf.path), leaf.path.split("/")
-        getattr(owner, name).set_raw_value(paced(_merged_weight(owner, leaf.stacked)))
-        del owner.lora
+        if parts := [x for x in ("lora", "scales") if hasattr(owner, x)]:
+            getattr(owner, name).set_raw_value(paced(_merged_weight(owner, leaf.stacked)))
+        for part in parts:
+            delattr(owner, part)
     return jax.tree.map(
         lambda x: x if isinstance(x, Buffer) else nnx.Param(x.get_raw_value(), **x.get_metadata()),
         copy,
@@ -130,20 +139,26 @@ def merged(model: Decoder) -> Decoder:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _merged_weight(owner: Any, is_stack: bool) -> jax.Array:
-    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), owner)
+    def widen(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32 if x.dtype.itemsize < 4 else x.dtype)
+
+    wide = jax.tree.map(widen, owner)
     return jax.vmap(weight_of)(wide) if is_stack else weight_of(wide)
 
 
-def adapter_rules(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[str, PartitionSpec]:
-    """`a` is split as its weight's inputs are, and `b` as its outputs."""
+def rules_beside(model: Decoder, table: Mapping[str, PartitionSpec]) -> dict[str, PartitionSpec]:
+    """LoRA's `a` is split as its weight's inputs are, `b` as its outputs, and scales as it is."""
     rules = {}
-    for leaf, adapter in _adapted(model):
+    for leaf in matrices_of(model):
         specs = (s for key, s in table.items() if matches(key, leaf.path, stacked=leaf.stacked))
         dims = dims_of(next(specs, PartitionSpec()), len(leaf.shape) - leaf.stacked)
-        inputs = adapter.a.ndim - leaf.stacked - 1
         owner = any_layer(leaf).rpartition("/")[0]
-        rules[f"{owner}/lora/a"] = spec_of([*dims[:inputs], ()])
-        rules[f"{owner}/lora/b"] = spec_of([*dims[: expert_dims(model, leaf)], (), *dims[inputs:]])
+        if hasattr(owner_of(model, leaf.path), "scales"):
+            rules[f"{owner}/scales"] = spec_of(dims)
+        if adapter := adapter_of(model, leaf):
+            inputs, experts = adapter.a.ndim - leaf.stacked - 1, expert_dims(model, leaf)
+            rules[f"{owner}/lora/a"] = spec_of([*dims[:inputs], ()])
+            rules[f"{owner}/lora/b"] = spec_of([*dims[:experts], (), *dims[inputs:]])
     return rules
 
 
@@ -177,8 +192,9 @@ def expert_dims(model: Decoder, leaf: Leaf) -> int:
     return len(leaf.shape) - leaf.stacked - 2 if is_matrix else 0
 
 
-def is_adapter(path: str) -> bool:
-    return path.endswith(("/lora/a", "/lora/b"))
+def is_beside_weight(path: str) -> bool:
+    """Whether it is LoRA's or a quantized matrix's, which a checkpoint has no tensor for."""
+    return path.endswith(("/lora/a", "/lora/b", "/scales"))
 
 
 def _adapted(model: Decoder) -> list[tuple[Leaf, Adapter]]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.sharding.offload import on_device
+from jshard.utils.hashing import places, scramble
 from jshard.utils.runtime import processes
 from jshard.utils.runtime.dispatch import paced
 
@@ -62,15 +63,7 @@ def _faults(x: jax.Array) -> jax.Array:
 
 
 def _hashes(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.int8) if x.dtype == jnp.int4 else x
     words = x.view(f"uint{8 * min(x.dtype.itemsize, 4)}").astype(jnp.uint32)
-    place = jnp.uint32(1)
-    for axis in range(words.ndim):
-        place = _scramble(place) + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
     # An odd factor loses nothing modulo 2**32, so a change to any one word changes the sum.
-    return _scramble(words) * (_scramble(place) | 1)
-
-
-def _scramble(x: jax.Array) -> jax.Array:
-    """One-to-one, and 0 stays 0."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x9E3779B1)
-    return x ^ (x >> 15)
+    return scramble(words) * (scramble(places(words.shape)) | 1)

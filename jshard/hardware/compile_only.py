@@ -28,6 +28,8 @@ STAND_IN_SCOPE = "attention_stand_in"
 _DIFFERENTIATES_MASKS = jax.__version_info__ < (0, 11, 2)
 # XLA recomputes arrays to keep within JAX's allocation. With none, it assumes this share of a GPU.
 _ASSUMED_MEMORY = 0.8
+# With no GPU to time them on, XLA builds each fusion once more and keeps the default.
+ABSENT_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 _THREADS_PER_CORE = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536, (12, 0): 1536}
 
 
@@ -59,17 +61,20 @@ def absent_devices(
             f"extra, or: pip install 'jax[cuda13]=={jax.__version__}'"
         )
     try:
-        topology = topologies.get_topology_desc(
-            platform="cuda",
-            target_config=_target_config(profile),
-            topology=f"1x{hosts or 1}x{spare or profile.gpus_per_host}",
-        )
+        topology = topologies.get_topology_desc(platform="cuda", **topology_of(profile, count))
     except NotImplementedError as error:  # The plugin's check of the driver failed.
         raise ShardingError(
             "JAX could not start its CUDA plugin, as happens on a machine with no NVIDIA driver. "
             "Start Python with JAX_PLATFORMS=cpu, and the plugin compiles without one."
         ) from error
     return list(topology.devices)
+
+
+def topology_of(hardware: Hardware, count: int) -> dict[str, Any]:
+    """The CUDA plugin's description of so many of these GPUs."""
+    hosts, spare = divmod(count, hardware.gpus_per_host)
+    shape = f"1x{hosts or 1}x{spare or hardware.gpus_per_host}"
+    return {"target_config": _target_config(hardware), "topology": shape}
 
 
 def _target_config(hardware: Hardware) -> str:
@@ -105,10 +110,8 @@ def absent_gpu_options(devices: Sequence[Any]) -> dict[str, Any]:
     """XLA builds every kernel, though none will run. These spare it work, and change no program."""
     if not (devices and is_compile_only(devices[0])):
         return {}
-    return {
-        "xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind),
-        # With no GPU to time them on, it builds each fusion once more and keeps the default.
-        "xla_gpu_experimental_enable_fusion_autotuner": False,
+    return ABSENT_GPU_OPTIONS | {
+        "xla_gpu_kernel_cache_file": _kernel_cache_file(devices[0].device_kind)
     }
 
 

@@ -244,7 +244,8 @@ def out_of_memory(peak: int, size: int) -> Finding:
         "out-of-memory",
         "The step does not fit the device.",
         (f"{format_bytes(peak)} of {format_bytes(size)}",),
-        "Try more microbatches, remat='full', zero=3, or more devices on the data or model axis.",
+        "Try more microbatches, remat='full', zero=3, or more devices on the data or model axis. "
+        "At a small cost in accuracy, there are --state-dtype bfloat16 and, for LoRA, --quantize.",
     )
 
 

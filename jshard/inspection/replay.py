@@ -195,6 +195,8 @@ class Replay:
             return self._ticks(schedule, x, body, repeats)
         if left is None and (usual := x.find(r'iterations\[([\d.]+)\]\)*/while"')):
             return self._average_loop(x, body, float(usual), repeats)
+        if left is None and (most := x.find(r'at_most\[(\d+)\]\)*/while"')):
+            left = int(most)
         if left is None and (overflow := OverflowLoop.named(x.op_name)):
             self.overflows.add(overflow)
             left = overflow.rounds(self._imbalance)

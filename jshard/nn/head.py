@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jshard.nn.head_chunks import Chunk, HeadLoss, each_loss, in_chunks, total_loss
+from jshard.nn.head_chunks import Chunk, HeadLoss, each_loss, in_chunks, targets_first, total_loss
 from jshard.utils.current_mesh import on_auto_axes
 from jshard.utils.errors import ShardingError, require_count, require_positive
 
@@ -24,6 +24,7 @@ def cross_entropy(
     soft_cap: float | None = None,
     z_loss: float = 0.0,
     logits_dtype: DTypeLike | None = None,
+    sparse: bool = False,
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ head` with `targets`, in float32 or wider.
 
@@ -43,6 +44,8 @@ def cross_entropy(
       z_loss: each position's loss gains this times the square of its logits' log-sum-exp, which
         keeps the logits small, as in PaLM.
       logits_dtype: what the matmul's result is rounded to. By default, its operands' type.
+      sparse: whether many weights are 0, as a chat's prompts' are. Under a plan, the head then runs
+        on little but the other positions. With "none", the weights then have no gradient.
     """
     x, head, targets = (jnp.asarray(array) for array in (x, head, targets))
     weights = jnp.ones(targets.shape) if weights is None else jnp.asarray(weights)
@@ -54,7 +57,11 @@ def cross_entropy(
     weights = weights.astype(jnp.promote_types(weights.dtype, jnp.float32))
     whole = Chunk(x, targets.astype(jnp.int32), weights)
     whole = whole if x.ndim == 3 else jax.tree.map(lambda array: array[None], whole)
-    form, head, chunks = in_chunks(whole, head, loss, tied, logits_dtype)
+    order = targets_first(whole, head.shape[not tied]) if sparse else None
+    form, head, chunks = in_chunks(whole, head, loss, tied, logits_dtype, order)
+    if reduction == "none" and order:
+        losses = order.joined(each_loss(form, head, chunks), targets.shape)
+        return losses * jax.lax.stop_gradient(weights)
     if reduction == "none":
         losses = jnp.moveaxis(each_loss(form, head, chunks), 0, 2 if form.is_strided else 1)
         losses = jax.lax.collapse(losses, 1)[:, : targets.shape[-1]]
@@ -97,7 +104,8 @@ def read_z_loss(name: str, weight: float | None) -> float:
 
 
 def head_loss(
-    whole: Chunk, head: jax.Array, loss: HeadLoss, tied: bool
+    whole: Chunk, head: jax.Array, loss: HeadLoss, tied: bool, sparse: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The weighted sum of the losses, and the z-loss's part in it, of arrays known to agree."""
-    return total_loss(*in_chunks(whole, head, loss, tied))
+    order = targets_first(whole, head.shape[not tied]) if sparse else None
+    return total_loss(*in_chunks(whole, head, loss, tied, order=order))

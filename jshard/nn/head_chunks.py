@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jshard.nn.activations import activation_spec, constrain, split_sequence
 from jshard.nn.logits import Losses, cross_entropy
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
 from jshard.nn.model_group import Group
+from jshard.nn.targets_first import TargetsFirst
 from jshard.sharding.scope import current_scope
 from jshard.utils.partition_specs import dims_of
 
@@ -44,6 +46,7 @@ class _Form:
     is_scattered: bool  # Each chunk is gathered, and its gradient reduce-scattered, by sequence.
     is_strided: bool  # A chunk takes every so-many-th position, so that each device keeps its own.
     logits_dtype: Any
+    is_sorted: bool = False  # Targets come first, and the chunks after the last one are skipped.
 
     @property
     def subscripts(self) -> tuple[str, str, str]:
@@ -53,10 +56,21 @@ class _Form:
 
 
 def in_chunks(
-    whole: Chunk, head: jax.Array, loss: HeadLoss, is_table: bool, logits_dtype: Any = None
+    whole: Chunk,
+    head: jax.Array,
+    loss: HeadLoss,
+    is_table: bool,
+    logits_dtype: Any = None,
+    order: TargetsFirst | None = None,
 ) -> tuple[_Form, jax.Array, Chunk]:
     x, targets, weights = whole
     targets = jnp.where(weights == 0, jnp.clip(targets, 0, loss.vocabulary - 1), targets)
+    dtype = jnp.result_type(x, head)
+    if order:
+        is_scattered = order.pieces > _sequence_shards()
+        x = constrain(x, "residual" if is_scattered else "hidden").astype(dtype)
+        form = _Form(loss, is_table, None, is_scattered, True, logits_dtype, True)
+        return form, head.astype(dtype), Chunk(*map(order.split, (x, targets, weights)))
     (batch, length), logits = targets.shape, head.shape[not is_table]
     count, size = _chunk_shape(batch, length, logits)
     group = manual_group(logits)
@@ -77,10 +91,22 @@ def in_chunks(
         x, head = jnp.moveaxis(x, -2, 1), jnp.moveaxis(group.parts("the head", head, dim), dim, 0)
     else:
         x = split(x if is_scattered else constrain(x, "hidden"))
-    dtype = jnp.result_type(x, head)
     chunks = Chunk(x.astype(dtype), split(targets), split(weights))
     form = _Form(loss, is_table, group, is_scattered, is_strided, logits_dtype)
     return form, head.astype(dtype), chunks
+
+
+def targets_first(whole: Chunk, logits: int) -> TargetsFirst | None:
+    """None where no chunk could be skipped: the stages of a pipeline all do the same work."""
+    scope, (batch, length) = current_scope(), whole.targets.shape
+    if scope is None or scope.for_solver or scope.axes.stages or manual_group(logits):
+        return None
+    axes, spec = scope.axes, activation_spec(scope, "residual", whole.x.shape)
+    pieces = axes.sequence_shards if spec is None else axes.size(dims_of(spec, 3)[1])
+    if batch % axes.batch_shards or length % pieces or pieces % axes.sequence_shards:
+        return None
+    chunks = _chunk_shape(batch, length, logits)[0]
+    return TargetsFirst.of(whole.weights, axes.batch_shards, pieces, chunks)
 
 
 def _chunk_shape(batch: int, length: int, logits: int) -> tuple[int, int]:
@@ -132,7 +158,34 @@ def _losses(form: _Form, head: jax.Array, chunk: Chunk) -> Losses:
 
 
 def _terms(form: _Form, head: jax.Array, chunks: Chunk) -> tuple[jax.Array, jax.Array]:
-    return jax.lax.map(lambda chunk: _losses(form, head, _gathered(form, chunk))[:2], chunks)
+    def iterate(head: jax.Array, _: None, chunk: Chunk) -> tuple[None, Any]:
+        return None, _losses(form, head, _gathered(form, chunk))[:2]
+
+    return _scan(form, iterate, head, None, chunks)[1]
+
+
+def _scan(form: _Form, iterate: Any, head: jax.Array, start: Any, chunks: Chunk) -> Any:
+    """`lax.scan`, but that the chunks which are skipped give zeros."""
+
+    def over_all(head: jax.Array, start: Any, chunks: Chunk) -> Any:
+        return jax.lax.scan(functools.partial(iterate, head), start, chunks)
+
+    def over_targets(head: jax.Array, start: Any, chunks: Chunk) -> Any:
+        def step(i: jax.Array, carry: Any) -> Any:
+            total, new = iterate(head, carry[0], jax.tree.map(lambda x: x[i], chunks))
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return total, jax.tree.map(write, carry[1], new)
+
+        shapes, count = jax.eval_shape(over_all, head, start, chunks)[1], len(chunks.x)
+        used = jnp.where(chunks.weights.any((1, 2)), jnp.arange(count) + 1, 0).max()
+        with jax.named_scope(f"at_most[{count}]"):
+            return jax.lax.fori_loop(0, used, step, (start, jax.tree.map(jnp.zeros_like, shapes)))
+
+    if not form.is_sorted:
+        return over_all(head, start, chunks)
+    skipping = jax.custom_jvp(over_targets)  # A loop of unknown length has no second derivative.
+    skipping.defjvp(functools.partial(jax.jvp, over_all))
+    return skipping(head, start, chunks)
 
 
 def _unweighted(form: _Form, head: jax.Array, chunks: Chunk) -> jax.Array:
@@ -166,23 +219,46 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[Any, Any]:
     wide = jnp.promote_types(head.dtype, jnp.float32)
     of_x, of_head, of_logits = form.subscripts
 
-    def iterate(by_head: jax.Array | None, chunk: Chunk) -> tuple[jax.Array | None, Any]:
+    # The passes cannot split a sum in a loop of unknown length, so each device keeps its own.
+    parts = (_sequence_shards(), chunks.x.shape[1]) if form.is_sorted else ()
+
+    def by_parts(x: jax.Array) -> jax.Array:
+        return x.reshape(*parts[::-1], -1, x.shape[-1])
+
+    def iterate(head: jax.Array, by_head: Any, chunk: Chunk) -> tuple[jax.Array | None, Any]:
         chunk = _gathered(form, chunk)
         losses, z, by_logits = _losses(form, head, chunk)
-        if by_head is not None:
-            by_head += jnp.einsum(
-                f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits, preferred_element_type=wide
-            )
+        product = functools.partial(jnp.einsum, preferred_element_type=wide)
+        if by_head is not None and parts:
+            by_head += product(f"bptd,bptv->pb{of_head}", by_parts(chunk.x), by_parts(by_logits))
+        elif by_head is not None:
+            by_head += product(f"{of_x},{of_logits}->{of_head}", chunk.x, by_logits)
         by_x = jnp.einsum(f"{of_logits},{of_head}->{of_x}", by_logits, head)
         return by_head, (losses, z, constrain(by_x, "residual") if form.is_scattered else by_x)
 
-    start = None if _is_zero(head_tangent) else jnp.zeros(head.shape, wide)
-    by_head, (losses, z, by_x) = jax.lax.scan(iterate, start, chunks)
+    start = (
+        None
+        if _is_zero(head_tangent)
+        else _on_its_devices(jnp.zeros(parts + head.shape, wide), parts)
+    )
+    # A weight's gradient is its position's loss, even where the weight is 0.
+    how = form if _is_zero(chunk_tangents.weights) else dataclasses.replace(form, is_sorted=False)
+    by_head, (losses, z, by_x) = _scan(how, iterate, head, start, chunks)
+    if parts and by_head is not None:
+        by_head = _on_its_devices(by_head, parts).sum((0, 1))
     total = (losses * chunks.weights).sum()
     pairs: Any = (by_head, head_tangent), (by_x, chunk_tangents.x), (losses, chunk_tangents.weights)
     terms = [jnp.sum(g.astype(wide) * t.astype(wide)) for g, t in pairs if not _is_zero(t)]
     zero = jnp.zeros_like(total)
     return (total, (z * chunks.weights).sum()), (sum(terms, zero), zero)
+
+
+def _on_its_devices(sums: jax.Array, parts: tuple[int, ...]) -> jax.Array:
+    if not parts or (scope := current_scope()) is None:
+        return sums
+    axes, rest = scope.axes, [PartitionSpec.UNCONSTRAINED] * 2
+    spec = PartitionSpec(axes.sequence or None, axes.batch or None, *rest)
+    return jax.lax.with_sharding_constraint(sums, NamedSharding(axes.mesh, spec))
 
 
 def _is_zero(tangent: Any) -> bool:

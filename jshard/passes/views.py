@@ -36,6 +36,9 @@ def _follow(program: Program, splits: dict[Value, Dims]) -> None:
                 if splits[x][dim]
             }
             op.is_unreduced, op.params = bool(sums), {**op.params, SPLIT_SUMS: sums}
+        elif op.name == "mul" and (own := splits.get(op.inputs[0])):  # Integers by their scales.
+            if op.outputs[0].shape == op.inputs[0].shape:
+                splits[op.outputs[0]] = own
         elif op.name == "concatenate" and (own := splits.get(op.inputs[0])):
             if not own[op.params["dimension"]]:  # A weight with more rows or columns beside it.
                 splits[op.outputs[0]] = own

@@ -16,6 +16,7 @@ from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
 from jshard.sharding.specs import one_layer, shard_size
 from jshard.utils.partition_specs import axes_in, dims_of, spec_of
+from jshard.utils.trees import bytes_of
 
 # Below this a collective is all latency, so such arrays travel together, once a step.
 _SMALL_BYTES = 2**18
@@ -66,8 +67,8 @@ class Weight:
     @property
     def gathering(self) -> Send:
         names = tuple(x for x in axes_in(self.stored) if x not in axes_in(self.used))
-        itemsize = self.dtype.itemsize if self.largest is None else 1
-        size = shard_size(self.shape, self.used, self.axes) * itemsize
+        size = shard_size(self.shape, self.used, self.axes)
+        size = bytes_of(size, self.dtype) if self.largest is None else size
         return Send("all-gather", names, size, "weight", self.path)
 
     @property

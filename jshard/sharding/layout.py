@@ -20,7 +20,7 @@ from jshard.utils.errors import ShardingError
 from jshard.utils.partition_specs import axes_in, without
 from jshard.utils.patterns import fold
 from jshard.utils.statics import Statics
-from jshard.utils.trees import PyTree, leaves_with_paths
+from jshard.utils.trees import PyTree, bytes_of, leaves_with_paths
 
 Shapes = list[tuple[str, tuple[int, ...]]]
 
@@ -42,6 +42,7 @@ class Placement:
     fp8: bool = False  # whether its matmuls run in FP8
     cast: bool | None = None  # whether `compute_dtype` casts it; None if that is whether it trains
     is_copy: bool = False  # It is cast only because a trained weight of its name and shape is.
+    own_dtype: Any = None  # the model's, where `state_dtype` stores it in another
     # The layout that the model names, or else its rule: its type in code for Explicit axes.
     written: PartitionSpec | None = dataclasses.field(default=None, compare=False)
 
@@ -53,7 +54,7 @@ class Placement:
         return axes.size(axes_in(self.stored)) > axes.size(axes_in(self.used))
 
     def stored_bytes(self, axes: Axes) -> int:
-        return shard_size(self.shape, self.stored, axes) * self.dtype.itemsize
+        return bytes_of(shard_size(self.shape, self.stored, axes), self.dtype)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,6 +79,7 @@ class ModelLayout:
     virtual_stages: int = 1
     offload: tuple[str, ...] = ()
     recognize: bool = True
+    state_dtype: Any = None
 
     @property
     def mesh(self) -> Mesh | AbstractMesh:
@@ -129,9 +131,9 @@ class ModelLayout:
         """Of the cast or gathered copy of a weight that lasts for a whole step."""
         dtype = self.compute_dtype_of(p)
         if self.axes.stages:
-            return self._size_in_step(p, p.used if self.zero < 3 else p.stored) * dtype.itemsize
+            return bytes_of(self._size_in_step(p, p.used if self.zero < 3 else p.stored), dtype)
         is_held = not self.is_freed(p) if self.is_fetched(p) else dtype != p.dtype
-        return is_held * self._size_in_step(p, p.used) * dtype.itemsize
+        return is_held * bytes_of(self._size_in_step(p, p.used), dtype)
 
     def _size_in_step(self, p: Placement, spec: PartitionSpec) -> int:
         """A stage runs its share of the layers, and all that is outside them."""
@@ -155,7 +157,9 @@ class ModelLayout:
     def compute_dtype_of(self, placement: Placement) -> Any:
         is_cast = placement.trainable if placement.cast is None else placement.cast
         is_cast = is_cast and jnp.issubdtype(placement.dtype, jnp.floating)
-        return self.compute_dtype if is_cast and self.compute_dtype is not None else placement.dtype
+        if is_cast and self.compute_dtype is not None:
+            return self.compute_dtype
+        return placement.dtype if placement.own_dtype is None else placement.own_dtype
 
     def flatten(self, params: PyTree) -> list[Any]:
         """The leaves of `params`, once they are known to be the ones that were planned."""

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jshard.sharding.axes import Axes
 from jshard.sharding.plan import Plan
@@ -22,6 +24,9 @@ class Scope:
     context_method: str | None = None
     offloads_activations: bool = False
     has_fp8: bool = False
+    compute_dtype: Any = None
+    # By path, for an optimizer. A wrong layout only costs traffic, so it is not in the cache's keys.
+    stored: Mapping[str, PartitionSpec] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def recomputes_mlps(self) -> bool:
@@ -41,6 +46,7 @@ def current_scope() -> Scope | None:
 def following(plan: Plan, *, for_solver: bool = False) -> Iterator[None]:
     settings = plan.remat, plan.overlap, for_solver, plan.context_method
     uses = "activations" in plan.offload, any(p.fp8 for p in plan.placements)
-    scope = Scope(plan.axes, plan.activations, *settings, *uses)
+    stored = {p.path: p.stored for p in plan.placements}
+    scope = Scope(plan.axes, plan.activations, *settings, *uses, plan.compute_dtype, stored)
     with _current(scope), abstract_mesh(plan.mesh.abstract_mesh):
         yield

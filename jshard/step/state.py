@@ -14,7 +14,7 @@ from jshard.sharding.abstract_params import AbstractParams, abstract_params
 from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.offload import HOST_MEMORY, in_memory
 from jshard.sharding.plan import Plan
-from jshard.sharding.plan.optimizer_layout import optimizer_specs
+from jshard.sharding.plan.optimizer_layout import first_state, optimizer_specs
 from jshard.sharding.scope import following
 from jshard.step import loss_scale
 from jshard.utils.current_mesh import no_mesh
@@ -142,7 +142,7 @@ def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: P
         state = TrainState(
             step=jnp.zeros((), jnp.int32),
             params=abstract.structure.unflatten(leaves),
-            opt_state=tx.init(trained),
+            opt_state=first_state(tx, plan, trained),
             loss_scale=jnp.float32(loss_scale.INITIAL),
         )
         if abstract.statics.values:
@@ -156,4 +156,6 @@ def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: P
 
 def _master(x: jax.Array, placement: Placement, plan: Plan) -> jax.Array:
     x = plan.axes.constrain(x, placement.stored)
+    if placement.own_dtype is not None:
+        return x.astype(placement.dtype)
     return x.astype(jnp.promote_types(x.dtype, placement.dtype)) if placement.trainable else x

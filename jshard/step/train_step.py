@@ -26,6 +26,7 @@ from jshard.step.objective import AFTER_STEP, FlatLoss, Inputs, microbatch_input
 from jshard.step.optimizer_update import handles_nonfinite, update
 from jshard.step.pipeline.ticks import pipelined_gradients
 from jshard.step.replicas import from_first_replica
+from jshard.step.rounding import rounded_like, widened, widened_state
 from jshard.step.state import TrainState, state_shardings
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.statics import split_arrays
@@ -165,7 +166,7 @@ def _advance(
 ) -> tuple[TrainState, dict[str, Any]]:
     plan, structure = objective.plan, objective.structure
     leaves = plan.flatten(state.params)
-    masters = [leaves[i] for i in plan.trained]
+    masters = [widened(plan, leaves[i]) for i in plan.trained]
     scale = state.loss_scale if plan.compute_dtype == jnp.float16 else None
 
     metrics = jax.tree.map(lambda metric: metric.value, result.means, is_leaf=is_metric)
@@ -174,8 +175,12 @@ def _advance(
 
     params = plan.trained_tree(structure, masters)
     loss_at = functools.partial(_loss_at, objective, leaves, inputs)
-    updates, opt_state = update(tx, gradients, state.opt_state, params, metrics["loss"], loss_at)
-    trained = jax.tree.leaves(optax.apply_updates(params, updates))
+    opt_state = widened_state(plan, tx, state.opt_state, params)
+    updates, opt_state = update(tx, gradients, opt_state, params, metrics["loss"], loss_at)
+    old = plan.trained_tree(structure, [leaves[i] for i in plan.trained]), state.opt_state
+    new = optax.apply_updates(params, updates), opt_state
+    params, opt_state = rounded_like(plan, new, old, state.step)
+    trained = jax.tree.leaves(params)
     leaves = objective.with_trained(replaced(leaves, result.changed), trained)
     leaves = [leaves[plan.positions[p.tied_to or p.path]] for p in plan.placements]
     params = objective.statics.merge(structure.unflatten(leaves))

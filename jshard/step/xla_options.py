@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jshard.hardware.runtime import WRITES_MATMULS_INTO_SLICES
 from jshard.passes.stacked_matmuls import writing_into_stacks
@@ -24,6 +25,7 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     options["xla_gpu_enable_latency_hiding_scheduler"] = plan.overlap
     # Without its estimates, it starts each collective as early as the barriers let it.
     options["xla_gpu_enable_analytical_sol_latency_estimator"] = False
+    options |= int4_options(plan)
     if plan.axes.stages:
         # Near the limit it would repeat collectives, unhidden, and save none of a loop's buffers.
         options["xla_disable_hlo_passes"] = "rematerialization"
@@ -37,6 +39,13 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
         options["xla_gpu_all_gather_combine_threshold_bytes"] = 2**21
         options["xla_gpu_reduce_scatter_combine_threshold_bytes"] = 2**21
     return options
+
+
+def int4_options(plan: Plan) -> dict[str, Any]:
+    """Without this, XLA makes a second copy of every int4 weight, in another layout."""
+    if all(p.dtype != jnp.int4 for p in plan.placements):
+        return {}
+    return {"xla_gpu_experimental_pack_dot_operands_along_k_dimension": False}
 
 
 def jit_step(step: Callable[..., Any], plan: Plan, **jit_options: Any) -> Any:

@@ -18,6 +18,7 @@ from jshard.hardware.memory import NVLS_VARIABLE, memory_share
 from jshard.inspection.compiled.memory import memory_by_kind
 from jshard.sharding.offload import is_on_host
 from jshard.sharding.plan import Plan
+from jshard.sharding.plan.notes import narrower_weights
 from jshard.sharding.specs import one_layer, split_over_data
 from jshard.step.gradients import NoLayersError
 from jshard.step.state import TrainState
@@ -27,7 +28,7 @@ from jshard.utils.log import log
 from jshard.utils.partition_specs import dims_of, spec_of
 from jshard.utils.runtime import processes
 from jshard.utils.text import format_bytes
-from jshard.utils.trees import PyTree
+from jshard.utils.trees import PyTree, bytes_of
 
 Changes = dict[str, Any]
 
@@ -95,13 +96,16 @@ class Fit:
             tried = f"{option('zero')}, {option('microbatches')} or {option('remat')}"
             return ShardingError(
                 f"Out of memory: {cause} No {tried} fits either. Use more devices or a smaller "
-                "model; jshard inspect --devices N shows what each needs."
+                f"model; jshard inspect --devices N shows what each needs.{self._narrower()}"
             )
         settings = " ".join(option(name, value) for name, value in ladder[rung].items())
         return ShardingError(
             f"Out of memory: {cause} It would fit with {settings}, which takes "
-            f"{format_bytes(needs(rung))} on each device (compiled)."
+            f"{format_bytes(needs(rung))} on each device (compiled).{self._narrower()}"
         )
+
+    def _narrower(self) -> str:
+        return narrower_weights(self._plan, self._about.option)
 
     def _ladder(self) -> list[Changes]:
         """Each rung adds to the one before. Only the last few change what is learnt."""
@@ -163,12 +167,12 @@ def _peak_bytes(compiled: jax.stages.Compiled) -> int:
     return sum(memory_by_kind(compiled, []).values())
 
 
-def require_room(state: TrainState, plan: Plan, model: str) -> None:
+def require_room(state: TrainState, plan: Plan, model: str, option: Callable[..., str]) -> None:
     """Refuse at once, with no compiling, a model that no sharding of these devices holds."""
     memory = device_memory(plan)
     on_gpus = plan.axes.device.platform != "cpu"
     held = [x for x in jax.tree.leaves(state) if not (on_gpus and is_on_host(x.sharding))]
-    total = sum(x.size * x.dtype.itemsize for x in held)
+    total = sum(bytes_of(x.size, x.dtype) for x in held)
     if total <= memory * plan.mesh.size:
         return
     described = f"The state of {model} takes {format_bytes(total)}"
@@ -182,5 +186,5 @@ def require_room(state: TrainState, plan: Plan, model: str) -> None:
         f"{format_bytes(memory)} each. That alone needs {math.ceil(total / memory)} devices at "
         "--zero 3, and activations need more. --optimizer adafactor keeps the least, and --offload "
         "optimizer uses the host's memory. Try a larger cluster with "
-        "jshard inspect --hardware h100 --devices N."
+        f"jshard inspect --hardware h100 --devices N.{narrower_weights(plan, option)}"
     )

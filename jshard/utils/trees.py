@@ -166,6 +166,11 @@ def _with_stacked_siblings(leaves: list[Leaf]) -> list[Leaf]:
     ]
 
 
+def bytes_of(size: int, dtype: Any) -> int:
+    """Of `size` elements on a device, where two of int4 share a byte."""
+    return -(-size // 2) if dtype in (jnp.int4, jnp.uint4) else size * dtype.itemsize
+
+
 def global_norm(tree: PyTree) -> jax.Array:
     """The norm of all the leaves, finite if they are: unlike optax's, its sum cannot overflow."""
     leaves = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]

@@ -17,6 +17,9 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 TpPath = Annotated[
     Literal["compiler", "manual"], Option(help="Who writes tensor parallelism's collectives.")
 ]
+Quantize = Annotated[
+    Literal["int8", "int4"] | None, Option(help="Store the frozen matrices in this many bits.")
+]
 CpuDevices = Annotated[
     int | None, Option(min=1, max=1024, help="Run on this many simulated devices.")
 ]
@@ -87,6 +90,11 @@ class JobFlags:
     reduce_dtype: Annotated[
         Dtype | None, Option(help="What gradients are summed in. Default: --dtype.")
     ] = None
+    state_dtype: Annotated[
+        Literal["float32", "bfloat16"] | None,
+        Option(help="Of the weights and moments. bfloat16 halves them, and rounds stochastically."),
+    ] = None
+    quantize: Quantize = None
     overlap: Annotated[bool, Option(help="Hide ZeRO's collectives behind compute.")] = True
     cpu_devices: CpuDevices = None
     fp8: Annotated[bool, Option(help="Run the layers' matmuls in FP8.")] = False

@@ -73,6 +73,10 @@ class Job:
 
     @property
     def loss(self) -> Callable[..., Any]:
+        if self.flags.quantize and not self.recipe.has_lora:
+            raise jshard.ShardingError(
+                "--quantize freezes the model. To train it, add --lora-rank."
+            )
         loss = self.objective.loss
         return jshard.manual.by_hand(loss) if self.flags.tp == "manual" else loss
 
@@ -139,7 +143,7 @@ def make_job(
         check_batch(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
-    table = rules(jax.eval_shape(create) if recipe.has_lora else config)
+    table = rules(jax.eval_shape(create) if recipe.has_lora or flags.quantize else config)
     model = Model(loss, create, shapes, table)
     plan, candidates = lay_out(flags, model, mesh, hardware, optimizer, is_begun=bool(begun))
     if plan.axes.stages and not flags.auto:

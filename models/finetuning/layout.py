@@ -30,6 +30,7 @@ _PLAN_SETTINGS = (
     "zero",
     "microbatches",
     "reduce_dtype",
+    "state_dtype",
     "remat",
     "overlap",
     "fp8",

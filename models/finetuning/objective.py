@@ -95,7 +95,7 @@ class NextToken(Objective):
         body = sum(
             (4 + 2 * p.trainable) * round(math.prod(p.shape) * config.share_used(p.path))
             for p in plan.placements
-            if not p.path.startswith(lookups)
+            if not p.path.startswith(lookups) and not p.path.endswith("/scales")
         )
         head = plan.placements[plan.positions["embed/embedding"]]
         mixing = sum(config.mixing_flops(layer, seq) for layer in range(config.layers))

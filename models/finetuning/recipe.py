@@ -25,6 +25,7 @@ from jshard.models.hub.untrained_tokens import untrained_tokens
 from jshard.models.layers.config import Config
 from jshard.models.layers.decoder import Decoder
 from jshard.models.lora import DEFAULT_RANK, LAYERS, add_lora
+from jshard.models.quantizing import quantize
 from jshard.models.registry import PRESETS
 from jshard.models.vocabulary import grow_vocabulary
 from jshard.utils.errors import nearest
@@ -117,13 +118,13 @@ class Recipe:
     def create(self) -> Decoder:
         """With the base's weights random."""
         model = create(self.base, seed=self.seed, scan=self.flags.scan, vocabulary=self.vocabulary)
-        return self._adapted(model, self.dtype)
+        return self._adapted(self._quantized(model, self.dtype), self.dtype)
 
     def load(self, plan: jshard.Plan, dtype: Any) -> Decoder:
         """With the checkpoint's weights, in `dtype`."""
         # The plan is for the tables as they will be, which may not be as they are stored.
         layout: Any = {"plan": plan} if self.config == self.base else {"mesh": plan.mesh}
-        model = self.start.load(dtype=dtype, scan=self.flags.scan, **layout)
+        model = self.start.load(dtype=dtype, **self._form, **layout)
         if self.vocabulary > self.base.vocabulary:
             model = grow_vocabulary(model, self.vocabulary)
         return self._adapted(model, dtype)
@@ -132,13 +133,21 @@ class Recipe:
         """As `init_state` takes them."""
         if self.start.is_random:
             return self.create
-        return self.load(plan, self.dtype if self.has_lora else "float32")
+        return self.load(plan, self.dtype if self.has_lora else plan.state_dtype or "float32")
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have the same of, but for the first weights."""
         fields = dataclasses.asdict(self.config).items()
         architecture = {name: x for name, x in fields if not name.endswith("dropout")}
-        return json.loads(json.dumps(architecture)) | {"LoRA": self._lora_identity()}
+        form = {"LoRA": self._lora_identity(), "--quantize": self.flags.quantize}
+        return json.loads(json.dumps(architecture)) | form
+
+    @property
+    def _form(self) -> dict[str, Any]:
+        return {"scan": self.flags.scan, "quantize": self.flags.quantize}
+
+    def _quantized(self, model: Decoder, dtype: Any) -> Decoder:
+        return quantize(model, self.flags.quantize, dtype=dtype) if self.flags.quantize else model
 
     def _lora_identity(self) -> dict[str, Any] | None:
         if not self.flags.adapter:
@@ -201,6 +210,10 @@ def make_recipe(
         raise ShardingError(
             "--adapter has its own targets, rank, alpha and vocabulary. Drop --grow-vocabulary and "
             "the --lora flags, or merge it into the model first with jshard export."
+        )
+    if flags.quantize and flags.fp8:
+        raise ShardingError(
+            "--fp8 is for matrices of floats, and --quantize leaves none. Drop one."
         )
     if flags.grow_vocabulary and vocabulary is None:
         if tokenizer is None and start.is_random:

@@ -32,6 +32,7 @@ from jshard.models.layers.decoder import Decoder, Origin
 from jshard.models.layers.description import from_json
 from jshard.models.layers.linear import Adapter, Buffer, Frozen
 from jshard.models.lora import adapter_of_rows, merged, owner_of
+from jshard.models.quantizing import quantize
 from jshard.models.registry import PRESETS, find_family
 from jshard.models.vocabulary import grow_vocabulary
 from jshard.sharding.plan.planner import float_dtype
@@ -55,17 +56,21 @@ def load(
     mesh: Mesh | None = None,
     plan: jshard.Plan | None = None,
     scan: bool = False,
+    quantize: str | None = None,
 ) -> Decoder:
     """The model in a folder of safetensors, with that name on the hub, or in a run's folder.
 
     Of a run it gives the newest weights, with any LoRA. With `mesh`, it is laid out by its family's
-    rules and ZeRO 3; with `plan`, as that says.
+    rules and ZeRO 3; with `plan`, as that says. With `quantize`, "int8" or "int4", it is frozen and
+    its layers' matrices are stored in that many bits, with any LoRA merged first.
     """
     if not is_run(source):
-        return load_checkpoint(source, dtype=dtype, mesh=mesh, plan=plan, scan=scan)
+        return load_checkpoint(
+            source, dtype=dtype, mesh=mesh, plan=plan, scan=scan, quantize=quantize
+        )
     with jax.ensure_compile_time_eval():  # A caller may be tracing, as make_plan does.
         model = find_run(source).read_on(plan.mesh if plan else mesh)
-        return _arranged(model, dtype, scan, plan)
+        return _arranged(model, dtype, scan, plan, quantize)
 
 
 def is_run(source: hub.Source) -> bool:
@@ -191,7 +196,7 @@ def _from_flags(saved: record.Record, base: str | None, adapter: str | None) -> 
     identity = saved["identity"]["model"]
     own = {
         name: table[name]
-        for name in ("layers", "grow_vocabulary", "extend_context")
+        for name in ("layers", "grow_vocabulary", "extend_context", "quantize")
         if name in table
     }
     lora = identity.get("LoRA") or {}
@@ -226,7 +231,8 @@ def _read_tokens(run: record.Record) -> bool:
 def _described(model: Mapping[str, Any], base: str | None) -> Recipe:
     config = from_json(find_family(model["config"]["model_type"]).config, model["config"])
     start = Start(config, base or model["source"])
-    flags = JobFlags(model=start.checkpoint or config.model_type, scan=model["scan"])
+    form = {"scan": model["scan"], "quantize": model.get("quantize")}
+    flags = JobFlags(model=start.checkpoint or config.model_type, **form)
     frozen = model["dtypes"].get(next(iter(model["frozen"]), None), "float32")
     return _Described(flags, start, config.vocabulary, frozen, model["seed"], model)
 
@@ -243,10 +249,11 @@ class _Described(Recipe):
         return self.base
 
     def create(self) -> Decoder:
-        return self._adapted(create(self.base, seed=self.seed, scan=self.flags.scan), None)
+        model = create(self.base, seed=self.seed, scan=self.flags.scan)
+        return self._adapted(self._quantized(model, self.dtype), None)
 
     def load(self, plan: jshard.Plan, dtype: Any) -> Decoder:
-        model = self.start.load(dtype=dtype, scan=self.flags.scan, mesh=plan.mesh)
+        model = self.start.load(dtype=dtype, mesh=plan.mesh, **self._form)
         if self.vocabulary > model.config.vocabulary:
             model = grow_vocabulary(model, self.vocabulary)
         model.config = self.config
@@ -269,7 +276,8 @@ class _Described(Recipe):
         def convert(keys: Any, variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
             path = jax.tree_util.keystr(keys, simple=True, separator="/")
             value = paced(variable.get_raw_value().astype(described["dtypes"].get(path, "f4")))
-            return (Frozen if path in frozen else type(variable))(value, **variable.get_metadata())
+            kind = nnx.Param if isinstance(variable, Frozen) else type(variable)
+            return (Frozen if path in frozen else kind)(value, **variable.get_metadata())
 
         return jax.tree.map_with_path(convert, model, is_leaf=is_variable)
 
@@ -297,20 +305,24 @@ class _FromRun(Start):
 
     def load(self, **options: Any) -> Decoder:
         mesh = options["plan"].mesh if "plan" in options else options["mesh"]
-        return _arranged(merged(self.run.read_on(mesh)), options["dtype"], options["scan"], None)
+        model = merged(self.run.read_on(mesh))
+        return _arranged(model, options["dtype"], options["scan"], None, options["quantize"])
 
     def identity(self) -> str:
         whose = json.dumps(self.run.record["identity"], sort_keys=True).encode()
         return f"step {self.run.step} of {hashlib.sha256(whose).hexdigest()[:16]}"
 
 
-def _arranged(model: Decoder, dtype: Any, scan: bool, plan: jshard.Plan | None) -> Decoder:
+def _arranged(
+    model: Decoder, dtype: Any, scan: bool, plan: jshard.Plan | None, bits: str | None
+) -> Decoder:
     dtype = float_dtype("dtype", "float32" if dtype is None else dtype)
 
     def cast(variable: nnx.Variable[Any]) -> nnx.Variable[Any]:
-        is_kept = isinstance(variable, Buffer)
+        is_kept = isinstance(variable, Buffer) or jnp.issubdtype(variable.dtype, jnp.integer)
         return jax.tree.map(lambda x: x if is_kept else paced(x.astype(dtype)), variable)
 
+    model = quantize(merged(model), bits, dtype=dtype) if bits else model
     model = jax.tree.map(cast, model, is_leaf=is_variable).restacked(scan)
     if plan is None:
         return model

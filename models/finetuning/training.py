@@ -110,7 +110,7 @@ def train_job(
 
     # What can be refused without the data is refused before that is read.
     state = jshard.abstract_state(job.create, _optimizer(run, run.steps, before)[1], job.plan)
-    require_room(state, job.plan, job.flags.model)
+    require_room(state, job.plan, job.flags.model, COMMAND.option)
     about = _describe(job, run)
     if out := run.out:
         processes.on_first(lambda: require_same_run(out, about))

@@ -15,6 +15,7 @@ from jshard.models.generation.sampling import Sampling
 from jshard.models.layers.decoder import Decoder, Reading
 from jshard.models.layers.linear import buffer_paths
 from jshard.sharding.scope import following
+from jshard.step.xla_options import int4_options
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import PyTree
 
@@ -123,7 +124,9 @@ def programs_for(plan: jshard.Plan, tp: str) -> Programs:
 
 def generation_options(plan: jshard.Plan) -> dict[str, Any]:
     """To merge the matmuls that read one input, XLA would copy their weights for every token."""
-    return {"xla_gpu_dot_merger_threshold_mb": 0} if plan.axes.device.platform == "gpu" else {}
+    if plan.axes.device.platform != "gpu":
+        return {}
+    return {"xla_gpu_dot_merger_threshold_mb": 0, **int4_options(plan)}
 
 
 def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:

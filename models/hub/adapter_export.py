@@ -22,7 +22,7 @@ from jshard.models.hub.multimodal import whole_name
 from jshard.models.hub.weights import whole_tensors
 from jshard.models.layers.decoder import Decoder
 from jshard.models.layers.linear import adapters_in
-from jshard.models.lora import adapter_of, has_lora, is_adapter
+from jshard.models.lora import adapter_of, has_lora, is_beside_weight
 from jshard.models.places import tensors_of
 from jshard.models.sharding import to_host
 from jshard.utils.errors import ShardingError
@@ -115,7 +115,7 @@ def _whole(
     model: Decoder, adapted: set[str], table: str, is_resized: bool
 ) -> tuple[dict[str, np.ndarray], set[str]]:
     """The weights that the base cannot give, and the modules among them that were trained."""
-    leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
+    leaves = [leaf for leaf in describe_leaves(model) if not is_beside_weight(leaf.path)]
     tensors = tensors_of(leaves, model.config)
     modules = {
         leaf.path: {x.name.rpartition(".")[0] for x in tensors[leaf.path]} for leaf in leaves

@@ -31,7 +31,7 @@ from jshard.models.hub.text_files import read_files, text_files
 from jshard.models.hub.weights import narrowed, whole_tensors
 from jshard.models.layers.decoder import Decoder
 from jshard.models.layers.linear import buffer_paths
-from jshard.models.lora import is_adapter
+from jshard.models.lora import is_beside_weight
 from jshard.models.places import tensors_of
 from jshard.models.registry import find_family
 from jshard.sharding.plan.planner import float_dtype
@@ -141,7 +141,7 @@ def _beside_source(
 
 
 def _tensors(model: Decoder, dtype: Any, carried: list[Stored]) -> Iterator[tuple[str, np.ndarray]]:
-    leaves = [leaf for leaf in describe_leaves(model) if not is_adapter(leaf.path)]
+    leaves = [leaf for leaf in describe_leaves(model) if not is_beside_weight(leaf.path)]
     buffers = _names_of(model, buffer_paths(model))
     for name, whole in whole_tensors(model, leaves, merge=True):
         spelling, loaded_from = model.origin.tensors.get(name, (name, None))
@@ -153,7 +153,7 @@ def _tensors(model: Decoder, dtype: Any, carried: list[Stored]) -> Iterator[tupl
 
 def _of_own_dtype(model: Decoder) -> set[str]:
     """Buffers, and small weights that came in float32, as some do in a narrower checkpoint."""
-    leaves = [x for x in describe_leaves(model) if not is_adapter(x.path)]
+    leaves = [x for x in describe_leaves(model) if not is_beside_weight(x.path)]
     small = {x.path for x in leaves if len(x.shape) == 1 + x.stacked or "/router/" in x.path}
     wide = {spelling for spelling, dtype in model.origin.tensors.values() if dtype == jnp.float32}
     return _names_of(model, buffer_paths(model)) | (_names_of(model, small) & wide)

@@ -21,8 +21,10 @@ from jshard.models.hub.stored import are_equal, check_tensors, find_tensors
 from jshard.models.layers.config import Config
 from jshard.models.layers.decoder import Decoder, Origin
 from jshard.models.layers.linear import buffer_paths
-from jshard.models.lora import is_adapter
+from jshard.models.lora import is_beside_weight
 from jshard.models.places import tensors_of
+from jshard.models.quantizing import quantize as quantized_model
+from jshard.models.quantizing import quantized, quantized_matrices
 from jshard.sharding.layout import check_shapes
 from jshard.sharding.plan.planner import float_dtype
 from jshard.sharding.specs import one_layer
@@ -43,15 +45,20 @@ def load_checkpoint(
     mesh: Mesh | None = None,
     plan: jshard.Plan | None = None,
     scan: bool = False,
+    quantize: str | None = None,
 ) -> Decoder:
     """`jshard.models.load`, of a folder of safetensors or a name on the hub."""
     dtype = float_dtype("dtype", "float32" if dtype is None else dtype)
     config = read_config(source)
     skeleton = jax.eval_shape(lambda: create(config, scan=scan))
     leaves = describe_leaves(skeleton)
+    dims = {x.path: dim for x, dim in quantized_matrices(skeleton, quantize)} if quantize else {}
+    form = (
+        jax.eval_shape(lambda x: quantized_model(x, quantize), skeleton) if quantize else skeleton
+    )
     if plan is None and mesh is not None:
-        plan = jshard.make_plan(skeleton, mesh, rules(config))
-    shardings = _shardings(plan, leaves) if plan else [None] * len(leaves)
+        plan = jshard.make_plan(form, mesh, rules(form))
+    shardings = _shardings(plan, leaves) if plan else {}
 
     contents, buffers = find_tensors(source, config), buffer_paths(skeleton)
     found = contents.weights
@@ -59,26 +66,32 @@ def load_checkpoint(
     if config.tied and _HEAD in found:
         _tie(source, config, found, wanted["embed/embedding"][0].name)
     check_tensors(source, found, [y for xs in wanted.values() for x in xs for y in x.pieces()])
-    arrays = []
+    arrays = {}
     # A caller may be tracing, as make_plan does. The weights must stay arrays, not constants.
     with jax.ensure_compile_time_eval():
-        for leaf, sharding in zip(leaves, shardings, strict=True):
-            shape, stack = leaf.shape[leaf.stacked :], sharding
+        for leaf in leaves:
+            shape, sharding = leaf.shape[leaf.stacked :], shardings.get(leaf.path)
             if leaf.stacked and sharding:
                 sharding = NamedSharding(sharding.mesh, one_layer(sharding.spec))
-            own = leaf.dtype if leaf.path in buffers else dtype
-            layers = [_place(found, x, shape, own, sharding) for x in wanted[leaf.path]]
-            arrays.append(paced(_stacker(stack)(layers)) if leaf.stacked else layers[0])
-    model = jax.tree.unflatten(jax.tree.structure(skeleton), arrays)
+            own = leaf.dtype if leaf.path in buffers or leaf.path in dims else dtype
+            layers: Iterable[Any] = (
+                [_place(found, x, shape, own, sharding)] for x in wanted[leaf.path]
+            )
+            if quantize and leaf.path in dims:
+                layers = (paced(quantized(x, quantize, dims[leaf.path], dtype)) for [x] in layers)
+            paths = leaf.path, f"{leaf.path.removesuffix('kernel')}scales"
+            for path, parts in zip(paths, zip(*layers, strict=True), strict=False):
+                arrays[path] = paced(_joiner(leaf.stacked, shardings.get(path))(parts))
+    model = jax.tree.structure(form).unflatten(arrays[x.path] for x in describe_leaves(form))
     model.origin = Origin(files.absolute(source), contents.spellings)
     return model
 
 
-def _shardings(plan: jshard.Plan, leaves: list[Leaf]) -> list[Any]:
+def _shardings(plan: jshard.Plan, leaves: list[Leaf]) -> dict[str, NamedSharding]:
     """The plan may be for this model with LoRA added."""
-    placements = [p for p in plan.placements if not is_adapter(p.path)]
-    check_shapes([(x.path, x.shape) for x in leaves], [(p.path, p.shape) for p in placements])
-    return [plan.axes.sharding(p.stored) for p in placements]
+    own = [(p.path, p.shape) for p in plan.placements if not is_beside_weight(p.path)]
+    check_shapes([(x.path, x.shape) for x in leaves], own)
+    return {p.path: plan.axes.sharding(p.stored) for p in plan.placements}
 
 
 def _tie(source: files.Source, config: Config, found: dict[str, Stored], table: str) -> None:
@@ -138,5 +151,7 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @functools.cache
-def _stacker(sharding: NamedSharding | None) -> Any:
-    return jax.jit(jnp.stack, out_shardings=sharding)
+def _joiner(is_stack: bool, sharding: NamedSharding | None) -> Any:
+    if is_stack:
+        return jax.jit(jnp.stack, out_shardings=sharding)
+    return lambda parts: jax.device_put(parts[0], sharding)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jshard.models.family import Tensor
 from jshard.models.layers.decoder import Decoder
-from jshard.models.layers.linear import lora_product
+from jshard.models.layers.linear import lora_product, widened
 from jshard.models.lora import adapter_of, owner_of
 from jshard.models.places import tensors_of
 from jshard.models.sharding import to_host
@@ -36,6 +36,8 @@ def whole_tensors(
             return to_host(x[layer] if leaf.stacked else x)
 
         weight = fetch(arrays[leaf.path])
+        if leaf.path.endswith("/kernel") and jnp.issubdtype(leaf.dtype, jnp.integer):
+            weight = widened(weight, fetch(owner_of(model, leaf.path).scales[...]), np)
         if merge and (adapter := adapter_of(model, leaf)):
             a, b = (fetch(x[...]).astype(np.float32) for x in (adapter.a, adapter.b))
             update = lora_product(owner_of(model, leaf.path), a, b, np)

@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     documents: jax.Array | None  # where each token's document starts, or -1 for padding
     positions: jax.Array | None
     is_text: jax.Array | None = None  # false for padding, which a router must not count
+    is_sparse: Any = False  # whether many tokens may be no targets
 
 
 def as_tokens(tokens: Any, name: str = "Tokens") -> jax.Array:
@@ -67,8 +68,9 @@ def read_batch(batch: Mapping[str, Any], *, every_token: bool = False) -> Rows:
     # The last token predicts nothing. Keep it if that leaves an even length, which shards.
     length = tokens.shape[1] if every_token else tokens.shape[1] // 2 * 2
     targets, weights = (jnp.pad(x[:, 1:], ((0, 0), (0, 1))) for x in (targets, weights))
-    rows = Rows(tokens, targets, weights, documents, positions, is_text)
-    return jax.tree.map(lambda x: x[:, :length], rows)
+    rows = Rows(tokens, targets, weights, documents, positions, is_text, None)
+    rows = jax.tree.map(lambda x: x[:, :length], rows)
+    return rows._replace(is_sparse="mask" in given or "labels" in given)
 
 
 def _known_keys(batch: Mapping[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -22,6 +22,7 @@ from jshard.models.layers.linear import (
     dense,
     has_dropout,
     is_open,
+    is_quantized,
     lora_of,
     normal,
     weight_of,
@@ -37,6 +38,7 @@ from jshard.models.layers.sequence_chunks import gains_from_chunks, join, run_ch
 from jshard.nn.head import head_loss, read_z_loss
 from jshard.nn.head_chunks import Chunk, HeadLoss
 from jshard.nn.logits import capped, cross_entropy
+from jshard.sharding.scope import current_scope
 from jshard.step.losses import MeanWithMetrics
 
 
@@ -178,6 +180,11 @@ class Decoder(nnx.Module):
             pairs = [(x, caches[self.config.cache_of(i)]) for i, x in enumerate(self.layers)]
             return jshard.run_layers(cached, pairs, x, remat="none", **options)
 
+        scope = current_scope()
+        is_unrolled = isinstance(self.layers, nnx.List)
+        remat = (scope and scope.remat) or ("none" if is_unrolled else None)
+        if remat == "none" and is_quantized(self.layers):
+            options["remat"] = "minimal"  # Or each widened weight is kept for the backward pass.
         options["order"] = stacks.order_of(self.config, self.layers)
         [first, *others], structure = jax.tree.flatten(x)
         is_by_token = by_position is not None and not (others or has_aux) and reading.key is None
@@ -244,13 +251,10 @@ class Decoder(nnx.Module):
         """Over the targets, and the mean of each of its terms."""
         c, count = self.config, rows.weights.sum()
         how = HeadLoss(c.vocabulary, c.logit_cap, z_loss)
-        if c.tied:
-            total, z = head_loss(
-                Chunk(x, rows.targets, rows.weights), weight_of(self.embed), how, True
-            )
-        elif is_open(self.lm_head):
-            x, head = _head_operands(x, self._head(key))
-            total, z = head_loss(Chunk(x, rows.targets, rows.weights), head, how, False)
+        if c.tied or is_open(self.lm_head):
+            x, head = (x, weight_of(self.embed)) if c.tied else _head_operands(x, self._head(key))
+            whole = Chunk(x, rows.targets, rows.weights)
+            total, z = head_loss(whole, head, how, c.tied, rows.is_sparse)
         else:
             losses = cross_entropy(self._uncapped_logits(x, key), rows.targets, **vars(how))
             total, z = (losses.each * rows.weights).sum(), (losses.z * rows.weights).sum()

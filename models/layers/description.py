@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ def describe_model(model: Any) -> dict[str, Any]:
         "config": _as_json(model.config),
         "source": model.origin.source,
         "seed": model.origin.seed,
+        "quantize": next(
+            (str(x.dtype) for p, x in variables.items() if _has_scales(p, variables)), None
+        ),
         "scan": not isinstance(model.layers, nnx.List),
         "adapters": {
             path: {
@@ -34,6 +37,10 @@ def describe_model(model: Any) -> dict[str, Any]:
         "dtypes": {path: str(x.dtype) for path, x in variables.items() if x.dtype != jnp.float32},
         "frozen": [path for path, x in variables.items() if not isinstance(x, nnx.Param | Buffer)],
     }
+
+
+def _has_scales(path: str, paths: Container[str]) -> bool:
+    return path.endswith("/kernel") and f"{path.removesuffix('kernel')}scales" in paths
 
 
 def _as_json(value: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Linear maps: a projection, a table or a stack of experts, with or without LoRA.
+"""Linear maps: a projection, a table or a stack of experts, perhaps quantized or with LoRA.
 
 Other code reads a weight through `base_weight`, `lora_of` and `weight_of`, and never by its name.
 """
 
 import functools
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,9 @@ from flax import nnx
 from jshard.models.layers.sequence_chunks import by_token
 from jshard.nn import ExpertMatrix
 from jshard.utils.trees import is_variable, nodes_with_paths, variables_by_path
+
+# With more, each group's sums take longer to write than a wide weight does.
+_FEW_TOKENS = 16
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
@@ -77,6 +81,8 @@ class Matrix(nnx.Module):
 
 @by_token
 class Dense(nnx.LinearGeneral):
+    scales: Frozen  # only if it is quantized
+
     def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
         y = self.product(x)
         if lora := lora_of(self):  # Unmerged, so the weight's gradient is never made.
@@ -84,9 +90,23 @@ class Dense(nnx.LinearGeneral):
         return self.add_bias(y)
 
     def product(self, x: jax.Array) -> jax.Array:
+        rank, is_narrow = len(self.in_features), hasattr(self, "scales")
+        if is_narrow and math.prod(x.shape[:-rank]) <= _FEW_TOKENS:
+            return self._by_groups(x)
         weight = base_weight(self)
-        dtype = jnp.result_type(x, weight)
-        return jnp.tensordot(x.astype(dtype), weight.astype(dtype), len(self.in_features))
+        dtype = x.dtype if is_narrow else jnp.result_type(x, weight)
+        return jnp.tensordot(x.astype(dtype), weight.astype(dtype), rank)
+
+    def _by_groups(self, x: jax.Array) -> jax.Array:
+        """XLA's matmul then reads the integers itself, and no wide weight is written."""
+        tokens, outputs = x.shape[: -len(self.in_features)], math.prod(self.out_features)
+        scales = self.scales[...].reshape(-1, outputs)
+        integers = self.kernel[...].reshape(len(scales), -1, outputs).astype(x.dtype)
+        groups = x.reshape(count := math.prod(tokens), len(scales), -1)
+        # For one token, XLA would write every product out and then add them up.
+        groups = jnp.pad(groups, [(0, int(count == 1)), (0, 0), (0, 0)])
+        sums = jnp.einsum("tgi,gio->tgo", groups, integers, preferred_element_type=jnp.float32)
+        return (sums * scales).sum(1)[:count].astype(x.dtype).reshape(*tokens, *self.out_features)
 
     def add_bias(self, y: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         """`bias` stands for its own, where that has been repeated."""
@@ -111,7 +131,24 @@ def dense(
 
 def base_weight(module: Any) -> jax.Array:
     """Without LoRA. Its variable may store it in any form, so long as indexing gives the array."""
-    return jnp.asarray((module.embedding if isinstance(module, nnx.Embed) else module.kernel)[...])
+    stored = jnp.asarray(
+        (module.embedding if isinstance(module, nnx.Embed) else module.kernel)[...]
+    )
+    return widened(stored, module.scales[...]) if hasattr(module, "scales") else stored
+
+
+def widened(integers: Any, scales: Any, xp: Any = jnp) -> Any:
+    """A quantized weight in its scales' dtype. `xp` is the array library."""
+    pairs = [
+        (groups, size // groups) for size, groups in zip(integers.shape, scales.shape, strict=True)
+    ]
+    spread = xp.expand_dims(scales, tuple(range(1, 2 * scales.ndim, 2)))
+    spread = xp.broadcast_to(spread, [n for pair in pairs for n in pair]).reshape(integers.shape)
+    return integers.astype(scales.dtype) * spread
+
+
+def is_quantized(tree: Any) -> bool:
+    return any(path.endswith("/scales") for path in variables_by_path(tree))
 
 
 def lora_of(module: Any) -> Adapter | None:

@@ -22,6 +22,7 @@ from jshard.scripts.bench import inputs, results_file, runner
 from jshard.scripts.bench.case import Case, Row
 from jshard.scripts.bench.entry import bench_entry
 from jshard.scripts.bench.jobs import default_dtype
+from jshard.scripts.bench.peers import maxtext
 from jshard.scripts.bench.plot import save_plot
 from jshard.scripts.bench.results import compared, format_results, with_rates
 from jshard.scripts.bench.suites import SUITES
@@ -141,11 +142,13 @@ def _cases(suite: str, flags: BenchFlags, machine: dict[str, Any]) -> list[Case]
     cases, processes = list(SUITES[suite](machine["devices"], on_cpu)), machine["processes"]
     if "absent" in machine:
         cases = [case for case in cases if case.contender in PREDICTORS]
-    if processes > 1 and suite == "fsdp":
+    if processes > 1 and suite in ("fsdp", "maxtext"):
         raise ShardingError(
-            "The fsdp suite runs on one host, and starts PyTorch's processes itself. Run it as "
-            "one process."
+            f"The {suite} suite runs on one host, and starts its peer's processes itself. Run it "
+            "as one process."
         )
+    if suite == "maxtext" and not flags.list_cases:
+        maxtext.find_python()
     if processes > 1:
         cases = [case for case in cases if case.devices == machine["devices"]]
     if not cases:

@@ -70,6 +70,26 @@ def _fsdp(devices: int, on_cpu: bool) -> Iterator[Case]:
         yield Case(part, peer, "torch-fsdp", flags, steps=10, is_baseline=True)
 
 
+def _maxtext(devices: int, on_cpu: bool) -> Iterator[Case]:
+    """MaxText's recipe for H100s, and its other settings, of which the quickest is the baseline."""
+    hosts, work = max(1, devices // 8), _sharded_work(devices, on_cpu)
+    own = devices // hosts
+    long = work if on_cpu else {**work, "model": "llama3-8b", "batch": devices, "seq": 8192}
+    tensor = {"batch": max(hosts, long["batch"] // 2), "mesh": f"data={hosts},model={own}"}
+    parts = {"llama2-7b": work, "llama3-8b": long, **({"tensor": long | tensor} if own > 1 else {})}
+    for part, given in parts.items():
+        for scan in (False, True) if part == "llama2-7b" else (True,):
+            flags = {
+                "mesh": f"replica={hosts},data={own}",
+                **given,
+                "scan": scan,
+                "remat": "minimal",
+            }
+            form = "scanned" if scan else "unrolled"
+            yield Case(part, f"jshard, {form}", "jshard", flags, steps=10)
+            yield Case(part, f"MaxText, {form}", "maxtext", flags, steps=10, is_baseline=True)
+
+
 def _layouts(devices: int, on_cpu: bool) -> Iterator[Case]:
     work = _sharded_work(devices, on_cpu)
 
@@ -142,6 +162,7 @@ def _generation(devices: int, on_cpu: bool) -> Iterator[Case]:
 SUITES: dict[str, Callable[[int, bool], Iterator[Case]]] = {
     "gpu": _gpu,
     "fsdp": _fsdp,
+    "maxtext": _maxtext,
     "layouts": _layouts,
     "axes": _axes,
     "generation": _generation,

@@ -22,6 +22,7 @@ CONTENDERS = {
     "jax": "training:measure_jax",
     "torch": "peers.torch_train:measure",
     "torch-fsdp": "peers.torch_fsdp:measure",
+    "maxtext": "peers.maxtext:measure",
     "start": "training:measure_start",
     "forward": "decoding:measure_forward",
     "decode": "decoding:measure_decode",
@@ -30,6 +31,7 @@ CONTENDERS = {
 PREDICTORS = {
     "jshard": "training:predict_jshard",
     "jax": "training:predict_jax",
+    "maxtext": "peers.maxtext:predict",
     "forward": "decoding:predict_forward",
     "decode": "decoding:predict_decode",
 }

@@ -35,7 +35,7 @@ Entry = Annotated[
 ]
 _LAYOUT = (
     *("mesh", "context_method", "zero", "rules", "settings", "no_zero", "microbatches", "remat"),
-    *("offload", "virtual_stages", "dtype", "reduce_dtype", "overlap", "fp8"),
+    *("offload", "virtual_stages", "dtype", "reduce_dtype", "state_dtype", "overlap", "fp8"),
 )
 _SOLVER = ("auto", "memory", "time_limit", "shortlist", "auto_hardware")
 # For the commands that take these only with --entry.

@@ -15,7 +15,7 @@ from jshard import ShardingError
 from jshard.data.chats.template import ChatTemplate, load_template
 from jshard.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from jshard.models.finetuning.devices import attached_mesh
-from jshard.models.finetuning.flags import CpuDevices, JobFlags
+from jshard.models.finetuning.flags import CpuDevices, JobFlags, Quantize
 from jshard.models.finetuning.job import Job, make_job
 from jshard.models.finetuning.recipe import is_adapter_folder, tokenizer_of_adapter
 from jshard.models.finetuning.runs import StoredRun, find_run, is_run
@@ -61,6 +61,7 @@ class ModelFlags:
         list[str] | None, Option("--set", metavar="PATTERN=SPEC", help="An override.")
     ] = None
     cpu_devices: CpuDevices = None
+    quantize: Quantize = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,8 +109,10 @@ class SavedModel:
     def _check_memory(self, itemsize: int) -> None:
         """Simulated devices share the host's memory, and past that the system kills the process."""
         plan = self.job.plan
-        shard = sum(p.stored_bytes(plan.axes) // p.dtype.itemsize for p in plan.placements)
-        needed = shard * itemsize * plan.mesh.size
+        needed = plan.mesh.size * sum(
+            p.stored_bytes(plan.axes) * (itemsize / p.dtype.itemsize if p.dtype.itemsize > 1 else 1)
+            for p in plan.placements
+        )
         if plan.axes.device.platform == "cpu" and needed > psutil.virtual_memory().total:
             raise ShardingError(
                 f"The weights of {self.job.flags.model} take {format_bytes(needed)}, more than "
@@ -130,12 +133,15 @@ def find_model(flags: ModelFlags, *, axis: str, adapter: str | None, **layout: A
         run = dataclasses.replace(find_run(name, base=flags.base, adapter=adapter), step=flags.step)
         if flags.layers not in (None, run.recipe.config.layers):
             raise ShardingError("--layers cuts only a preset. Leave it out for a run.")
+        if flags.quantize not in (None, run.recipe.flags.quantize):
+            raise ShardingError("A run keeps its own weights. Export it, and give that --quantize.")
         layout["dtype"] = layout.get("dtype") or run.recipe.flags.dtype
         job = make_job(dataclasses.replace(run.recipe.flags, **layout), mesh, recipe=run.recipe)
         return SavedModel(name, flags, job, flags.tokenizer, run)
     if flags.step is not None or flags.base:
         raise ShardingError(f"--step and --base are for a run, and {name} is not one.")
-    job = make_job(JobFlags(model=name, layers=flags.layers, adapter=adapter, **layout), mesh)
+    layout |= {"layers": flags.layers, "adapter": adapter, "quantize": flags.quantize}
+    job = make_job(JobFlags(model=name, **layout), mesh)
     default = tokenizer_of_adapter(adapter) or ("bytes" if job.is_preset else None)
     return SavedModel(name, flags, job, flags.tokenizer or default)
 

@@ -135,3 +135,13 @@ def test_a_pattern_reaches_experts_only_if_it_names_them():
         adapted("all-linear", dropout=0.1)
     with pytest.raises(jshard.ShardingError, match="nearest names are q_proj"):
         adapted("q_prog")
+
+
+@pytest.mark.parametrize("targets", ["all-linear", pytest.param("v_proj", marks=pytest.mark.slow)])
+def test_joined_to_its_projections_it_trains_as_on_one_device(targets):
+    fresh = jax.jit(lambda base: add_lora(base, targets, rank=3))(model("llama-tiny", True))
+    params = jax.tree.map(lambda x: x + random(*x.shape, scale=0.05), fresh)
+    meshes = jshard.make_mesh(data=2, model=4), jshard.make_mesh(devices=jax.devices()[:1])
+    plans = [jshard.make_plan(params, mesh, rules(params)) for mesh in meshes]
+    given = loss, params, optax.sgd(0.5), token_batches(VOCABULARY, 2, 4)
+    assert_close(*(sharded_run(*given, plan) for plan in plans))

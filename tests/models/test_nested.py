@@ -108,3 +108,21 @@ def test_muon_takes_each_hidden_matrix_whole_and_leaves_the_rest_to_adam(init):
 def test_muon_refuses_a_tree_in_which_it_would_only_be_adam():
     with pytest.raises(jshard.ShardingError, match="Muon has no matrix"):
         muon(1.0).init({"kernel": random(4, 4)})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"nesterov": False, "consistent_rms": None, "weight_decay": 0.1, "ns_steps": 3}]
+)
+def test_muon_has_optaxs_state_and_updates(options):
+    """`adaptive=False` changes nothing, but has optax itself do the work."""
+    params = jax.jit(lambda: create("gpt2-tiny", layers=2, scan=True))()
+    gradients = jax.tree.map(lambda x: random(*x.shape), params)
+
+    def two_steps(tx):
+        return tx.update(params, tx.update(gradients, tx.init(params), params)[1], params)
+
+    rate = optax.linear_schedule(0.1, 0.2, 4)
+    ours, theirs = (muon(rate, **options, **x) for x in ({}, {"adaptive": False}))
+    found, expected = jax.jit(lambda: (two_steps(ours), two_steps(theirs)))()
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert_close(found, expected)

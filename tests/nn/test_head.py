@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jshard
 from jshard.nn import cross_entropy
-from tests.helpers import assert_close, assert_matches_plain_run, random
+from tests.helpers import assert_close, assert_matches_plain_run, plain_run, random, sharded_run
 
 VOCABULARY = 29
 
@@ -137,3 +139,43 @@ def test_a_soft_cap_and_a_z_loss(reduction, is_manual):
     plan = jshard.make_plan(params, jshard.make_mesh(data=4, model=2), {"head": P(None, "model")})
     call = jshard.apply(jshard.manual.by_hand(ours) if is_manual else ours, plan)
     assert_close(*(jax.jit(jax.value_and_grad(x))(params) for x in (call, defined)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "reduction"), [({"data": 4, "model": 2}, "sum"), ({"data": 2, "context": 4}, "none")]
+)
+def test_a_sparse_head_gives_the_same_and_skips_what_has_no_targets(sizes, reduction):
+    params = {"x": random(8, 48, 16), "head": random(16, 64)}
+    rng = np.random.default_rng(0)
+    batch = {"y": rng.integers(0, 64, (8, 48)), "w": (rng.random((8, 48)) < 0.15) * random(8, 48)}
+    rules = {"head": jax.P(None, "model"), "@residual": jax.P("data", "model", None)}
+    plan = jshard.make_plan(params, jshard.make_mesh(**sizes), rules)
+
+    def loss(params, batch, sparse=True):
+        given = params["x"], params["head"], batch["y"], batch["w"]
+        found = jshard.nn.cross_entropy(*given, reduction=reduction, sparse=sparse)
+        return (found * (np.arange(48) / 48 if found.ndim else 1)).sum()
+
+    tx = optax.sgd(0.1)
+    losses, state = sharded_run(loss, params, tx, [batch] * 2, plan)
+    assert_close((losses, state.params), plain_run(loss, params, tx, [batch] * 2), 2e-4)
+
+    # The last position is no target, and sorts last. Its NaN shows whether the head read it.
+    batch["w"][:, -1], params["x"][-1, -1] = 0, np.nan
+    for sparse in True, False:
+        run = jax.jit(jshard.apply(functools.partial(loss, sparse=sparse), plan))
+        assert np.isfinite(run(params, batch)) == sparse
+
+
+def test_a_sparse_head_has_second_derivatives():
+    params, targets, weights = {"x": random(2, 8, 4)}, np.ones((2, 8), int), np.eye(2, 8)
+    plan = jshard.make_plan(params, jshard.make_mesh(devices=jax.devices()[:1]))
+
+    def penalty(sparse, params, _):
+        def loss(x):
+            return jshard.nn.cross_entropy(x, random(4, 6), targets, weights, sparse=sparse)
+
+        return jnp.square(jax.grad(loss)(params["x"])).sum()
+
+    given = params, optax.sgd(1.0), [np.ones(2)], plan
+    assert_close(*(sharded_run(functools.partial(penalty, x), *given) for x in (True, False)))

@@ -10,7 +10,7 @@ import jax
 from jshard.hardware.compile_only import mask_workspace_shape
 from jshard.inspection.compiled.hlo import Module
 from jshard.sharding.offload import is_on_host
-from jshard.utils.trees import PyTree, leaves_with_paths
+from jshard.utils.trees import PyTree, bytes_of, leaves_with_paths
 
 Arguments = tuple[Sequence[PyTree], Mapping[str, PyTree]]
 
@@ -42,7 +42,7 @@ def read_inputs(call: Arguments | jax.stages.Compiled) -> list[Input]:
                 role = "optimizer_state"
             sharding = getattr(x, "sharding", None)
             shard = sharding.shard_shape(x.shape) if sharding else x.shape
-            inputs.append(Input(path, role, x.shape, math.prod(shard) * x.dtype.itemsize, sharding))
+            inputs.append(Input(path, role, x.shape, bytes_of(math.prod(shard), x.dtype), sharding))
     return inputs
 
 

@@ -37,6 +37,7 @@ def _changed(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[list[st
 
 def _settings(plan: ModelLayout) -> dict[str, str]:
     names = ("zero", "microbatches", "remat", "compute_dtype", "reduce_dtype", "overlap")
+    names += ("state_dtype",)
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         "batch split over": "+".join(plan.axes.batch),

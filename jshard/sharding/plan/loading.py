@@ -14,7 +14,7 @@ from jshard.sharding.layout import Placement, check_shapes
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.offload import read_offload
 from jshard.sharding.plan import Plan
-from jshard.sharding.plan.planner import float_dtype
+from jshard.sharding.plan.planner import float_dtype, read_state_dtype
 from jshard.sharding.plan.saving import FORMAT, VERSION
 from jshard.sharding.plan.stages import check_pipeline
 from jshard.sharding.prediction import Prediction
@@ -65,6 +65,7 @@ def _restore(saved: dict[str, Any], params: PyTree, mesh: Mesh | AbstractMesh) -
         context_method=saved.get("context_method"),
         virtual_stages=saved.get("virtual_stages", 1),
         offload=read_offload(saved.get("offload"), saved["remat"]),
+        state_dtype=read_state_dtype(saved.get("state_dtype")),
         recognize=saved.get("recognize", True),
         notes=tuple(saved["notes"]),
         optimizer_bytes=saved["optimizer_bytes"],
@@ -90,6 +91,7 @@ def _placement(saved: dict[str, Any], leaf: Leaf) -> Placement:
         notes=tuple(saved["notes"]),
         fp8=saved.get("fp8", False),
         cast=saved.get("cast"),
+        own_dtype=float_dtype("own_dtype", saved.get("own_dtype")),
         is_copy=bool(saved.get("copy")),
         written=None if saved.get("written") is None else spec_of(saved["written"]),
     )

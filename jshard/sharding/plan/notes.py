@@ -3,7 +3,7 @@
 import collections
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
@@ -102,3 +102,19 @@ def notes_on(plan: Plan) -> list[str]:
 
 def _listed(paths: Sequence[str]) -> str:
     return some_of(dict.fromkeys(map(fold, paths)))
+
+
+def narrower_weights(plan: Plan, option: Callable[..., str]) -> str:
+    """A sentence for advice on memory. These change results a little, so nothing turns them on."""
+    trained = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
+    floating = (p for p in plan.placements if jnp.issubdtype(p.dtype, jnp.floating))
+    frozen = sum(p.stored_bytes(plan.axes) for p in floating if not p.trainable)
+    if frozen > trained and all(not p.path.endswith("/scales") for p in plan.placements):
+        setting = option("quantize", "int4")
+        return f" At some cost in accuracy, {setting} stores frozen matrices in 4 bits."
+    if trained > frozen and plan.state_dtype is None:
+        setting = option("state_dtype", "bfloat16")
+        return (
+            f" With a little more noise in each update, {setting} halves the weights and moments."
+        )
+    return ""

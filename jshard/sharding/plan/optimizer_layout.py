@@ -1,8 +1,11 @@
 """Where any optimizer's state is stored, worked out from its shapes."""
 
+import functools
+import math
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
@@ -22,11 +25,28 @@ def optimizer_specs(opt_state: PyTree, plan: Plan) -> list[PartitionSpec]:
     ]
 
 
+def first_state(tx: optax.GradientTransformation, plan: Plan, params: PyTree) -> optax.OptState:
+    """`tx.init`. With a `state_dtype`, that holds whatever is as large as its weight."""
+    if plan.state_dtype is None:
+        return tx.init(params)
+    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), params)
+    state = tx.init(wide)
+    trained = {plan.placements[i].path: plan.placements[i] for i in plan.trained}
+
+    def stored(path: str, x: jax.Array) -> jax.Array:
+        owner = _owner(path, trained)
+        is_moment = owner and owner.shape and jnp.size(x) >= math.prod(owner.shape)
+        return x.astype(plan.state_dtype) if is_moment and jax.typeof(x).dtype == "float32" else x
+
+    return jax.tree.structure(state).unflatten(stored(*x) for x in leaves_with_paths(state))
+
+
 def optimizer_bytes(tx: optax.GradientTransformation, plan: Plan) -> int:
     """The size of `tx`'s state on one device."""
     trained = [plan.placements[i] for i in plan.trained]
     shapes = [jax.ShapeDtypeStruct(p.shape, p.dtype) for p in trained]
-    state = jax.eval_shape(tx.init, plan.trained_tree(plan.structure, shapes))
+    params = plan.trained_tree(plan.structure, shapes)
+    state = jax.eval_shape(functools.partial(first_state, tx, plan), params)
     return sum(
         shard_size(x.shape, spec, plan.axes) * x.dtype.itemsize
         for x, spec in zip(jax.tree.leaves(state), optimizer_specs(state, plan), strict=True)

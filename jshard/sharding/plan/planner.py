@@ -36,6 +36,7 @@ from jshard.utils.trees import Leaf, PyTree
 
 DEFAULT_ZERO = DefaultNumber(3)
 _FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_NEVER_IN_FP8 = ("bias", "taps", "/scales", "lora/a", "lora/b", "router/kernel")
 
 
 def make_plan(
@@ -66,6 +67,7 @@ def make_plan(
     virtual_stages: int = 1,
     offload: str | Sequence[str] | None = None,
     recognize: bool = True,
+    state_dtype: Any = None,
 ) -> Plan:
     """Lay out `params` on `mesh`, from their shapes alone.
 
@@ -100,12 +102,15 @@ def make_plan(
         interleaved schedule.
       offload: "optimizer", "activations" or both, to keep those in host memory.
       recognize: False leaves a model's own layers, attention, head and experts as they are written.
+      state_dtype: "bfloat16" stores the trained weights and the optimizer's moments in that, with
+        stochastic rounding. It halves their memory, and adds a little noise to each update.
     """
     if isinstance(zero, bool) or zero not in (0, 1, 2, 3):
         raise ShardingError(f"zero={zero!r} is not a ZeRO stage. Choose 0, 1, 2 or 3.")
     require_count("microbatches", microbatches)
     check_remat(remat)
     compute_dtype = float_dtype("compute_dtype", compute_dtype)
+    state_dtype = read_state_dtype(state_dtype)
     optional = {"expert": expert_axis, "context": context_axis, "stage": stage_axis}
     axes = Axes.of(mesh, replica=replica_axis, data=data_axis, model=model_axis, **optional)
     table = read_table(overrides, "override", axes) + read_table(rules, "rule", axes)
@@ -139,6 +144,7 @@ def make_plan(
             continue
         stage = 0 if leaf.path in exempt else zero
         placement = _place(leaf, winners.get(leaf.path), axes, stage, compute_dtype)
+        placement = stored_in(state_dtype, placement)
         placement = stored_over_stages(placement, axes, by_layer=virtual_stages == 1)
         placements[leaf.path] = dataclasses.replace(
             placement,
@@ -163,6 +169,7 @@ def make_plan(
         virtual_stages=virtual_stages,
         offload=read_offload(offload, remat),
         recognize=bool(recognize),
+        state_dtype=state_dtype,
     )
     check_pipeline(plan)
     if tx is not None:
@@ -186,13 +193,27 @@ def float_dtype(name: str, dtype: Any) -> Any:
     raise ShardingError(f"{name}={dtype!r} is not one of {', '.join(_FLOAT_DTYPES)} or None.")
 
 
+def read_state_dtype(dtype: Any) -> Any:
+    if dtype is None or jnp.dtype("float32") == dtype:
+        return None
+    if jnp.dtype("bfloat16") == dtype:
+        return jnp.dtype("bfloat16")
+    raise ShardingError(f"state_dtype={dtype!r} is not one of bfloat16, float32 or None.")
+
+
+def stored_in(state_dtype: Any, p: Placement) -> Placement:
+    if state_dtype is None or not (p.trainable and jnp.issubdtype(p.dtype, jnp.floating)):
+        return p
+    return dataclasses.replace(p, dtype=state_dtype, own_dtype=p.dtype)
+
+
 def _select_fp8(fp8: bool | Patterns, leaves: Sequence[Leaf]) -> set[str]:
     matrices = [
         leaf
         for leaf in leaves
         if len(leaf.shape) - leaf.stacked >= 2
         and jnp.issubdtype(leaf.dtype, jnp.floating)
-        and not leaf.path.endswith(("bias", "taps", "lora/a", "lora/b", "router/kernel"))
+        and not leaf.path.endswith(_NEVER_IN_FP8)
     ]
     if not isinstance(fp8, bool):
         return select("The fp8= pattern", fp8, matrices)

@@ -9,15 +9,15 @@ from jshard.utils.partition_specs import dims_of
 
 # Version 2 adds `row_axes`, `prediction`, and activations that are reached through a weight.
 # Version 3 adds `cast`, `offload`, remat by layer and the optional axes. A plan that has none of
-# them is written as version 2, for older jshards to read.
-FORMAT, VERSION = "jshard-plan", 3
+# them is written as version 2, for older jshards to read. Version 4 adds `state_dtype`.
+FORMAT, VERSION = "jshard-plan", 4
 
 
 def plan_to_json(plan: ModelLayout) -> str:
     return json.dumps(
         {
             "format": FORMAT,
-            "version": version_needed(plan),
+            "version": VERSION if plan.state_dtype else version_needed(plan),
             "mesh": dict(plan.mesh.shape),
             "roles": plan.axes.own_names,
             "row_axes": plan.axes.batch,
@@ -26,6 +26,7 @@ def plan_to_json(plan: ModelLayout) -> str:
             "remat": plan.remat,
             "overlap": plan.overlap,
             **_if_set(**newer_settings(plan), recognize=None if plan.recognize else False),
+            **_if_set(state_dtype=plan.state_dtype and str(plan.state_dtype)),
             "compute_dtype": None if plan.compute_dtype is None else str(plan.compute_dtype),
             "reduce_dtype": None if plan.reduce_dtype is None else str(plan.reduce_dtype),
             "parameters": [_parameter(p, plan.axes) for p in plan.placements],
@@ -56,6 +57,7 @@ def _parameter(p: Placement, axes: Axes) -> dict[str, Any]:
         "fp8": p.fp8,
         **_if_set(
             cast=p.cast,
+            own_dtype=None if p.own_dtype is None else str(p.own_dtype),
             copy=p.is_copy or None,
             written=None if p.written in (None, p.used) else dims_of(p.written),
         ),
@@ -79,4 +81,4 @@ def newer_settings(plan: ModelLayout) -> dict[str, Any]:
 def version_needed(plan: ModelLayout) -> int:
     has_more = not plan.axes.own_names.keys().isdisjoint(OPTIONAL_AXES)
     has_more |= any(p.cast is not None for p in plan.placements)
-    return VERSION if has_more or plan.offload or ":" in (plan.remat or "") else 2
+    return 3 if has_more or plan.offload or ":" in (plan.remat or "") else 2

@@ -73,6 +73,8 @@ def _heading(plan: ModelLayout) -> str:
         settings[0] += f" over {'+'.join(plan.axes.storage)}"
     if plan.compute_dtype is not None:
         settings.append(f"{plan.compute_dtype} compute")
+    if plan.state_dtype is not None:
+        settings.append(f"{plan.state_dtype} state")
     if plan.microbatches > 1:
         settings.append(f"{plan.microbatches} microbatches")
     if plan.remat:

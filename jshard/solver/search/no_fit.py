@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
+from jshard.sharding.plan.notes import narrower_weights
 from jshard.solver.search.estimate import price
 from jshard.solver.search.request import Priced, Request
 from jshard.utils.errors import ShardingError
@@ -32,9 +33,9 @@ def no_fit(least: Priced, asked: Request, deadline: Callable[[], float]) -> Shar
             f"These overrides conflict with the limit, and a plan fits without them: "
             f"{', '.join(culprits)}."
         )
-    return ShardingError(
-        "\n".join([*lines, f"To need less: {'; '.join(_changes(least, asked, kinds))}."])
-    )
+    narrower = narrower_weights(least.outline, lambda name, value: f"{name}={value!r}")
+    lines.append(f"To need less: {'; '.join(_changes(least, asked, kinds))}.{narrower}")
+    return ShardingError("\n".join(lines))
 
 
 def _conflicting_overrides(request: Request, deadline: Callable[[], float]) -> list[str]:
