@@ -121,6 +121,14 @@ def freeze(model: Decoder, dtype: Any, trained: Collection[str]) -> Decoder:
     return jax.tree.map_with_path(convert, model, is_leaf=is_variable)
 
 
+def without_lora(model: Decoder) -> Decoder:
+    """A copy with the same variables, and no adapters."""
+    copy = jax.tree.map(lambda x: x, model, is_leaf=is_variable)
+    for leaf, _ in _adapted(copy):
+        del owner_of(copy, leaf.path).lora
+    return copy
+
+
 def merged(model: Decoder) -> Decoder:
     """A copy with its adapters added to its weights, and nothing frozen or quantized."""
     copy = jax.tree.map(lambda x: x, model)

@@ -78,10 +78,14 @@ def _in_parts(own: Any) -> optax.GradientTransformation:
     return optax.partition({"muon": hidden, "adam": rest}, labels)
 
 
+def _is_dims(node: Any) -> bool:
+    return hasattr(node, "reduction_axis")
+
+
 def _orthogonalised(tree: PyTree, coefficients: Any, steps: Any, eps: Any) -> PyTree:
     paths, arrays = zip(*leaves_with_paths(tree), strict=True)
     structure, scope = jax.tree.structure(tree), current_scope()
-    inputs = [dims.reduction_axis for dims in structure.flatten_up_to(_matrices(tree))]
+    inputs = [dims.reduction_axis for dims in jax.tree.leaves(_matrices(tree), is_leaf=_is_dims)]
 
     @functools.cache
     def function(rank: int) -> Callable[[jax.Array], jax.Array]:
@@ -95,11 +99,13 @@ def _orthogonalised(tree: PyTree, coefficients: Any, steps: Any, eps: Any) -> Py
     if scope is None:
         each = zip(functions, arrays, counting, strict=True)
         found = [f(x.reshape(-1, *x.shape[n:])).reshape(x.shape) for f, x, n in each]
-        return structure.unflatten(found)
+        return jax.tree.unflatten(structure, found)
     narrow = [x.astype(jnp.bfloat16) if scope.compute_dtype == jnp.bfloat16 else x for x in arrays]
     specs = [scope.stored.get(path, PartitionSpec()) for path in paths]
     found = on_whole_matrices(functions, narrow, specs, counting, scope.axes)
-    return structure.unflatten(y.astype(x.dtype) for x, y in zip(arrays, found, strict=True))
+    return jax.tree.unflatten(
+        structure, (y.astype(x.dtype) for x, y in zip(arrays, found, strict=True))
+    )
 
 
 def _newton_schulz(x: jax.Array, coefficients: Any, steps: Any, eps: Any) -> jax.Array:

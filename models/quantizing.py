@@ -84,7 +84,7 @@ def _best_scales(groups: jax.Array, kind: str, axis: int, dtype: Any) -> jax.Arr
     # The largest weight takes the negative end, which is the longer.
     unit = jnp.where(high > -low, high, low) * (1 / int(jnp.iinfo(KINDS[kind]).min))
     precision = jnp.ldexp(jnp.float32(1), 10 - jnp.frexp(unit)[1])
-    best, least = unit, jnp.iinfo(jnp.int32).max
+    best, least = unit, jnp.int32(jnp.iinfo(jnp.int32).max)
     for share in _RANGES[kind]:
         scale = jax.lax.reduce_precision(unit * share, jnp.finfo(dtype).nexp, 7)
         errors = ((groups - _nearest(groups, scale, kind) * scale) * precision).astype(jnp.int32)

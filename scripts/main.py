@@ -11,6 +11,7 @@ from jshard.models.finetuning.devices import simulate_by_default
 from jshard.models.finetuning.parsing import NoEmptyPaths, with_flags
 from jshard.scripts.bench.command import bench_command
 from jshard.scripts.check.command import check_command
+from jshard.scripts.commands.evaluate import eval_command
 from jshard.scripts.commands.export import export_command
 from jshard.scripts.commands.generate import generate_command
 from jshard.scripts.commands.inspect import inspect_command
@@ -29,6 +30,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "check": check_command,
     "train": train_command,
+    "eval": eval_command,
     "plan": plan_command,
     "inspect": inspect_command,
     "generate": generate_command,

@@ -98,6 +98,10 @@ class Dataset:
         return any(source.has_chats for source in self.sources)
 
     @property
+    def has_only_chats(self) -> bool:
+        return all(source.has_chats for source in self.sources)
+
+    @property
     def digest(self) -> str:
         """It depends on the tokens, and not on the files' names or dates."""
         first, *others = (source.tokens.digest for source in self.sources)
@@ -122,10 +126,12 @@ class Dataset:
     def _batches(self, index: Callable[[int], Any], starts: range, *, is_padded: bool) -> Any:
         from jshard.data.batches import Batches  # Grain is slow to import.
 
+        return Batches(lambda place: self._sequence(index(place)), starts, self._keys(is_padded))
+
+    def _keys(self, is_padded: bool) -> list[str]:
         keys = ["tokens", "mask"] if is_padded or self.has_chats else ["tokens"]
-        if self.has_chats or any(x.separator is not None for x in self.sources):
-            keys.append("segments")
-        return Batches(lambda place: self._sequence(index(place)), starts, keys)
+        has_documents = self.has_chats or any(x.separator is not None for x in self.sources)
+        return [*keys, "segments"] if has_documents else keys
 
     def _sequence(self, index: int | None) -> Batch:
         if index is None:

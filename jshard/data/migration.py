@@ -72,7 +72,7 @@ class _Version2(Reader):
 
     def _with_contents(self, file: DataFile, place: Place, first: Record) -> DataFile:
         has_text = self.schema.field is None and isinstance(first.get("text"), str)
-        is_chat = chats.is_chat(first, self.schema.field) and (not has_text or self._has_template())
+        is_chat = chats.is_chat(first, self.schema.field) and (not has_text or self.has_template)
         return dataclasses.replace(file, has_chats=is_chat)
 
 

@@ -24,7 +24,7 @@ def first_examples(
     loading.require_use(reader, [file for source in sources for file in source])
     notes: Notes = {}
     examples = [
-        _example(name, tokens[:seq], len(tokens), reader.tokenizer)
+        as_example(name, tokens[:seq], len(tokens), reader.tokenizer)
         for source in sources
         for name, tokens in itertools.islice(_examples(reader, source, count, seq, notes), count)
     ]
@@ -59,7 +59,7 @@ def _sequences(
         yield f"{name}, sequence {number}", row | np.where(np.arange(len(row)), TARGET, FIRST)
 
 
-def _example(place: str, flagged: np.ndarray, length: int, tokenizer: Tokenizer) -> dict:
+def as_example(place: str, flagged: np.ndarray, length: int, tokenizer: Tokenizer) -> dict:
     tokens, mask = (flagged & TOKEN).tolist(), (flagged & TARGET != 0).tolist()
     text = ""
     for is_target, run in itertools.groupby(zip(tokens, mask, strict=True), lambda pair: pair[1]):

@@ -113,7 +113,7 @@ class Reader:
         return file
 
     def _with_contents(self, file: DataFile, place: Place, first: Record) -> DataFile:
-        return with_contents(file, place, first, self.schema, self._has_template)
+        return with_contents(file, place, first, self.schema, lambda: self.has_template)
 
     def has_column(self, found: Sequence[DataFile], name: str) -> bool:
         """Whether any record has one. It reads on only while none does."""
@@ -125,7 +125,8 @@ class Reader:
                     return True
         return False
 
-    def _has_template(self) -> bool:
+    @property
+    def has_template(self) -> bool:
         return bool(self.chat_template or own_templates(self.tokenizer))
 
     def records(self, file: DataFile, content: IO[bytes]) -> Iterator[tuple[Place, Record]]:

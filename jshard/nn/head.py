@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jshard.nn.head_chunks import Chunk, HeadLoss, each_loss, in_chunks, targets_first, total_loss
+from jshard.nn.head_chunks import (
+    Chunk,
+    HeadLoss,
+    each_loss,
+    in_chunks,
+    targets_first,
+    total_loss,
+    total_scores,
+)
 from jshard.utils.current_mesh import on_auto_axes
 from jshard.utils.errors import ShardingError, require_count, require_positive
 
@@ -109,3 +117,11 @@ def head_loss(
     """The weighted sum of the losses, and the z-loss's part in it, of arrays known to agree."""
     order = targets_first(whole, head.shape[not tied]) if sparse else None
     return total_loss(*in_chunks(whole, head, loss, tied, order=order))
+
+
+def head_scores(
+    whole: Chunk, head: jax.Array, loss: HeadLoss, tied: bool, sparse: bool
+) -> tuple[jax.Array, jax.Array]:
+    """As `head_loss`, but with the weight of the right guesses second, and with no gradient."""
+    order = targets_first(whole, head.shape[not tied]) if sparse else None
+    return total_scores(*in_chunks(whole, head, loss, tied, order=order))

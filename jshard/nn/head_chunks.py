@@ -164,6 +164,17 @@ def _terms(form: _Form, head: jax.Array, chunks: Chunk) -> tuple[jax.Array, jax.
     return _scan(form, iterate, head, None, chunks)[1]
 
 
+def total_scores(form: _Form, head: jax.Array, chunks: Chunk) -> tuple[jax.Array, jax.Array]:
+    """The weighted sums of the losses, and of the targets that are the likeliest token."""
+
+    def iterate(head: jax.Array, _: None, chunk: Chunk) -> tuple[None, Any]:
+        found = _losses(form, head, _gathered(form, chunk))
+        return None, (found.each, found.is_best)
+
+    losses, are_best = _scan(form, iterate, head, None, chunks)[1]
+    return (losses * chunks.weights).sum(), (are_best * chunks.weights).sum()
+
+
 def _scan(form: _Form, iterate: Any, head: jax.Array, start: Any, chunks: Chunk) -> Any:
     """`lax.scan`, but that the chunks which are skipped give zeros."""
 
@@ -227,7 +238,7 @@ def _total_jvp(form: _Form, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
     def iterate(head: jax.Array, by_head: Any, chunk: Chunk) -> tuple[jax.Array | None, Any]:
         chunk = _gathered(form, chunk)
-        losses, z, by_logits = _losses(form, head, chunk)
+        losses, z, by_logits, _ = _losses(form, head, chunk)
         product = functools.partial(jnp.einsum, preferred_element_type=wide)
         if by_head is not None and parts:
             by_head += product(f"bptd,bptv->pb{of_head}", by_parts(chunk.x), by_parts(by_logits))

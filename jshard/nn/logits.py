@@ -12,6 +12,7 @@ class Losses(NamedTuple):
     each: jax.Array  # position's loss, with its z-loss
     z: jax.Array  # that term alone
     gradient: jax.Array  # by the logits
+    is_best: jax.Array  # whether the target is the first of the largest logits
 
 
 def capped(x: jax.Array, soft_cap: float | None) -> jax.Array:
@@ -55,4 +56,6 @@ def cross_entropy(
     if soft_cap:
         gradient *= 1 - (real / soft_cap) ** 2
     is_known = (targets >= 0) & (targets < vocabulary)
-    return Losses(jnp.where(is_known, losses + z, jnp.nan), z, gradient)
+    best = jnp.where(wide == largest[..., None], ids, vocabulary).min(axis=-1)
+    best = jax.lax.pmin(best, axis) if axis else best
+    return Losses(jnp.where(is_known, losses + z, jnp.nan), z, gradient, best == targets)

@@ -90,7 +90,7 @@ class Group:
         return self._on_shards(
             lambda x, y: cross_entropy(x, y, vocabulary, self.axis, **terms),
             (split, whole),
-            Losses(whole, whole, split),  # type: ignore[arg-type]
+            Losses(whole, whole, split, whole),  # type: ignore[arg-type]
         )(logits, targets)
 
     def parts(self, name: str, x: jax.Array, dim: int) -> jax.Array:

@@ -25,7 +25,7 @@ class Scope:
     offloads_activations: bool = False
     has_fp8: bool = False
     compute_dtype: Any = None
-    # By path, for an optimizer. A wrong layout only costs traffic, so it is not in the cache's keys.
+    # By path, for an optimizer. A wrong one only costs traffic, so it is not in the cache's keys.
     stored: Mapping[str, PartitionSpec] = dataclasses.field(default_factory=dict, compare=False)
 
     @property

@@ -30,7 +30,9 @@ def widened_state(
     own = jax.tree.leaves(jax.eval_shape(tx.init, params))
     arrays, structure = jax.tree.flatten(opt_state)
     pairs = zip(arrays, own, strict=True)
-    return structure.unflatten(x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in pairs)
+    return jax.tree.unflatten(
+        structure, [x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in pairs]
+    )
 
 
 def rounded_like(plan: Plan, new: PyTree, old: PyTree, step: jax.Array) -> PyTree:
@@ -47,7 +49,9 @@ def rounded_like(plan: Plan, new: PyTree, old: PyTree, step: jax.Array) -> PyTre
         return _rounded(x, scramble(scramble(places(x.shape) ^ salt) + salt) >> 16)
 
     pairs = zip(leaves_with_paths(new), jax.tree.leaves(old), strict=True)
-    return jax.tree.structure(new).unflatten(rounded(*pair, like) for pair, like in pairs)
+    return jax.tree.unflatten(
+        jax.tree.structure(new), [rounded(*pair, like) for pair, like in pairs]
+    )
 
 
 def _rounded(x: jax.Array, noise: jax.Array) -> jax.Array:

@@ -28,7 +28,7 @@ def on_whole_matrices(
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         groups[functions[i], x.shape, x.dtype, specs[i], counting[i]].append(i)
-    results = {}
+    results: dict[int, jax.Array] = {}
     for (function, _, _, spec, count), own in groups.items():
         found = _dealt(function, [arrays[i] for i in own], spec, count, axes)
         results.update(zip(own, found, strict=True))

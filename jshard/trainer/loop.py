@@ -18,6 +18,7 @@ import optax
 from jshard.step.state import TrainState
 from jshard.trainer.feeds import Feed
 from jshard.trainer.folder import Position, RunFolder, diverged
+from jshard.trainer.reporting.logs import validation_losses
 from jshard.trainer.reporting.metrics import for_json, on_host
 from jshard.trainer.reporting.profiling import Profile
 from jshard.trainer.reporting.progress import Progress
@@ -47,6 +48,9 @@ class Loop:
         self._logs = folder.logs if folder else None
         self._first_row = self._logs.first if self._logs else {}
         self._last_row = self._logs.last if self._logs else {}
+        self._losses = list(self._logs.validation_losses) if self._logs else []
+        self._initial: Row = {}  # for the first row
+        self._is_converged = False
         self.signal = 0  # one that was caught, even too late to stop anything
         self._resumed_from, self._signal, self._save_pause = position.step, 0, 0.0
         self._rate_at = _rate_reader(run.learning_rate) if run.learning_rate else None
@@ -61,6 +65,11 @@ class Loop:
         is_traced = run.profile and processes.is_first()
         profile = Profile((run.out or Path()) / "profile" if is_traced else None, run.steps - start)
         previous = None
+        if self._is_out_of_patience():
+            return state
+        if run.validate_first and not start:
+            found = self._validate(state, run.extras(0))
+            self._initial = {f"initial_{name}": x for name, x in found.items()}
         with profile, Requests(self._run.plan.mesh) as asked:
             for number in range(start + 1, run.steps + 1):
                 started, self._feed.state = time.perf_counter(), state
@@ -87,17 +96,21 @@ class Loop:
         return state
 
     def summary(self) -> dict[str, Any]:
-        last = self._last_row
+        first, last = self._first_row, self._last_row
         is_stopped = self._signal and self._position.step < self._run.steps
         return {
             "steps": self._position.step,
-            "first_loss": self._first_row.get("loss"),
+            "first_loss": first.get("loss"),
             "loss": last.get("loss"),
+            **({"first_reward": first["reward"]} if "reward" in first else {}),
+            **({"reward": last["reward"]} if "reward" in last else {}),
+            **{name: x for name, x in first.items() if name.startswith("initial_valid")},
             **{name: x for name, x in last.items() if name.startswith("validation")},
             **self._progress.summary(),
             "skipped": self._position.skipped,
             "resumed_from": self._resumed_from or None,
             "save_pause_s": self._save_pause,
+            **({"stopped_early": self._is_converged} if self._run.patience else {}),
             "stopped_by": signal.Signals(self._signal).name if is_stopped else None,
         }
 
@@ -113,7 +126,7 @@ class Loop:
 
     def _pause(self, queued: _Queued, state: TrainState, is_last: bool) -> bool:
         """Save first, since the user's code may fail. It returns whether the run ends here."""
-        if self._validates(self._position.step + 1):
+        if validates := self._validates(self._position.step + 1):
             row = self._count(queued)
             try:
                 self._check(queued)
@@ -125,6 +138,7 @@ class Loop:
             self._record(queued)
             is_saved = self._save(state, is_last)
         is_stopped = self._calls(self._position.step) and self._call_back(state)
+        is_stopped |= validates and self._is_out_of_patience()
         if is_stopped and not is_saved:
             self._save(state, is_last=True)
         return is_last or is_stopped
@@ -143,10 +157,12 @@ class Loop:
         position.step += 1
         position.skipped += is_skipped
         position.skipped_in_a_row = position.skipped_in_a_row + 1 if is_skipped else 0
-        return self._progress.row(position.step, {**values, "data_wait_s": queued.data_wait_s})
+        row = self._progress.row(position.step, {**values, "data_wait_s": queued.data_wait_s})
+        return row | self._initial if position.step == 1 else row
 
     def _write(self, row: Row) -> None:
         self._first_row, self._last_row = self._first_row or row, row
+        self._losses += validation_losses(row)
         if self._logs:
             self._logs.write(row)
 
@@ -171,6 +187,18 @@ class Loop:
         )
         log(f"validation {'  '.join(shown)}")
         return {f"validation_{name}": for_json(x) for name, x in found.items()}
+
+    def _is_out_of_patience(self) -> bool:
+        """Only process 0 has the validations from before a resume."""
+        if not (patience := self._run.patience) or self._position.step == self._run.steps:
+            return False
+        if not self._losses and any(name.startswith("validation") for name in self._last_row):
+            raise ShardingError("patience= needs validation= to give a metric called loss.")
+        since = len(self._losses) - 1 - int(np.argmin(self._losses)) if self._losses else 0
+        self._is_converged = processes.gather(since)[0] >= patience
+        if self._is_converged:
+            log(f"The run ends here: the last {since} of its validations found no lower loss.")
+        return self._is_converged
 
     def _call_back(self, state: TrainState) -> bool:
         """Whether a callback, on any process, has asked the run to stop."""

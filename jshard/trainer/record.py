@@ -18,6 +18,7 @@ FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 _DECISIVE_FLAGS = (
     *("learning-rate", "schedule", "warmup-steps", "decay-to", "weight-decay", "clip", "batch"),
     *("mask-documents", "balancing", "z-loss", "output-z-loss", "bias-rate", "lora-dropout"),
+    *("beta", "group", "max-tokens", "temperature"),
 )
 
 Record = dict[str, Any]

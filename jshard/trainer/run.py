@@ -70,6 +70,8 @@ class Run:
     extras: Callable[[int], Extras]
     validate: Callable[[TrainState, Extras], Mapping[str, Any]] | None
     validate_every: int | None
+    validate_first: bool
+    patience: int | None
     callbacks: Sequence[Callback]
     callback_every: int
     learning_rate: optax.Schedule | None
@@ -81,12 +83,12 @@ class Run:
             require_count(name, getattr(self, name))
         if self.steps > MAX_STEPS:
             raise ShardingError(f"steps={self.steps} is over the limit of {MAX_STEPS:,}.")
-        if self.validate_every is not None:
-            require_count("validate_every", self.validate_every)
-            if self.validate is None:
-                raise ShardingError(
-                    "validate_every= needs validation=, the batches to validate on."
-                )
+        for name in ("validate_every", "patience"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        for name in ("validate_every", "validate_first", "patience"):
+            if getattr(self, name) and self.validate is None:
+                raise ShardingError(f"{name}= needs validation=, the batches to validate on.")
         if self.save_every not in (None, 0):
             require_count("save_every", self.save_every)
         if self.save_every and not self.out:

@@ -120,7 +120,15 @@ def run_steps(
 
 
 def _require_agreement(run: Run) -> None:
-    shared = ("steps", "out", "save_every", "save_frozen", "validate_every", "callback_every")
+    shared: tuple[str, ...] = (
+        "steps",
+        "out",
+        "save_every",
+        "save_frozen",
+        "validate_every",
+        "callback_every",
+    )
+    shared += ("validate_first", "patience")
     agreed = {f"{name}=": getattr(run, name) for name in shared}
     agreed |= {"having callbacks": bool(run.callbacks), "validating": bool(run.validate)}
     require_same_settings(run.plan, agreed | (run.description.identity or {}), "arguments")

@@ -46,6 +46,8 @@ def train(
     extras: Extras | Callable[[int], Extras] | None = None,
     validation: Any = None,
     validate_every: int | None = None,
+    validate_first: bool = False,
+    patience: int | None = None,
     callbacks: Sequence[Callback] = (),
     callback_every: int = 1,
     learning_rate: optax.Schedule | None = None,
@@ -84,6 +86,9 @@ def train(
       validation: a list or Grain dataset of batches to average `loss_fn` over, or a function from
         the parameters to a dict of metrics.
       validate_every: steps between validations. By default, a tenth of `steps`.
+      validate_first: whether to validate before the first step too. That step's row then has the
+        metrics, as `initial_validation_loss` and so on.
+      patience: end the run after this many validations in a row with no lower loss.
       callbacks: functions of the state and its row of the logs. One that returns True ends the run.
       callback_every: steps between their calls.
       learning_rate: the schedule in `tx`, only to be logged.
@@ -131,6 +136,8 @@ def train(
             extras=extras_at(as_called(extras), plan),
             validate=_validator(as_called(validation), loss_fn, plan, rng),
             validate_every=validate_every,
+            validate_first=validate_first,
+            patience=patience,
             callbacks=list(map(as_called, [callbacks] if callable(callbacks) else callbacks)),
             callback_every=callback_every,
             learning_rate=learning_rate,

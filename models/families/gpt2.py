@@ -132,7 +132,8 @@ class GPT2Model(Decoder):
         self.norm = LayerNorm(config, rngs)
 
     def features(self, tokens: jax.Array, key: jax.Array | None, reading: Reading) -> jax.Array:
-        self.config.check_length(tokens.shape[1])
+        if reading.branches is None:
+            self.config.check_length(tokens.shape[1])
         starts = jnp.zeros_like(tokens)
         if reading.documents is not None and reading.positions is None:
             starts = jnp.maximum(reading.documents, 0)

@@ -17,7 +17,7 @@ from jshard.utils.files.settings import parse_toml, read_settings_text
 VERSION = 1
 MAX_CHARACTERS = 2**22
 _HEADING = "# jshard train writes this file anew at each start.\n"
-_PATHS = ("data", "validation_data")
+_PATHS = ("data", "validation_data", "reward")
 _NAMES_OR_PATHS = (
     "model",
     "adapter",
@@ -81,7 +81,11 @@ def flags_as_table(*groups: Any) -> dict[str, Any]:
             continue
         if name in _PATHS:
             value = list(map(_absolute, value))
-        elif isinstance(value, Path) or (name in _NAMES_OR_PATHS and _is_path(value)):
+        elif (
+            (name == "objective" and ":" in value)
+            or isinstance(value, Path)
+            or (name in _NAMES_OR_PATHS and _is_path(value))
+        ):
             value = _absolute(value)
         table[name.replace("_", "-")] = value
     return table

@@ -8,13 +8,12 @@ from typing import Any
 
 from jshard import ShardingError
 from jshard.data import Dataset, load_template
-from jshard.data.api import make_reader
 from jshard.data.chats.template import ANSWER, QUESTION
-from jshard.data.preview import first_examples
 from jshard.data.sources.schema import parse_columns
 from jshard.data.tokens.tokenizer import as_tokenizer
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.job import Job
+from jshard.models.finetuning.objectives import make_objective
 from jshard.models.finetuning.recipe import Start, make_recipe, tokenizer_of_adapter
 from jshard.models.finetuning.train_flags import TrainFlags
 from jshard.trainer.record import Record, begun_with
@@ -37,7 +36,7 @@ def read_data(job: Job, run: TrainFlags, before: Record | None = None) -> Datase
     if len(set(processes.on_each(digests))) > 1:
         raise ShardingError("The hosts read different data. Give them all the same files.")
     data = read()
-    has_only_chats = all(x.has_chats for own in (data, data.held_out) if own for x in own.sources)
+    has_only_chats = all(own.has_only_chats for own in (data, data.held_out) if own)
     if has_only_chats and run.end_of_text is not None and run.chat_template != "plain":
         raise ShardingError("--end-of-text ends documents. A chat ends as its template says.")
     _describe(data, job.batch, run)
@@ -48,9 +47,9 @@ def preview(
     flags: JobFlags, run: TrainFlags, start: Start, before: Record | None
 ) -> list[dict[str, Any]]:
     """It needs no device and no weights."""
-    vocabulary = make_recipe(flags, "float32", start, tokenizer=run.tokenizer).config.vocabulary
-    reader = make_reader(**_options(flags, run, start, vocabulary, before))
-    return first_examples(reader, run.data or (), run.preview, flags.seq)
+    config = make_recipe(flags, "float32", start, tokenizer=run.tokenizer).config
+    options = _options(flags, run, start, config.vocabulary, before)
+    return make_objective(flags, config).preview(run.data or (), run.preview, **options)
 
 
 def markup(flags: JobFlags, run: TrainFlags, start: Start) -> Iterator[int]:

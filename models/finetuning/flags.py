@@ -28,6 +28,7 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.
 
 # --auto or a saved plan may replace these.
 _MESH, _ZERO, _ONE = DefaultText("data=-1"), DEFAULT_ZERO, DefaultNumber(1)
+_SFT = DefaultText("sft")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class JobFlags:
         list[str] | None, Option(metavar="PATTERN", help="Exempt parameters from ZeRO.")
     ] = None
     batch: Annotated[
-        int | None, Option(min=1, max=2**22, help="Sequences a step, over all devices.")
+        int | None, Option(min=1, max=2**22, help="Sequences, pairs or prompts in a step.")
     ] = None
     seq: Annotated[int | None, Option(min=2, max=2**24, help="Tokens in a sequence.")] = None
     mask_documents: Annotated[
@@ -143,6 +144,28 @@ class JobFlags:
         Option(
             min=1, help="Rows that an expert computes at once, over its even share. Default: 1.125."
         ),
+    ] = None
+    objective: Annotated[
+        str, Option(metavar="sft|dpo|grpo|FILE.py:CLASS", help="What the model learns.")
+    ] = _SFT
+    beta: Annotated[
+        float | None,
+        Option(min=0, help="The pull to the first weights. Default: 0.1 for DPO, 0 for GRPO."),
+    ] = None
+    max_tokens: Annotated[
+        int | None,
+        Option(min=1, help="Of an answer. Default: all for DPO; for GRPO 512, or half of --seq."),
+    ] = None
+    reward: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:FUNCTION", help="It scores GRPO's answers. Several are summed."),
+    ] = None
+    group: Annotated[
+        int | None, Option(min=2, max=1024, help="GRPO's answers to each prompt. Default: 8.")
+    ] = None
+    temperature: Annotated[float | None, Option(help="Of GRPO's samples. Default: 1.")] = None
+    sample_batch: Annotated[
+        int | None, Option(min=1, help="How many answers GRPO writes at once. Default: a step's.")
     ] = None
     auto: Annotated[bool, Option("--auto", help="Let the solver choose what is not given.")] = False
     memory: Annotated[

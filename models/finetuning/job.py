@@ -15,10 +15,12 @@ from jshard.hardware.gpu import Hardware
 from jshard.models.creation import rules
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.layout import Model, as_saved, filling_stages, lay_out
-from jshard.models.finetuning.objective import NextToken, Objective
+from jshard.models.finetuning.objectives import Objective, Rewards, make_objective
+from jshard.models.finetuning.objectives.sampling_costs import SamplingCosts, sampling_costs
 from jshard.models.finetuning.optimizers import Optimizer, make_optimizer
 from jshard.models.finetuning.recipe import Recipe, Start, make_recipe
 from jshard.models.finetuning.runs import find_start
+from jshard.models.generation.programs import in_compute_dtype
 from jshard.models.layers.config import Config
 from jshard.models.layers.decoder import Decoder
 from jshard.sharding.axes import Axes
@@ -60,6 +62,10 @@ class Job:
         return jshard.shard_batch(self.objective.batch_shapes(self.batch, self.seq), self.plan)
 
     @property
+    def tokens_per_step(self) -> int:
+        return self.objective.batch_shapes(self.batch, self.seq)["tokens"].size
+
+    @property
     def flops_per_token(self) -> int:
         return self.objective.flops_per_token(self.plan, self.seq)
 
@@ -70,6 +76,11 @@ class Job:
 
     def initial_state(self, tx: optax.GradientTransformation) -> jshard.TrainState:
         return jshard.init_state(self.recipe.first_params(self.plan), tx, self.plan)
+
+    def first_weights(self) -> Decoder:
+        """With no optimizer's state, and in the compute dtype."""
+        state = self.initial_state(optax.identity())
+        return in_compute_dtype(state.params, self.plan)
 
     @property
     def loss(self) -> Callable[..., Any]:
@@ -83,7 +94,8 @@ class Job:
     @property
     def rng(self) -> jax.Array | None:
         """For dropout, and apart from the key that draws a preset's weights."""
-        if not (self.flags.dropout and self.recipe.has_dropout):
+        is_wanted = self.flags.dropout and "lora_dropout" in self.objective.reads
+        if not (is_wanted and self.recipe.has_dropout):
             return None
         return jax.random.fold_in(jax.random.key(self.recipe.seed), 2**31)
 
@@ -98,6 +110,14 @@ class Job:
         return jshard.inspect(
             self.jitted_step(tx), state, self.batch_shapes, plan=self.plan, **options
         )
+
+    def sampling_costs(self) -> SamplingCosts | None:
+        """None if it draws no samples."""
+        if not isinstance(self.objective, Rewards):
+            return None
+        tx = make_optimizer(1e-4, 1000, self.optimizer)
+        state = jshard.abstract_state(self.create, tx, self.plan)
+        return sampling_costs(self.objective, state, self.plan, self.batch, self.seq, self.hardware)
 
 
 def make_job(
@@ -136,8 +156,9 @@ def make_job(
     longest, tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS
     seq = flags.seq or min(config.context, longest)
     flags = filling_stages(flags, axes, flags.batch)
-    batch = flags.batch or max(1, tokens // seq) * axes.batch_shards * flags.microbatches
-    objective = NextToken(flags, config)
+    objective = make_objective(flags, config)
+    rows = max(1, tokens // objective.batch_shapes(1, seq)["tokens"].shape[1])
+    batch = flags.batch or rows * axes.batch_shards * flags.microbatches
     shapes, loss = objective.batch_shapes(batch, seq), objective.loss
     if is_given(flags.mesh) or not flags.auto:
         check_batch(shapes, axes, flags.microbatches)

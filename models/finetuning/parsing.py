@@ -5,7 +5,7 @@ import inspect
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,12 @@ def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     flat.__annotations__ = {flag.name: flag.annotation for flag in flags}
     flat.__doc__ = command.__doc__
     return flat
+
+
+def some_flags(group: Any, names: Collection[str]) -> Any:
+    """A dataclass of these of a group's flags, for a command that has no use for the others."""
+    fields = [(x.name, x.type, x.default) for x in dataclasses.fields(group) if x.name in names]
+    return dataclasses.make_dataclass(f"Some{group.__name__}", fields, frozen=True)
 
 
 def call_with_flags(command: Callable[..., Any], flags: Mapping[str, Any]) -> Any:

@@ -76,6 +76,9 @@ class DataFlags:
         int | None,
         Option(min=1, help="The most that one validation reads. Default: 1024, or all chats."),
     ] = None
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after this many validations with no lower loss.")
+    ] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.data, str | Path):
@@ -84,8 +87,12 @@ class DataFlags:
             raise ShardingError("--held-out must be a finite number.")
         if self.held_out and self.validation_data:
             raise ShardingError("Give --held-out or --validation-data, but not both.")
-        if self.validate_every and not (self.held_out or self.validation_data):
-            raise ShardingError("--validate-every needs --held-out or --validation-data.")
+        for flag, value in (
+            ("--validate-every", self.validate_every),
+            ("--patience", self.patience),
+        ):
+            if value and not (self.held_out or self.validation_data):
+                raise ShardingError(f"{flag} needs --held-out or --validation-data.")
         if self.epochs and self.data_weights:
             raise ShardingError("A mixture by --data-weights has no --epochs. Give --steps.")
 

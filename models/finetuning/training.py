@@ -23,12 +23,14 @@ from jshard.models.finetuning.data import markup, preview, read_data
 from jshard.models.finetuning.devices import attached_mesh
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.job import Job, make_job
+from jshard.models.finetuning.objectives.base import Setting
 from jshard.models.finetuning.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.models.finetuning.parsing import call_with_flags
 from jshard.models.finetuning.runs import COMMAND, find_start, use_its_revisions
 from jshard.models.finetuning.train_flags import TrainFlags
 from jshard.trainer import Description
 from jshard.trainer.cluster import require_same_settings
+from jshard.trainer.feeds import are_own
 from jshard.trainer.memory import require_room
 from jshard.trainer.record import Record, begun_with, read_own_record, require_same_run
 from jshard.trainer.reporting.plot import plot_loss
@@ -100,7 +102,9 @@ def train_job(
     job: Job, run: TrainFlags, before: Record | None = None, on_end: OnEnd | None = None
 ) -> Summary:
     """`before` is the record of the run that is resumed."""
-    rate = max(0.4 / job.config.width, 1.5e-4) if job.is_preset else 5e-5
+    objective = job.objective
+    rate = objective.lora_learning_rate if job.recipe.has_lora else objective.learning_rate
+    rate = max(0.4 / job.config.width, 1.5e-4) if job.is_preset else rate
     run = dataclasses.replace(
         run, learning_rate=run.learning_rate or rate * RATE_FACTORS[run.optimizer]
     )
@@ -119,11 +123,18 @@ def train_job(
 
     steps = data.steps(job.batch, run.epochs) if run.epochs else int(run.steps)
     schedule, tx = _optimizer(run, steps, before)
-    validation = None
-    if held := data.held_out:
-        limit = run.validation_sequences or (None if held.has_chats else _VALIDATION_SEQUENCES)
-        batches = held.validation_batches(job.batch // job.plan.microbatches, limit)
-        validation = job.objective.validation(job.plan, batches)
+    held, model = data.held_out, (about.identity or {}).get("model")
+    limit = run.validation_sequences or (None if held and held.has_chats else _VALIDATION_SEQUENCES)
+    setting = Setting(
+        job.plan, job.batch, job.first_weights, run.seed, run.epochs, limit, out, [model, run.seed]
+    )
+    with watchdog.computing():
+        batches = objective.batches(data, setting)
+        validation = objective.validation(held, setting) if held else None
+    if not are_own(batches):  # Those of a function are found by the step's number.
+        own = data.batches(job.batch, seed=run.seed, epochs=run.epochs)
+        identity = {**(about.identity or {}), "dataset": own.identity | {"--batch": job.batch}}
+        about = dataclasses.replace(about, identity=identity, notes={**own.notes, **about.notes})
     summary = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, "planned_steps": steps}
 
     def end(found: Summary) -> None:
@@ -138,7 +149,7 @@ def train_job(
         job.create,
         tx,
         job.plan,
-        job.objective.batches(data, job.batch, seed=run.seed, epochs=run.epochs),
+        batches,
         steps=steps,
         out=out,
         save_every=run.save_every,
@@ -147,8 +158,10 @@ def train_job(
         rng=job.rng,
         validation=validation,
         validate_every=run.validate_every,
+        validate_first=bool(validation),
+        patience=run.patience,
         learning_rate=schedule,
-        tokens_per_step=job.batch * job.seq,
+        tokens_per_step=batches[0]["tokens"].size if are_own(batches) else job.tokens_per_step,
         flops_per_token=job.flops_per_token,
         max_skipped=run.max_skipped,
         tensorboard=run.tensorboard,
@@ -195,7 +208,11 @@ def _describe(job: Job, run: TrainFlags) -> Description:
         described = jax.eval_shape(job.create).describe_for_run() | {"source": source}
     return dataclasses.replace(
         about,
-        identity={"model": model, "optimizer": {"--optimizer": run.optimizer}},
+        identity={
+            "model": model,
+            "objective": {"--objective": job.flags.objective.rpartition(":")[2]},
+            "optimizer": {"--optimizer": run.optimizer},
+        },
         notes={"model": described, "revisions": revisions, **recipe.start.notes},
         files={path: format_config(table)},
         # A new row is a mean, which each mesh rounds in its own way.

@@ -14,6 +14,8 @@ from jshard import ShardingError, manual
 from jshard.models.generation.sampling import Sampling
 from jshard.models.layers.decoder import Decoder, Reading
 from jshard.models.layers.linear import buffer_paths
+from jshard.models.layers.mixers import as_cached, cache_sharding
+from jshard.nn.logits import cross_entropy
 from jshard.sharding.scope import following
 from jshard.step.xla_options import int4_options
 from jshard.utils.runtime.dispatch import paced
@@ -26,13 +28,26 @@ TOKENS_A_CALL = 8
 Caches = dict[int, nnx.Cache[Any]]  # By layer, what its mixer keeps.
 
 
+class Texts(NamedTuple):
+    """Those that a prefill starts. Several may go on from one prompt, and share its work."""
+
+    prompts: Any  # which one each goes on from
+    numbers: Any
+    made: Any  # how many of its prompt's tokens are new ones
+
+
 class Cursor(NamedTuple):
     """Where each row has got to."""
 
     tokens: jax.Array  # the newest, which no cache holds yet
+    log_probs: jax.Array  # theirs, before any temperature or penalty
     positions: jax.Array  # theirs
     made: jax.Array  # how many new tokens each row has
+    numbers: jax.Array  # of the rows' texts
     texts: jax.Array | None = None  # `[rows, context]`, if any penalty reads them
+
+
+State = tuple[Caches, Cursor]
 
 
 class Programs:
@@ -45,7 +60,17 @@ class Programs:
         self.forward = self._jit(self._forward)
         self.prefill = self._jit(self._prefill, static_argnums=4)
         self.decode = self._jit(self._decode, donate_argnums=1)
+        self.blank = self._jit(self._blank, static_argnums=1)
+        self.seat = self._jit(self._seat, donate_argnums=0)
         self.grow = self._jit(self._grow, static_argnums=1)
+
+    def placed(self, state: State, rows: int) -> State:
+        """From a state's shapes, those of so many rows as `decode` gets them."""
+        caches, cursor = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape[1:])), state)
+        with following(self._plan):
+            caches = jax.tree.map(lambda x: x.update(sharding=cache_sharding(x.shape)), caches)
+        everywhere = self._plan.axes.sharding(PartitionSpec())
+        return caches, jax.tree.map(lambda x: x.update(sharding=everywhere), cursor)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         @functools.wraps(function)
@@ -65,56 +90,71 @@ class Programs:
         lengths: jax.Array,
         sampling: Sampling,
         slots: int,
-        made: Any = 0,
-    ) -> tuple[Caches, Cursor]:
+        started: Texts | None = None,
+    ) -> State:
         """Prompts are padded on the right. A new token overwrites padding before it can be seen."""
         config = model.config
         caches: Caches = {config.cache_of(layer): nnx.Cache(None) for layer in range(config.layers)}
         x = model.features(prompts, None, Reading(caches=caches, lengths=lengths))
         is_last = jnp.arange(prompts.shape[1]) == lengths[:, None] - 1
         last = jnp.where(is_last[..., None], x, 0).sum(axis=1, keepdims=True)
-        texts = None
+        texts, logits, rows = None, self._logits(model, last), jnp.arange(len(prompts))
         if sampling.penalties:
             texts = jnp.pad(prompts, ((0, 0), (0, model.config.context - prompts.shape[1])))
-        cursor = self._advance(model, last, lengths, made, texts, sampling)
-        return self._grow(caches, slots), cursor
+        started = started or Texts(rows, rows, jnp.zeros_like(rows))
+        caches, logits, lengths, texts = jax.tree.map(
+            lambda x: x[started.prompts], (caches, logits, lengths, texts)
+        )
+        before = Cursor(lengths, logits, lengths - 1, started.made, started.numbers, texts)
+        return self._pinned((self._grow(caches, slots), _advanced(before, logits, sampling)))
 
     def _decode(
         self, model: Decoder, caches: Caches, cursor: Cursor, sampling: Sampling
-    ) -> tuple[Caches, Cursor, jax.Array]:
-        def next_token(carry: Any, _: None) -> tuple[Any, jax.Array]:
-            caches, (tokens, positions, made, texts) = carry
+    ) -> tuple[Caches, Cursor, tuple[jax.Array, jax.Array]]:
+        def next_token(state: State, _: None) -> tuple[State, Any]:
+            caches, cursor = state
+            # A row that has ended runs on until it is given another text.
+            positions = jnp.minimum(cursor.positions, model.config.context - 1)
             reading = Reading(caches=caches, positions=positions[:, None])
-            x = model.features(tokens[:, None], None, reading)
-            cursor = self._advance(model, x, positions + 1, made, texts, sampling)
-            return (caches, cursor), cursor.tokens
+            x = model.features(cursor.tokens[:, None], None, reading)
+            cursor = _advanced(cursor, self._logits(model, x), sampling)
+            return (caches, cursor), (cursor.tokens, cursor.log_probs)
 
-        (caches, cursor), tokens = jax.lax.scan(next_token, (caches, cursor), length=TOKENS_A_CALL)
-        return caches, self._everywhere(cursor), self._everywhere(tokens)
+        state, drawn = jax.lax.scan(next_token, (caches, cursor), length=TOKENS_A_CALL)
+        return *self._pinned(state), self._everywhere(drawn)
 
-    def _advance(
-        self,
-        model: Decoder,
-        x: jax.Array,
-        positions: jax.Array,
-        made: Any,
-        texts: jax.Array | None,
-        sampling: Sampling,
-    ) -> Cursor:
-        logits = self._everywhere(model.padded_logits(x))[:, 0, : model.config.vocabulary]
-        made = jnp.asarray(made, jnp.int32)
-        if sampling.penalties and texts is not None:
-            logits = sampling.penalties(logits, texts, positions, made)
-        tokens = sampling.pick(logits, made)
-        if texts is not None:
-            texts = texts.at[jnp.arange(len(texts)), positions].set(tokens)
-        return self._everywhere(Cursor(tokens, positions, made + 1, texts))
+    def _logits(self, model: Decoder, x: jax.Array) -> jax.Array:
+        axes = self._plan.axes
+        logits = axes.constrain(model.padded_logits(x), PartitionSpec(axes.batch or None))
+        return logits[:, 0, : model.config.vocabulary]
+
+    def _blank(self, like: State, rows: int) -> State:
+        return self._pinned(jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like))
+
+    def _seat(self, state: State, new: State, rows: jax.Array) -> State:
+        """`new` in these rows. One past the last is for a row of `new` that is only padding."""
+        return self._pinned(jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop"), state, new))
+
+    def _pinned(self, state: State) -> State:
+        """In one layout whichever program made it, so that none is compiled again."""
+        return jax.tree.map(as_cached, state[0]), self._everywhere(state[1])
 
     def _grow(self, caches: Caches, slots: int) -> Caches:
         return {i: nnx.Cache(x.get_raw_value().with_slots(slots)) for i, x in caches.items()}
 
     def _everywhere(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: self._plan.axes.constrain(x, PartitionSpec()), tree)
+
+
+def _advanced(cursor: Cursor, logits: jax.Array, sampling: Sampling) -> Cursor:
+    positions, texts, changed = cursor.positions + 1, cursor.texts, logits
+    if sampling.penalties and texts is not None:
+        changed = sampling.penalties(logits, texts, positions, cursor.made)
+    tokens = sampling.pick(changed, cursor.made, cursor.numbers)
+    if texts is not None:
+        texts = texts.at[jnp.arange(len(texts)), positions].set(tokens)
+    log_probs = -cross_entropy(logits, tokens, logits.shape[1]).each
+    return Cursor(tokens, log_probs, positions, cursor.made + 1, cursor.numbers, texts)
 
 
 @functools.lru_cache(maxsize=16)
@@ -134,13 +174,17 @@ def weights_for_generation(model: Decoder, plan: jshard.Plan) -> Decoder:
 
     Given shapes, it gives shapes.
     """
+    return in_compute_dtype(model, plan, is_gathered=True).restacked(scan=False)
+
+
+def in_compute_dtype(model: Decoder, plan: jshard.Plan, is_gathered: bool = False) -> Decoder:
     leaves, buffers = [], buffer_paths(model)
     for x, placement in zip(plan.flatten(model), plan.placements, strict=True):
         is_cast = plan.compute_dtype is not None and jnp.issubdtype(x.dtype, jnp.floating)
-        is_cast &= placement.path not in buffers
-        dtype, used = plan.compute_dtype if is_cast else x.dtype, plan.axes.sharding(placement.used)
+        dtype = plan.compute_dtype if is_cast and placement.path not in buffers else x.dtype
+        where = plan.axes.sharding(placement.used) if is_gathered else x.sharding
         if isinstance(x, jax.ShapeDtypeStruct):
-            leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=used))
+            leaves.append(jax.ShapeDtypeStruct(x.shape, dtype, sharding=where))
         else:
-            leaves.append(paced(jax.device_put(x if x.dtype == dtype else x.astype(dtype), used)))
-    return jax.tree.unflatten(jax.tree.structure(model), leaves).restacked(scan=False)
+            leaves.append(paced(jax.device_put(x if x.dtype == dtype else x.astype(dtype), where)))
+    return jax.tree.unflatten(jax.tree.structure(model), leaves)

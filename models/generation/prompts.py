@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jshard.data.chats.template import ChatTemplate
+from jshard.data.chats.template import ChatTemplate, View
 from jshard.data.tokens.tokenizer import Tokenizer
 from jshard.models.layers.config import Config
 from jshard.utils.errors import ShardingError, require_count
@@ -16,6 +16,8 @@ _CHARACTERS_A_TOKEN = 256
 
 
 def is_chat(prompt: Any) -> bool:
+    if isinstance(prompt, Mapping):  # with its own tools, or arguments for the template
+        return "messages" in prompt
     return isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
 
 
@@ -25,15 +27,18 @@ def read_prompts(
     template: ChatTemplate | None,
     config: Config,
     max_tokens: int | None,
+    variables: Mapping[str, Any] | None = None,
+    names: Sequence[str] | None = None,
 ) -> tuple[list[list[int]], int]:
     """Each prompt's tokens, and how many are to follow, once all are known to fit the model."""
     if len({(isinstance(prompt, str), is_chat(prompt)) for prompt in prompts}) != 1:
         raise ShardingError(
             "Give at least one prompt, and all as texts, all as chats or all as lists of tokens."
         )
-    names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {i}" for i in range(len(prompts))]
+    if names is None:
+        names = [f"Prompt {i}" if len(prompts) > 1 else "The prompt" for i in range(len(prompts))]
     named = zip(names, prompts, strict=True)
-    encoded = [_tokens_of(*pair, tokenizer, template, config) for pair in named]
+    encoded = [tokens_of(*pair, tokenizer, template, config, variables) for pair in named]
     longest, name = max(zip(map(len, encoded), names, strict=True))
     room = config.context - longest
     if max_tokens is not None:
@@ -49,17 +54,21 @@ def read_prompts(
     )
 
 
-def _tokens_of(
+def tokens_of(
     name: str,
     prompt: Any,
     tokenizer: Tokenizer | None,
     template: ChatTemplate | None,
     config: Config,
+    variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
     if template:
+        if isinstance(prompt, Mapping):
+            own = {name: x for name, x in prompt.items() if name != "messages"}
+            prompt, variables = prompt["messages"], {**(variables or {}), **own}
         if not all(isinstance(x, Mapping) and isinstance(x.get("role"), str) for x in prompt):
             raise ShardingError(f"In {name.lower()}, each message must be a dict with a role.")
-        prompt = template.render(prompt, add_generation_prompt=True)
+        prompt = template.render_views(prompt, [View(len(prompt), True)], variables or {})[0]
     if isinstance(prompt, str):
         if tokenizer is None:
             raise ShardingError("A text needs tokenizer=: a hub name, a folder or 'bytes'.")

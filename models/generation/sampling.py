@@ -24,14 +24,14 @@ class Sampling:
     seed: int = 0
     penalties: Penalties | None = None
 
-    def pick(self, logits: jax.Array, number: jax.Array) -> jax.Array:
-        """Each row's `number`th new token. Its draw depends on neither the mesh nor other rows."""
+    def pick(self, logits: jax.Array, made: jax.Array, numbers: jax.Array) -> jax.Array:
+        """Each row's next token. Its draw depends on its text's number, and how many that has."""
         logits = logits.astype(jnp.float32)
         is_finite = jnp.isfinite(logits.max(axis=-1))
         if self.temperature is None:
             return jnp.where(is_finite, logits.argmax(axis=-1), NOT_FINITE)
-        key = jax.random.fold_in(jax.random.key(self.seed), number)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.seed), made)
+        keys = jax.vmap(jax.random.fold_in)(keys, numbers)
         scaled = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
         return jnp.where(is_finite, jax.vmap(self._draw)(keys, scaled), NOT_FINITE)
 

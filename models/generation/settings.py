@@ -40,7 +40,7 @@ class Penalties:
         self, logits: jax.Array, texts: jax.Array, lengths: jax.Array, made: jax.Array
     ) -> jax.Array:
         """Each row of `texts` has `lengths` tokens, of which `made` are new."""
-        return jax.vmap(self._of_row, (0, 0, 0, None))(logits.astype("f4"), texts, lengths, made)
+        return jax.vmap(self._of_row)(logits.astype("f4"), texts, lengths, made)
 
     def _of_row(
         self, x: jax.Array, text: jax.Array, length: jax.Array, made: jax.Array

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-import numpy as np
-
+from jshard.models.generation.decoding import Drawn
 from jshard.models.generation.sampling import NOT_FINITE
 from jshard.utils.errors import ShardingError
 
@@ -36,22 +35,26 @@ class TextStream:
 
 
 def until_tokens(
-    steps: Iterator[np.ndarray], ends: Collection[int], going: set[int]
+    steps: Iterator[list[Drawn]],
+    ends: Collection[int],
+    going: set[int],
+    kept: Sequence[list[Drawn]],
 ) -> Iterator[tuple[int, int]]:
-    """Each row's index and tokens, while it is in `going`, from which the reader may take it."""
-    for tokens in (step for several in steps for step in several.tolist()):
-        for index in sorted(going):
-            if tokens[index] == NOT_FINITE:
-                raise ShardingError(
-                    "The model's logits are not finite. In float16 that is usually an overflow: "
-                    "use bfloat16 or float32. Otherwise its weights are damaged."
-                )
-            if tokens[index] in ends:
-                going.remove(index)
-            else:
-                yield index, tokens[index]
-        if not going:
-            return
+    """Each text's number and tokens, while it is in `going`, from which the reader may take it.
+
+    `kept` gets them too, with the token that ends each text.
+    """
+    for drawn in (each for several in steps for each in several if each.number in going):
+        if drawn.token == NOT_FINITE:
+            raise ShardingError(
+                "The model's logits are not finite. In float16 that is usually an overflow: "
+                "use bfloat16 or float32. Otherwise its weights are damaged."
+            )
+        kept[drawn.number].append(drawn)
+        if drawn.token in ends:
+            going.remove(drawn.number)
+        else:
+            yield drawn.number, drawn.token
 
 
 def until_texts(

@@ -82,7 +82,8 @@ def load_checkpoint(
             paths = leaf.path, f"{leaf.path.removesuffix('kernel')}scales"
             for path, parts in zip(paths, zip(*layers, strict=True), strict=False):
                 arrays[path] = paced(_joiner(leaf.stacked, shardings.get(path))(parts))
-    model = jax.tree.structure(form).unflatten(arrays[x.path] for x in describe_leaves(form))
+    in_order = [arrays[x.path] for x in describe_leaves(form)]
+    model = jax.tree.unflatten(jax.tree.structure(form), in_order)
     model.origin = Origin(files.absolute(source), contents.spellings)
     return model
 

@@ -14,6 +14,7 @@ import jshard
 from jshard.models.layers import stacks
 from jshard.models.layers.any_mesh import under_any_mesh
 from jshard.models.layers.batch import Rows, as_tokens, read_batch
+from jshard.models.layers.branches import Branches
 from jshard.models.layers.config import Config
 from jshard.models.layers.description import describe_model
 from jshard.models.layers.linear import (
@@ -66,6 +67,11 @@ class Reading(NamedTuple):
     positions: jax.Array | None = None  # of each token, if they are not its column
     key: jax.Array | None = None  # for dropout in the layers
     lengths: jax.Array | None = None  # of the prompts, while they fill the caches
+    branches: Branches | None = None  # if a row has several texts that share their start
+
+    def mixing(self, mixer: Mixer, **options: Any) -> Callable[..., jax.Array]:
+        run = functools.partial(self.branches.mix, mixer) if self.branches else mixer
+        return functools.partial(run, **options)
 
     def positions_of(self, tokens: jax.Array) -> jax.Array:
         return jnp.arange(tokens.shape[1]) if self.positions is None else self.positions
@@ -196,7 +202,7 @@ class Decoder(nnx.Module):
                     return block(layer, chunks[i], Mixing(mixer, run), *(x[i] for x in cut))
 
                 calls = [functools.partial(call, i) for i in range(len(chunks))]
-                mix = functools.partial(mixer, documents=reading.documents, key=None)
+                mix = reading.mixing(mixer, documents=reading.documents, key=None)
                 return run_chunks(calls, mix)
 
             chunks = [jax.tree.unflatten(structure, [chunk]) for chunk in split(first)]
@@ -206,7 +212,7 @@ class Decoder(nnx.Module):
         def whole(layer: Any, carry: Any, mixer: Mixer) -> Any:
             x, documents, key = carry
             key, own = (None, None) if key is None else jax.random.split(key)
-            run = functools.partial(mixer, documents=documents, key=own)
+            run = reading.mixing(mixer, documents=documents, key=own)
             found = block(with_dropout(layer, own), x, Mixing(mixer, run, own), *tables)
             x, aux = found if has_aux else (found, None)
             return (x, documents, key), aux
@@ -223,12 +229,12 @@ class Decoder(nnx.Module):
         return True
 
     def padded_logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        return capped(self._uncapped_logits(x, key), self.config.logit_cap)
+        return capped(self.uncapped_logits(x, key), self.config.logit_cap)
 
     def _head(self, key: jax.Array | None) -> Dense:
         return with_dropout(self.lm_head, None if self.deterministic else key)
 
-    def _uncapped_logits(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+    def uncapped_logits(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
         if self.config.tied:
             return project_to_logits(x, weight_of(self.embed).T)
         return jshard.constrain(widen(x, self._head(key))[0], "logits")
@@ -251,26 +257,33 @@ class Decoder(nnx.Module):
         """Over the targets, and the mean of each of its terms."""
         c, count = self.config, rows.weights.sum()
         how = HeadLoss(c.vocabulary, c.logit_cap, z_loss)
-        if c.tied or is_open(self.lm_head):
-            x, head = (x, weight_of(self.embed)) if c.tied else _head_operands(x, self._head(key))
-            whole = Chunk(x, rows.targets, rows.weights)
-            total, z = head_loss(whole, head, how, c.tied, rows.is_sparse)
+        if operands := self.head_operands(x, key):
+            whole = Chunk(operands[0], rows.targets, rows.weights)
+            total, z = head_loss(whole, operands[1], how, operands[2], rows.is_sparse)
         else:
-            losses = cross_entropy(self._uncapped_logits(x, key), rows.targets, **vars(how))
+            losses = cross_entropy(self.uncapped_logits(x, key), rows.targets, **vars(how))
             total, z = (losses.each * rows.weights).sum(), (losses.z * rows.weights).sum()
         metrics = {"cross_entropy": jshard.Mean(total - z, count)}
         return total, metrics | (
             {"output_z_loss": jshard.Mean(z / z_loss, count)} if z_loss else {}
         )
 
+    def head_operands(
+        self, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, bool] | None:
+        """Those whose product is the logits, and whether the second is the embedding's table.
 
-def _head_operands(x: jax.Array, head: Dense) -> tuple[jax.Array, jax.Array]:
-    """Whose product is the logits. LoRA with dropout cannot be merged, so it widens them both."""
-    if (lora := lora_of(head)) is None or lora.key is None:
-        return x, weight_of(head)
-    weight = base_weight(head)
-    thin, b = lora.scale * lora.times_a(x), lora.b[...].astype(weight.dtype)
-    return jnp.concatenate([x, thin], -1), jnp.concatenate([weight, b])
+        None if the head is a user's own. LoRA with dropout cannot be merged, so it widens both.
+        """
+        if self.config.tied:
+            return x, weight_of(self.embed), True
+        if not is_open(head := self._head(key)):
+            return None
+        if (lora := lora_of(head)) is None or lora.key is None:
+            return x, weight_of(head), False
+        weight = base_weight(head)
+        thin, b = lora.scale * lora.times_a(x), lora.b[...].astype(weight.dtype)
+        return jnp.concatenate([x, thin], -1), jnp.concatenate([weight, b]), False
 
 
 def loss(

@@ -2,7 +2,7 @@
 
 An adapter's thin activation travels as more columns of the residual stream, and one of its factors
 is more rows or columns of the weight. Apart, each would be a small collective or a pass over memory
-on the way to every large one. Only that factor's gradient is taken apart, where nothing waits for it.
+ahead of every large one. Only that factor's gradient is taken apart, where nothing waits for it.
 """
 
 import functools

@@ -12,7 +12,7 @@ import numpy as np
 from jshard.hardware.profiles import find_hardware
 from jshard.models.finetuning.flags import ClusterFlags
 from jshard.models.finetuning.job import Job
-from jshard.models.generation.decoding import new_tokens, slots_for
+from jshard.models.generation.decoding import Drawn, Work, new_tokens, slots_for
 from jshard.models.generation.programs import TOKENS_A_CALL, programs_for
 from jshard.models.generation.sampling import Sampling
 from jshard.models.layers.decoder import Decoder
@@ -49,7 +49,14 @@ def jshard_decoder(job: Job, tp: str) -> Decode:
     model = _model(job)
 
     def decode(prompts: np.ndarray) -> Iterator[np.ndarray]:
-        return new_tokens(model, job.plan, tp, prompts.tolist(), NEW_TOKENS, Sampling())
+        work, every = Work(prompts.tolist(), NEW_TOKENS), range(len(prompts))
+        steps = new_tokens(model, job.plan, tp, work, Sampling(), every)
+        held: list[Drawn] = []
+        for drawn in steps:
+            held += drawn
+            if len(held) >= len(prompts):  # A large batch takes several prefills.
+                by_text, held = sorted(held, key=lambda x: x.number), []
+                yield np.reshape([x.token for x in by_text], (len(prompts), -1)).T
 
     return decode
 

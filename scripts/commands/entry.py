@@ -1,11 +1,8 @@
 """`--entry FILE.py:FUNCTION`: a user's own model, in place of one of jshard's."""
 
 import dataclasses
-import importlib.util
-import sys
 import traceback
 from collections.abc import Collection
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -20,11 +17,12 @@ from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.job import Job, make_job
 from jshard.models.finetuning.layout import Model, as_saved, filling_stages, lay_out
 from jshard.models.finetuning.optimizers import Optimizer, make_optimizer
+from jshard.models.finetuning.parsing import some_flags
 from jshard.sharding.axes import Axes
 from jshard.solver.search.shortlist import Candidate
 from jshard.solver.solve import needs_key
 from jshard.step.xla_options import jit_step
-from jshard.utils.errors import nearest
+from jshard.utils.user_files import load_callable
 
 Entry = Annotated[
     str | None,
@@ -39,11 +37,7 @@ _LAYOUT = (
 )
 _SOLVER = ("auto", "memory", "time_limit", "shortlist", "auto_hardware")
 # For the commands that take these only with --entry.
-LayoutFlags: Any = dataclasses.make_dataclass(
-    "LayoutFlags",
-    [(x.name, x.type, x.default) for x in dataclasses.fields(JobFlags) if x.name in _LAYOUT],
-    frozen=True,
-)
+LayoutFlags: Any = some_flags(JobFlags, _LAYOUT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +58,10 @@ class EntryJob:
     @property
     def seq(self) -> int:
         return _shape_of(self.model)[1]
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * self.seq
 
     @property
     def repeating_flags(self) -> str:
@@ -157,23 +155,11 @@ def _shape_of(model: Model) -> tuple[int, int]:
 
 
 def _load(entry: str) -> Model:
-    file, _, name = entry.rpartition(":")
-    spec = importlib.util.spec_from_file_location("jshard_entry", file)
-    if not (spec and spec.loader and Path(file).is_file()):
-        raise ShardingError(f"--entry {entry} must be FILE.py:FUNCTION, of a file that exists.")
-    sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    function, name = load_callable("--entry", entry), entry.rpartition(":")[2]
     try:
-        spec.loader.exec_module(module)
-        function = getattr(module, name, None)
-        returned = function() if callable(function) else None
+        returned = function()
     except Exception as error:
         raise ShardingError(f"--entry {entry} failed:\n{traceback.format_exc(-3)}") from error
-    if not callable(function):
-        names = (x for x in vars(module) if not x.startswith("_"))
-        raise ShardingError(
-            f"{file} has no function {name}. The nearest are {nearest(name, names)}."
-        )
     if not isinstance(returned, tuple | list) or len(returned) != 4 or not callable(returned[0]):
         raise ShardingError(
             f"{name} must return loss_fn, init, a batch and rules, which may be {{}}."

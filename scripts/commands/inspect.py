@@ -9,16 +9,19 @@ import typer
 from typer import Option
 
 import jshard
+from jshard.hardware.memory import usable_memory
 from jshard.models.finetuning.devices import attached_mesh, compilable_mesh, target_hardware
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
 from jshard.models.finetuning.job import Job
 from jshard.models.finetuning.layout import with_saved_layout
+from jshard.models.finetuning.objectives.sampling_costs import SamplingCosts
 from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.commands.entry import Entry, EntryJob, check_flags, job_for
 from jshard.scripts.commands.tp_paths import format_comparison, inspect_inference
 from jshard.utils.files import disk
 from jshard.utils.log import log
+from jshard.utils.text import format_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,9 @@ def inspect_command(
     reports = {tp: _inspect(job, output, tp) for tp in paths}
     report = reports[flags.tp]
 
-    tokens = job.batch * (TOKENS_A_CALL if output.program == "decode" else job.seq)
+    tokens = job.batch * TOKENS_A_CALL if output.program == "decode" else job.tokens_per_step
+    costs = job.sampling_costs() if isinstance(job, Job) and output.program == "train" else None
+    sampling = costs and _with_round(costs, report, job)
     speed = report.step_ms and tokens / report.step_ms * 1e3 / mesh.size
     if as_json:
         settings = {
@@ -73,6 +78,7 @@ def inspect_command(
             "zero": job.plan.zero,
         }
         found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed}
+        found |= {"sampling": sampling} if sampling else {}
         both = (
             {"paths": {tp: x.to_dict() for tp, x in reports.items()}} if output.compare_tp else {}
         )
@@ -87,11 +93,14 @@ def inspect_command(
                 f"\nThat is {speed:,.0f} tokens/s on each GPU, predicted, "
                 f"and {expected:,.0f} in a long run."
             )
+        if sampling:
+            print(_format_sampling(sampling))
     if output.hlo:
         save(output.hlo, report.hlo)
     if output.trace:
         save(output.trace, json.dumps(report.to_trace()))
-    if output.fail_on_findings and any(each.findings for each in reports.values()):
+    is_too_large = sampling and sampling["fits"] is False
+    if output.fail_on_findings and (is_too_large or any(x.findings for x in reports.values())):
         raise typer.Exit(1)
 
 
@@ -100,6 +109,36 @@ def _inspect(job: Job | EntryJob, output: InspectFlags, tp: Any) -> jshard.Repor
         return inspect_inference(job, output.program, tp)
     job = dataclasses.replace(job, flags=dataclasses.replace(job.flags, tp=tp))
     return job.inspect(output.expert_imbalance)
+
+
+def _with_round(costs: SamplingCosts, report: jshard.Report, job: Job | EntryJob) -> dict[str, Any]:
+    """A round samples, and then takes a step. The rewards' own time is the user's to add."""
+    parts = costs.prefill_ms, costs.decode_ms, report.step_ms
+    round_ms = None if None in parts else sum(filter(None, parts))
+    return dataclasses.asdict(costs) | {
+        "fits": job.hardware and costs.peak_bytes <= usable_memory(job.hardware),
+        "round_ms": round_ms,
+        "tokens_per_s_per_device": round_ms and costs.tokens / round_ms * 1e3 / job.plan.mesh.size,
+    }
+
+
+def _format_sampling(found: dict[str, Any]) -> str:
+    peak, state, weights, cache = (
+        format_bytes(found[f"{name}_bytes"]) for name in ("peak", "state", "weights", "cache")
+    )
+    verdict = {True: " and fits", False: " and does not fit: lower --sample-batch", None: ""}
+    text = (
+        f"\nSampling {found['rows']:,} answers at once needs {peak}, compiled"
+        f"{verdict[found['fits']]}."
+        f"\nOf that, {state} is the training state, {weights} the weights and {cache} the cache."
+    )
+    if not found["round_ms"]:
+        return text
+    return (
+        f"{text}\nA round of the longest texts takes {found['round_ms'] / 1e3:,.1f} s, of which "
+        f"{found['decode_ms'] / 1e3:,.1f} s is decoding: {found['tokens_per_s_per_device']:,.0f} "
+        "tokens/s on each GPU, predicted, with a prompt counted for each of its answers."
+    )
 
 
 def check_writable(*paths: Path | None) -> None:

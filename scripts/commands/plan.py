@@ -91,7 +91,7 @@ def plan_command(
 def _speeds(job: Job | EntryJob) -> dict[str, float]:
     if (prediction := job.plan.prediction) is None:
         return {}
-    tokens = job.batch * job.seq / job.plan.mesh.size * 1e3
+    tokens = job.tokens_per_step / job.plan.mesh.size * 1e3
     return {
         "step_ms": prediction.step_ms,
         "peak_bytes": prediction.peak_bytes,

@@ -13,8 +13,6 @@ from jshard.inspection.compiled.collectives import KINDS
 from jshard.models.finetuning.job import Job
 from jshard.models.generation.programs import programs_for, weights_for_generation
 from jshard.models.generation.sampling import Sampling
-from jshard.models.layers.mixers import cache_sharding
-from jshard.sharding.scope import following
 from jshard.utils.text import format_bytes, format_table
 
 
@@ -35,11 +33,8 @@ def inspect_inference(job: Job, step: str, tp: str) -> jshard.Report:
         return inspect(programs.prefill, *arguments)
 
     first = jax.ShapeDtypeStruct((job.batch, 1), jnp.int32)
-    caches, cursor = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
-    with following(plan):
-        caches = jax.tree.map(lambda x: x.update(sharding=cache_sharding(x.shape)), caches)
-    cursor = jax.tree.map(lambda x: x.update(sharding=everywhere), cursor)
-    return inspect(programs.decode, model, caches, cursor, Sampling())
+    state = programs.prefill.eval_shape(model, first, lengths, Sampling(), job.seq)
+    return inspect(programs.decode, model, *programs.placed(state, job.batch), Sampling())
 
 
 def format_comparison(reports: Mapping[str, jshard.Report]) -> str:

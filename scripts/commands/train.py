@@ -90,8 +90,9 @@ def _in_words(summary: dict[str, Any], run: TrainFlags) -> str:
         advice = " Run the same command to resume." if run.out and run.save_every != 0 else ""
         planned = summary["planned_steps"]
         return f"Stopped by {summary['stopped_by']} after step {steps} of {planned}.{advice}"
+    what = "reward" if {"first_reward", "reward"} <= summary.keys() else "loss"
     first, last = (
         "unknown" if summary[name] is None else f"{summary[name]:.4f}"
-        for name in ("first_loss", "loss")
+        for name in (f"first_{what}", what)
     )
-    return f"The loss went from {first} to {last} in {steps} steps."
+    return f"The {what} went from {first} to {last} in {steps} steps."

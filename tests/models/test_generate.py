@@ -143,7 +143,9 @@ def test_a_seed_gives_the_same_draws_on_any_mesh_and_new_ones_for_each_row():
 )
 def test_the_distribution_of_draws(options, expected):
     logits = np.tile(np.log([0.1, 0.4, 0.3, 0.2]), (4000, 1))
-    tokens = jax.jit(Sampling.pick)(make_sampling(*options, seed=0), logits, 0)
+    tokens = jax.jit(Sampling.pick)(
+        make_sampling(*options, seed=0), logits, *np.mgrid[:1, :4000][:, 0]
+    )
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert (shares == 0).tolist() == [share == 0 for share in expected]
@@ -192,3 +194,21 @@ def test_damaged_weights_are_not_taken_for_text():
 def test_mistakes_are_named(prompts, options, message):
     with pytest.raises(jshard.ShardingError, match=message):
         generate(model(), prompts, **options)
+
+
+def test_samples_are_the_same_however_many_are_written_at_once():
+    params, prompts = model(), [*PROMPTS, [9] * 40, [8, 8]]
+    options = {"samples": 2, "temperature": 1.5, "max_tokens": 20, "stop": range(20), "seed": 3}
+    sample = functools.partial(jshard.models.sample, params, plan=plan(data=2), **options)
+    whole = [x for own in sample(prompts) for x in own]
+    in_parts = [*sample(prompts[:4], batch=4), *sample(prompts[4:], batch=4, first=4)]
+    assert [x.tokens for own in in_parts for x in own] == [x.tokens for x in whole]
+    assert {x.finish for x in whole} == {"end", "length"}
+    assert len({tuple(x.tokens) for x in whole}) == 10
+
+    texts = [[*prompts[i // 2], *x.tokens] for i, x in enumerate(whole)]
+    padded = np.array([text + [0] * (CONTEXT - len(text)) for text in texts])
+    for logits, text, x in zip(forward(params, padded), texts, whole, strict=True):
+        new = np.asarray(jax.nn.log_softmax(logits))[len(text) - len(x.tokens) - 1 :]
+        np.testing.assert_allclose(x.log_probs, new[range(len(x.tokens)), x.tokens], atol=1e-4)
+        assert (x.finish == "end") == (x.tokens[-1] < 20)

@@ -3,8 +3,10 @@ import json
 import pytest
 
 from jshard.scripts.commands import generate
+from tests.data.samples import json_lines, write
 from tests.helpers import python
 from tests.models.checkpoints import TENSORS, write_checkpoint
+from tests.released import surface
 
 
 def run(*args):
@@ -56,3 +58,28 @@ def test_a_models_text_cannot_steer_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     generate._show("é\n\t\x1b[2J")
     assert capsys.readouterr().out == "é\n\t\\x1b[2J"
+
+
+def test_a_file_of_prompts_gives_json_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(
+        "a.jinja", "{{ tools[0].name }}{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    write("tools.json", '[{"name": "T"}]')
+    write(
+        "a.jsonl", json_lines([{"prompt": "a"}, {"messages": [{"role": "user", "content": "b"}]}])
+    )
+    write("a.txt", "\ufeffT1a\r\n\r\nT1b")
+    common = "jshard generate --layers 1 --samples 2 --temperature 1 --max-tokens 3"
+    chats = "--chat-template a.jinja --tools tools.json --template-argument mood=1"
+    assert not surface.run(f"{common} --prompts a.jsonl {chats} --out out.jsonl")
+    found, plain = (
+        list(map(json.loads, text.splitlines()))
+        for text in ((tmp_path / "out.jsonl").read_text(), surface.run(f"{common} --prompts a.txt"))
+    )
+    assert [(x["index"], x["sample"]) for x in found] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert [x["prompt"] for x in plain[::2]] == ["T1a", "T1b"]
+    assert [x["log_probs"] for x in found] == [x["log_probs"] for x in plain]
+    assert {(len(x["tokens"]), x["finish"]) for x in found} == {(3, "length")}
+    with pytest.raises(AssertionError, match="ended with 2"):
+        surface.run(f"{common} --prompts a.txt --out out.jsonl")

@@ -154,6 +154,6 @@ def test_smollm2s_loss_on_packed_chats_is_transformers_on_each_alone():
         packed = read_data(job, data)
         assert (len(packed), packed.counts["targets"]) == (2, count)
         params = jshard.models.load(name, dtype="float32", plan=job.plan, scan=True)
-        found = job.objective.validation(job.plan, packed.validation_batches(2))(params)["loss"]
+        found = jshard.models.evaluate(params, packed.validation_batches(2), job.plan)["loss"]
         print(f"{sizes}: {found} against {total / count}")
         assert found == pytest.approx(total / count, abs=1e-4)

@@ -18,7 +18,7 @@ from jshard.utils.errors import ShardingError
 
 def is_chat(record: Record, how: Schema) -> bool:
     if (field := how.own_field) is not None:
-        is_answer = field in schema.PREFERENCE and any(_prompts(record))
+        is_answer = field in schema.PREFERENCE and any(prompt_fields(record))
         return is_answer or bool(as_messages(record.get(field))) or chats.is_chat(record, field)
     if chats.is_chat(record, None) or _list_name(record):
         return True
@@ -49,6 +49,20 @@ def chat_in(record: Record, how: Schema) -> Chat:
     _require_all_read(record, chat)
     chat = with_standard_tools(chat, is_padded=any(map(_has_null_keys, lists.values())))
     return dataclasses.replace(chat, trained=[]) if is_unwanted(record) else chat
+
+
+def prompt_in(record: Record, how: Schema) -> tuple[str | list[Any], Chat]:
+    """A record's prompt, as a text if it is one, and as a chat that waits for its answer."""
+    name = how.own_field or next(iter(prompt_fields(record)), "prompt")
+    if is_blank(record.get(name)):
+        raise ShardingError(
+            f"It has no {name}. For a column of another name, give --column prompt=NAME."
+        )
+    beside = (*schema.SYSTEMS, *schema.VARIABLES, *schema.MEDIA, *schema.TEMPLATE_INPUTS)
+    asked = {x: record[x] for x in beside if x in record} | {"prompt": _prompt(record, name)}
+    chat = chat_in(asked | {"completion": "-"}, dataclasses.replace(how, field=None))
+    chat = Chat(chat.messages[:-1], [], chat.variables)
+    return chat.messages if as_messages(record[name]) else _text(record, name), chat
 
 
 def is_unwanted(record: Record) -> bool:
@@ -84,7 +98,8 @@ def _layout(record: Record, field: str | None) -> Record:
             return {"messages": record[name]}
     if not answers and set(schema.PREFERENCE) <= record.keys():
         raise ShardingError(
-            "It is a preference record. To train on the better answers, give --field chosen."
+            "It is a preference record. Give --objective dpo or, to train on the better answers "
+            "alone, --field chosen."
         )
     if not answers or not (question := _question(record)):
         return _incomplete(record)
@@ -107,7 +122,7 @@ def _incomplete(record: Record) -> Record:
 
 def _with_field(record: Record, field: str) -> Record:
     """A preference record has its prompt apart, or repeats it in both answers."""
-    own, prompts = as_messages(record.get(field)), [x for x in _prompts(record) if x != field]
+    own, prompts = as_messages(record.get(field)), [x for x in prompt_fields(record) if x != field]
     if not prompts or field in schema.LISTS or (not own and field not in schema.PREFERENCE):
         return {"messages": own or record.get(field)}
     prompt = _prompt(record, prompts[0])
@@ -119,7 +134,7 @@ def _with_field(record: Record, field: str) -> Record:
     return {"prompt": prompt, "completion": own[said.index(last) + 1 :] if last in said else own}
 
 
-def _prompts(record: Record) -> list[str]:
+def prompt_fields(record: Record) -> list[str]:
     """The fields that a separate answer may follow, the fullest first."""
     lists = [x for x in _lists(record) if not _ends_with_answer(record[x])]
     return [*lists, *filter(None, [_question(record)])]

@@ -26,10 +26,10 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 VARIABLES = ("enable_thinking", "reasoning_effort")
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _IDS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
-_BESIDE = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+TEMPLATE_INPUTS = ("tools", "functions", "documents", "chat_template_kwargs")
 NAMES = (
     *("text", *LISTS, *QUESTIONS, *CONTEXTS, *ANSWERS, *SYSTEMS, *REASONING, *PREFERENCE),
-    *(*VERDICTS, *WEIGHTS, *MEDIA, *VARIABLES, *_IDS, *_BESIDE),
+    *(*VERDICTS, *WEIGHTS, *MEDIA, *VARIABLES, *_IDS, "history", *TEMPLATE_INPUTS),
 )
 
 

@@ -36,8 +36,8 @@ def _changed(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[list[st
 
 
 def _settings(plan: ModelLayout) -> dict[str, str]:
-    names = ("zero", "microbatches", "remat", "compute_dtype", "reduce_dtype", "overlap")
-    names += ("state_dtype",)
+    dtypes = ("compute_dtype", "reduce_dtype", "state_dtype")
+    names = ("zero", "microbatches", "remat", *dtypes, "overlap")
     return {
         "mesh": describe_sizes(dict(plan.mesh.shape)),
         "batch split over": "+".join(plan.axes.batch),

@@ -38,7 +38,8 @@ def first_state(tx: optax.GradientTransformation, plan: Plan, params: PyTree) ->
         is_moment = owner and owner.shape and jnp.size(x) >= math.prod(owner.shape)
         return x.astype(plan.state_dtype) if is_moment and jax.typeof(x).dtype == "float32" else x
 
-    return jax.tree.structure(state).unflatten(stored(*x) for x in leaves_with_paths(state))
+    leaves = [stored(*x) for x in leaves_with_paths(state)]
+    return jax.tree.unflatten(jax.tree.structure(state), leaves)
 
 
 def optimizer_bytes(tx: optax.GradientTransformation, plan: Plan) -> int:

@@ -97,7 +97,7 @@ class Row:
         return any(op.collective for op in self._forward.walk())
 
     def send_meanwhile(self, forward: Arrays, backward: Arrays) -> None:
-        """From now on, each slot sends a part of the other direction's load, which is like these."""
+        """From now on, each slot sends a part of the other direction's load, shaped as these."""
         slots = self.members.shape[2]
         sends = [sending(self.plan, x, step, slots) for x, step in ((backward, -1), (forward, 1))]
         self._forward, self._backward = self.layer.apart(sends)
@@ -109,8 +109,8 @@ class Row:
         self._largest: Arrays = []
         for i, slices in enumerate(self._slices):
             if segment.is_in_fp8(i):
-                stack, largest = to_stages_in_fp8(self.plan, leaves, slices)
-                self._largest.append(largest)
+                stack, magnitude = to_stages_in_fp8(self.plan, leaves, slices)
+                self._largest.append(magnitude)
             else:
                 stack = to_stages(self.plan, leaves, slices)
             if fetch := segment.fetcher(i):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -30,6 +31,12 @@ def read_rows(out: Path) -> Iterator[tuple[Row, int]]:
                     yield row, end
 
 
+def validation_losses(row: Row) -> list[float]:
+    """Those in a row, the earlier first. The logs have null for one that was not finite."""
+    names = ("initial_validation_loss", "validation_loss")
+    return [math.inf if row[name] is None else row[name] for name in names if name in row]
+
+
 class Logs:
     """It drops the rows after `step`, since those steps are about to be taken again."""
 
@@ -37,6 +44,7 @@ class Logs:
         self._path = out / METRICS
         self.first: Row = {}
         self.last: Row = {}
+        self.validation_losses: list[float] = []
         self.last_step_reached, kept = step, 0
         with self._explained():
             self._path.open("ab").close()
@@ -44,6 +52,7 @@ class Logs:
                 self.last_step_reached = max(self.last_step_reached, row["step"])
                 if row["step"] <= step:
                     self.first, self.last, kept = self.first or row, row, end
+                    self.validation_losses += validation_losses(row)
             if kept < self._path.stat().st_size:
                 os.truncate(self._path, kept)
         self._board = _Board(out / "tensorboard", step) if tensorboard else None

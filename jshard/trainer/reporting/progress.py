@@ -14,6 +14,7 @@ from jshard.utils.log import log
 
 _LINES_IN_A_RUN = 20
 _LONGEST_SILENCE_SECONDS = 10
+_SHOWN = ("loss", "reward")
 
 
 def figure_names(tokens_per_step: int | None) -> set[str]:
@@ -46,7 +47,7 @@ class Progress:
         is_due = step == self._steps or step % math.ceil(self._steps / _LINES_IN_A_RUN) == 0
         if is_due or self._rows == 1 or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
-            log(self._line(step, values["loss"]))
+            log(self._line(step, values))
         return {"step": step, **for_json(dict(values)), **self._rates(1, seconds)}
 
     @contextlib.contextmanager
@@ -69,8 +70,9 @@ class Progress:
         mfu = flops and self._peak_flops and rate * flops / self._peak_flops
         return {"tokens_per_s": rate, "mfu": mfu}
 
-    def _line(self, step: int, loss: float) -> str:
-        parts = [f"step {step:>{len(str(self._steps))}}/{self._steps}", f"loss {loss:.4f}"]
+    def _line(self, step: int, values: Mapping[str, Any]) -> str:
+        parts = [f"step {step:>{len(str(self._steps))}}/{self._steps}"]
+        parts += [f"{x} {values[x]:.4f}" for x in _SHOWN if isinstance(values.get(x), int | float)]
         if self._rows > 1:
             rates: dict[str, Any] = self.summary()
             if self._tokens:

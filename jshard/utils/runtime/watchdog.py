@@ -64,6 +64,7 @@ class _Watchdog(threading.Thread):
         self.watched = threading.get_native_id()
         # For each that is under way, on any thread: the threads that were there beside it.
         self.computations: list[set[int]] = []
+        self.awaited = ""  # the user's code, whose own activity is no progress
         self.is_over = threading.Event()
         self._tick = min(_LONGEST_TICK_SECONDS, seconds / 10)
 
@@ -77,7 +78,8 @@ class _Watchdog(threading.Thread):
             cpu, moved = self._own_activity()
             # A thread that waits for a GPU spins, so a busy core alone proves nothing.
             is_computing = self.computations and cpu > _LEAST_CORES * self._tick
-            if is_computing or moved > _LEAST_BYTES_A_SECOND * self._tick:
+            is_moving = moved > _LEAST_BYTES_A_SECOND * self._tick
+            if (is_computing or is_moving) and not self.awaited:
                 self.last_progress = time.monotonic()
             if time.monotonic() - self.last_progress > self.seconds:
                 self._exit()
@@ -111,9 +113,9 @@ class _Watchdog(threading.Thread):
 
     def _exit(self) -> None:
         message = (
-            f"error: The run has made no progress for {self.seconds:g} s, so it ends here. "
-            "Start it again to resume from its last save, if it made one. If it was only slow, "
-            f"raise {self.option}. Each thread is at:\n"
+            f"error: {self.awaited or 'The run'} has made no progress for {self.seconds:g} s, so "
+            "it ends here. Start it again to resume from its last save, if it made one. If it was "
+            f"only slow, raise {self.option}. Each thread is at:\n"
         )
         try:
             os.write(_STDERR, message.encode())
@@ -169,6 +171,20 @@ def computing() -> Iterator[None]:
         for watchdog in watchdogs:
             watchdog.computations.pop()
         note_progress()
+
+
+@contextlib.contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """A call that must end in time, however busy it is. If not, `what` begins the message."""
+    note_progress()
+    for watchdog in _running:
+        watchdog.awaited = what
+    try:
+        yield
+    finally:
+        note_progress()
+        for watchdog in _running:
+            watchdog.awaited = ""
 
 
 def _other_threads() -> set[int]:

@@ -89,7 +89,10 @@ def _sizes(case: Case) -> dict[str, int]:
 
 def _ask(case: Case, folder: Path, topology: Any, options: dict[str, Any]) -> dict[str, Any]:
     cpu_devices = case.flags.get("cpu_devices")
-    request = {"settings": _settings(case, folder, bool(topology)), "mesh": _sizes(case)}
+    request: dict[str, Any] = {
+        "settings": _settings(case, folder, bool(topology)),
+        "mesh": _sizes(case),
+    }
     request |= {"topology": topology, "options": options, "cpu_devices": cpu_devices}
     (folder / "maxtext.json").write_text(json.dumps(request))
     environment = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
@@ -109,7 +112,10 @@ def _settings(case: Case, folder: Path, is_absent: bool) -> dict[str, Any]:
         raise ShardingError("The MaxText peer takes only Llamas. Choose another --model.")
     sizes = {f"ici_{name}_parallelism": size for name, size in _sizes(case).items()}
     # With no devices, MaxText takes their number from the name of a kind of host.
-    hosts = {"compile_topology": "a3", "compile_topology_num_slices": max(1, case.devices // 8)}
+    hosts: Any = {
+        "compile_topology": "a3",
+        "compile_topology_num_slices": max(1, case.devices // 8),
+    }
     return {
         **(hosts if is_absent else sizes),
         "run_name": "bench",

@@ -13,6 +13,7 @@ from flax import linen, nnx
 import jshard
 import jshard.trainer
 from jshard import models
+from jshard.models.generation.decoding import Drawn
 from jshard.models.generation.stopping import TextStream, until_texts
 from jshard.models.hub import read_config
 from jshard.nn.self_attention.dropout import dropped_attention
@@ -145,7 +146,7 @@ def test_a_stop_of_several_tokens_ends_its_own_text_and_is_never_shown():
 
 def test_markup_is_shown_and_a_text_can_stop_it(tmp_path, monkeypatch):
     write_chat_tokenizer(write_checkpoint(tmp_path))
-    written = np.array([[28], [7], [28], [26], [14], [10], [27], [0]])
+    written = [Drawn(0, token, 0.0) for token in (28, 7, 28, 26, 14, 10, 27, 0)]
     monkeypatch.setattr("jshard.models.generation.generate.new_tokens", lambda *_: iter([written]))
     model, command = models.load(tmp_path), f"jshard generate --model {tmp_path} --prompt a --json"
     assert models.generate(model, "a", tokenizer=tmp_path) == " <turn> h <turn> o k"
