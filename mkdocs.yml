@@ -27,6 +27,7 @@ nav:
       - command.md
       - data.md
       - chats.md
+      - post-training.md
       - long-runs.md
       - checkpoints.md
   - Use language models:
