@@ -72,6 +72,6 @@ def pytest_collection_modifyitems(config, items):
     if jax.__version_info__ >= (0, 12):
         leave_out("oldest_jax")
     for item in items:
-        is_quick = not any(map(item.get_closest_marker, ("cuda", "gpu", "hub", "slow")))
+        is_quick = not any(map(item.get_closest_marker, ("cuda", "gpu", "hub", "services", "slow")))
         if is_quick and item.path.relative_to(Path(__file__).parent).parts[0] in EACH_JAX:
             item.add_marker("each_jax")

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.buckets import as_os_errors, is_url
 from jshard.utils.files.disk import explained, replacing
 
-VERSION = 2
-_FILE = "jshard.json"
+# In version 3, which only a bucket gets, the arrays are in ZARR_FOLDER and not in Orbax's layout.
+VERSION, ZARR_FOLDER = 3, "zarr"
+FILE = "jshard.json"
 
 
 class Damaged(Exception):
@@ -25,7 +27,7 @@ class Manifest:
     rng: dict[str, Any] | None
     info: Any
     # A `Retention`, which earlier releases neither write nor need.
-    keep: dict[str, int] | None = None
+    keep: dict[str, Any] | None = None
 
 
 def step_path(folder: Path, step: int) -> Path:
@@ -35,37 +37,50 @@ def step_path(folder: Path, step: int) -> Path:
 def list_steps(folder: Path) -> list[int]:
     """The steps whose checkpoints were finished, oldest first."""
     with explained(f"read {folder}"):
-        names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
+        paths = list(folder.iterdir()) if folder.exists() else []
+        named = (path for path in paths if re.fullmatch(r"step-[0-9]{8,}", path.name))
+        return sorted(int(x.name[5:]) for x in named if not is_url(x) or _has_manifest(x))
+
+
+def _has_manifest(path: Path) -> bool:
+    """`exists` would take a failure for a no, and the checkpoint would be removed as a draft."""
+    try:
+        (path / FILE).stat()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
     content = {
-        "version": VERSION,
+        "version": VERSION if is_url(path) else 2,
         "step": manifest.step,
         "arrays": manifest.arrays,
         "rng": manifest.rng,
         "info": manifest.info,
         "keep": manifest.keep,
     }
-    with replacing(path / _FILE) as file:
+    with replacing(path / FILE) as file:
         file.write(json.dumps({**content, "crc32": _crc(content)}).encode())
 
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        content = json.loads((path / _FILE).read_bytes())
+        with as_os_errors():
+            content = json.loads((path / FILE).read_bytes())
     except (OSError, ValueError) as error:
-        raise Damaged(f"its {_FILE} cannot be read") from error
+        if is_url(path) and not isinstance(error, ValueError | FileNotFoundError):
+            raise ShardingError(f"Cannot read {path}: its server does not answer.") from None
+        raise Damaged(f"its {FILE} cannot be read") from error
     if not isinstance(content, dict):
-        raise Damaged(f"its {_FILE} cannot be read")
+        raise Damaged(f"its {FILE} cannot be read")
     if isinstance(content.get("version"), int) and content["version"] > VERSION:
         raise ShardingError(
             f"The checkpoint {path} has format version {content['version']}, and this jshard "
             f"reads up to {VERSION}. Upgrade jshard."
         )
     if content.pop("crc32", None) != _crc(content):
-        raise Damaged(f"its {_FILE} has changed since it was written")
+        raise Damaged(f"its {FILE} has changed since it was written")
     step, keep = content["step"], content.get("keep")
     return Manifest(step, content["arrays"], content["rng"], content["info"], keep)
 

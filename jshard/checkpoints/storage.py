@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
 
-from jshard.checkpoints import pinned_memory
-from jshard.checkpoints.manifest import Damaged
+from jshard.checkpoints import pinned_memory, zarr_storage
+from jshard.checkpoints.manifest import ZARR_FOLDER, Damaged
 from jshard.sharding.offload import is_on_host, kept_like, on_device
+from jshard.utils.files.buckets import is_url
+from jshard.utils.files.disk import explained
 from jshard.utils.runtime import processes, watchdog
 
 _COMMON_CAUSES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
@@ -67,9 +70,11 @@ class Writer:
 
 def read(path: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """Arrays that are stored smaller than wanted get zeros. It waits for no other process."""
-    arrays = {}
+    arrays, is_zarr = {}, is_url(path) or (path / ZARR_FOLDER).is_dir()
     for group in pinned_memory.groups(wanted):
-        arrays.update(jax.block_until_ready(_read_group(path, group)))
+        with explained(f"read {path}"):
+            found = zarr_storage.read(path, group) if is_zarr else _read_group(path, group)
+        arrays.update(jax.block_until_ready(found))
         watchdog.note_progress()
     return arrays
 
@@ -92,4 +97,6 @@ def _read_group(path: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[
 def cause(error: BaseException) -> str:
     """TensorStore buries the system's own words in a page of detail."""
     causes = (os.strerror(code) for code in _COMMON_CAUSES)
-    return next((text for text in causes if text in str(error)), str(error)[:300])
+    # A bucket's own answer, which follows, may quote the key that it refused.
+    said = re.split(r" \[|<\?xml|<Error|with body", str(error))[0][:300]
+    return next((text for text in causes if text in str(error)), said)

@@ -1,13 +1,10 @@
 """One run's folder of checkpoints: who may write to it, and how each comes and goes."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import json
 import os
-import shutil
-from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import jax
 
@@ -16,68 +13,56 @@ from jshard.checkpoints.arrays import slots_of
 from jshard.checkpoints.checksums import checksums
 from jshard.checkpoints.frozen import Fingerprint, MakeParams
 from jshard.checkpoints.manifest import (
-    Damaged,
     Manifest,
     list_steps,
-    read_manifest,
-    step_path,
-    write_manifest,
 )
 from jshard.checkpoints.reading import Restored, restore_newest
+from jshard.checkpoints.retention import Retention, retention_of
+from jshard.checkpoints.shelves import shelf_at
 from jshard.step.state import TrainState
 from jshard.utils.current_mesh import no_mesh
-from jshard.utils.defaults import KEEP, is_given
+from jshard.utils.defaults import KEEP
 from jshard.utils.errors import ShardingError, require_count
 from jshard.utils.files import disk
 from jshard.utils.runtime import compile_cache, processes
-
-# A process that was killed a moment ago may not have let go yet.
-_LOCK_SECONDS = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Retention:
-    newest: int  # how many
-    through: int = -1  # Steps up to this one stay too.
-
-    def kept(self, steps: list[int]) -> list[int]:
-        newest = set(steps[-self.newest :])
-        return [x for x in steps if x <= self.through or x in newest]
-
-
-def retention_of(folder: Path, steps: list[int], keep: int) -> Retention:
-    if is_given(keep):
-        return Retention(int(keep))
-    for step in reversed(steps):
-        with contextlib.suppress(Damaged):
-            if stored := read_manifest(step_path(folder, step)).keep:
-                return Retention(**stored)
-    # An earlier release wrote them. If there are more than its default, they were asked for.
-    return Retention(int(keep), steps[-1] if len(steps) > keep else -1)
 
 
 class Checkpoints:
     """The newest `keep` checkpoints of a run, in a folder that no other live run may write to.
 
-    With no `keep`, it is the number that the folder was last given.
+    Those of the steps that `keep_every` divides stay too, and so do the `keep_best` with the lowest
+    `losses`, a dict by step for the caller to fill. Each that is not given is as the folder was
+    last told. The folder may be a URL of `s3://` or `gs://`.
 
     Use it in a `with` block, or call `close`. On many hosts, every process makes every call, and
     all of them must see the folder.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep: int = KEEP) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep: int = KEEP,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+    ) -> None:
         require_count("keep", keep)
+        for name, number in (("keep_every", keep_every), ("keep_best", keep_best)):
+            if number not in (None, 0):
+                require_count(name, number)
         self.folder = disk.named_path("folder", folder).absolute()
+        self.losses: dict[int, float] = {}
         compile_cache.guard(jax.devices()[0])
-        self._lock: IO[bytes] | None = None
-        self._writer = storage.Writer()
+        self._shelf = shelf_at(self.folder)
         self._pending: concurrent.futures.Future[None] | None = None
-        self._steps, retention = processes.on_first(lambda: self._claim(keep))
+        self._steps, retention = processes.on_first(
+            lambda: self._claim(keep, keep_every, keep_best)
+        )
         self._retention = Retention(**retention)
         self._damaged: list[int] = []
         self._current: int | None = None  # the step that was last saved or restored
         self._is_closed = False
-        if not all(processes.gather((self.folder / "lock").exists())):
+        if not all(processes.gather(any(self.folder.glob("lock*")))):
             self._release()
             raise ShardingError(f"Not every host sees {self.folder}. Use a shared file system.")
 
@@ -85,6 +70,17 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps of the finished checkpoints, oldest first."""
         return list(self._steps)
+
+    def wants(self, step: int) -> bool:
+        """Whether a checkpoint of this step would be a milestone, or among the best."""
+        if self._retention.best and step in self.losses:
+            self.wait()  # so that every process counts the same steps
+        best = self._retention.best_of([*self._steps, step], self.losses)
+        return step in best or self._retention.is_milestone(step)
+
+    def require_claim(self) -> None:
+        """On process 0, raise an OSError if another run has taken a bucket's folder over."""
+        self._shelf.require_claim()
 
     def restore(self, like: TrainState, *, frozen: MakeParams | None = None) -> Restored | None:
         """The newest whole checkpoint, laid out like a state or an `abstract_state`, if any.
@@ -127,9 +123,16 @@ class Checkpoints:
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise if it failed."""
         pending, self._pending = self._pending, None
+        if pending and pending.done():
+            pending.result()  # The others may not be coming to hear of a failure.
         if pending:
-            pending.result()
-            processes.on_first(lambda: None)  # The first process is the last to finish.
+            processes.on_each(pending.result)
+
+    def prune(self) -> None:
+        """Remove those that the newest of `losses` has pushed out. The next save would too."""
+        self.wait()
+        old, self._steps = self._steps, self._retention.kept(self._steps, self.losses)
+        processes.on_first(lambda: self._remove(set(old) - set(self._steps)))
 
     def close(self) -> None:
         try:
@@ -172,66 +175,54 @@ class Checkpoints:
         processes.on_first(self._tidy)
         self._damaged = []
         try:
-            self._writer.start(self._partial(step), arrays)
+            self._shelf.writer.start(self._shelf.draft(step), arrays)
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
-        self._pending = processes.in_background(lambda: self._commit(manifest))
+        losses = dict(self.losses)
+        self._pending = processes.in_background(lambda: self._commit(manifest, losses))
 
-    def _claim(self, keep: int) -> tuple[list[int], dict[str, int]]:
+    def _claim(self, keep: int, every: int | None, best: int | None) -> tuple[list[int], Any]:
         with disk.explained(f"write to {self.folder}"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = disk.lock(self.folder / "lock", _LOCK_SECONDS)
-        if self._lock is None:
+            is_claimed = self._shelf.claim()
+        if not is_claimed:
             raise ShardingError(
                 f"{self.folder} is in use by a run that is still alive. Stop that run, or use "
                 "another folder."
             )
         steps = list_steps(self.folder)
-        return steps, dataclasses.asdict(retention_of(self.folder, steps, keep))
+        return steps, dataclasses.asdict(retention_of(self.folder, steps, keep, every, best))
 
     def _release(self) -> None:
         self._is_closed = True
-        if self._lock:
-            self._lock.close()
-
-    def _partial(self, step: int) -> Path:
-        return step_path(self.folder, step).with_suffix(".partial")
+        self._shelf.release()
 
     def _tidy(self) -> None:
-        self._remove_partials()
         with disk.explained(f"write to {self.folder}"):
-            for path in (step_path(self.folder, step) for step in self._damaged):
-                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-                if path.exists():
-                    path.rename(path.with_suffix(".damaged"))
+            self._shelf.require_claim()
+            self._shelf.remove_drafts()
+            self._shelf.set_aside(self._damaged)
 
-    def _remove_partials(self) -> None:
-        for path in self.folder.glob("step-*.partial*"):
-            shutil.rmtree(path, ignore_errors=True)
-
-    def _commit(self, manifest: Manifest) -> None:
-        """A checkpoint is renamed after writing and before deleting, so a kill leaves no half."""
-        step, partial = manifest.step, self._partial(manifest.step)
+    def _commit(self, manifest: Manifest, losses: dict[int, float]) -> None:
+        step = manifest.step
         try:
-            self._writer.finish()
+            self._shelf.writer.finish()
             if processes.is_first():
-                write_manifest(partial, manifest)
-                for path in [*partial.iterdir(), partial]:  # TensorStore syncs what is deeper.
-                    disk.sync(path)
-                partial.rename(step_path(self.folder, step))
-                disk.sync(self.folder)
+                self._shelf.publish(manifest)
         except Exception as error:  # Orbax passes on whatever its writers raise.
             raise self._failure(step, error) from error
         old, self._current = [*self._steps, step], step
-        self._steps = self._retention.kept(old)
+        self._steps = self._retention.kept(old, losses)
         if processes.is_first():
-            with disk.explained(f"remove old checkpoints from {self.folder}"):
-                for expired in set(old).difference(self._steps) & set(list_steps(self.folder)):
-                    step_path(self.folder, expired).rename(self._partial(expired))
-            self._remove_partials()
+            self._remove(set(old) - set(self._steps))
+
+    def _remove(self, expired: set[int]) -> None:
+        with disk.explained(f"remove old checkpoints from {self.folder}"):
+            for step in expired & set(list_steps(self.folder)):
+                self._shelf.withdraw(step)
+        self._shelf.remove_drafts()
 
     def _failure(self, step: int, error: Exception) -> ShardingError:
-        self._remove_partials()  # Give the space back.
+        self._shelf.remove_drafts()  # Give the space back.
         last = f"is of step {self._steps[-1]}" if self._steps else "does not exist yet"
         return ShardingError(
             f"Cannot save step {step} in {self.folder}: {storage.cause(error)}. The last whole "

@@ -26,7 +26,8 @@ from jshard.data.sources.text import Place
 from jshard.data.tokens.cache import Cache, Notes
 from jshard.data.tokens.tokenizer import Tokenizer, as_tokenizer
 from jshard.utils.errors import ShardingError, require_count
-from jshard.utils.files.disk import named_path
+from jshard.utils.files.buckets import is_url
+from jshard.utils.files.disk import named_path, require_local
 from jshard.utils.files.hub import Source
 
 
@@ -130,6 +131,7 @@ def make_reader(
         tokenizer = as_tokenizer(tokenizer)
         vocabulary = tokenizer.size
     require_count("vocabulary", vocabulary)
+    require_local("cache=", cache or "")
     how, folder = Schema(field, dict(columns or {})), named_path("cache", cache) if cache else None
     today = date or datetime.date.today()
     reader = Reader(
@@ -163,7 +165,7 @@ def encode_chat(record: Mapping[str, Any], template: ChatTemplate) -> tuple[np.n
 
 
 def _patterns(data: Source | Sequence[Source]) -> list[str]:
-    patterns = [data] if isinstance(data, str | os.PathLike) else data
+    patterns = [data] if isinstance(data, str | os.PathLike) or is_url(data) else data
     if not patterns:
         raise ShardingError("Give at least one file to read.")
-    return [os.fspath(x) for x in patterns]
+    return [str(x) if is_url(x) else os.fspath(x) for x in patterns]

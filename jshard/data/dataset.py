@@ -6,12 +6,12 @@ import functools
 import hashlib
 import itertools
 import math
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jshard.data.course import BatchSizes
 from jshard.data.sequences import Batch, Sequences
 from jshard.utils.errors import ShardingError, require_count
 
@@ -37,30 +37,52 @@ class Dataset:
     ends: tuple[int, ...] = ()
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
     notes: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    # In a mixture by weight, how each of the datasets that were mixed divides among its sources.
+    parts: tuple[Sequence[float], ...] = dataclasses.field(default=(), repr=False)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def batches(self, batch: int, *, seed: int = 0, epochs: int | None = None) -> Any:
+    def batches(
+        self,
+        batch: int,
+        *,
+        seed: int = 0,
+        epochs: int | None = None,
+        ramp: Sequence[tuple[int, int]] = (),
+        weights_at: Mapping[int, Sequence[float]] | None = None,
+    ) -> Any:
         """Batches of `batch` sequences as a Grain `MapDataset`, shuffled anew for each epoch.
 
         Each is a dict for `jshard.models.loss`: `tokens`, and where they matter `mask` and
         `segments`. Without `epochs` there is no end to them. With it, each sequence comes exactly
         that often, and sequences with no target fill each epoch's last batch.
+
+        `ramp` has the sizes that come before `batch`, each with its number of steps. `weights_at`
+        has, by a step's number from 0, the weights that a mixture has from that step on.
         """
-        if epochs is not None and self.weights:
-            raise ShardingError("A mixture by weight has no epochs. Give it a number of steps.")
-        padded, count, order = self.steps(batch) * batch, len(self), self._order(seed)
+        if epochs is not None and (self.weights or ramp):
+            what = "A mixture by weight" if self.weights else "A batch that ramps"
+            raise ShardingError(f"{what} has no epochs. Give it a number of steps.")
+        if weights_at and not self.weights:
+            raise ShardingError("Only a mixture by weight can change its weights. Give it some.")
+        for number in itertools.chain(*ramp, weights_at or ()):
+            require_count("Each size and step of a ramp or a mixture", number)
+        padded, count, orders = self.steps(batch) * batch, len(self), self._orders(seed)
+        sizes = BatchSizes(batch, tuple(ramp))
 
         def index(place: int) -> int | None:
             epoch, within = divmod(place, padded)
-            return order[epoch * count + within] if within < count else None
+            return orders[0][epoch * count + within] if within < count else None
 
-        if epochs is None:
-            found = self._batches(order.__getitem__, range(0, sys.maxsize, batch), is_padded=False)
+        if epochs is not None:
+            found = self._batches(index, sizes, self.steps(batch, epochs) * batch)
+        elif len(orders) < len(self.sources):
+            found = self._batches(orders[0].__getitem__, sizes, None)
         else:
-            starts = range(0, self.steps(batch, epochs) * batch, batch)
-            found = self._batches(index, starts, is_padded=True)
+            found = self._batches(int, sizes, None, is_mixed=True)
+            later = {step: self._shares(x) for step, x in (weights_at or {}).items()}
+            found.mix(orders, self._digests, {0: self.weights or (1.0,), **later})
         found.notes = {"ends": list(self.ends), **self.notes}
         found.identity = {
             "--seq": self.seq,
@@ -68,7 +90,7 @@ class Dataset:
             "tokens": self.counts.get("tokens"),
             "digest": self.digest[:16],
             "sequences to train on": count,
-            "--data-weights": self.weights and [round(share, 12) for share in self.weights],
+            "sources by weight": self.weights and len(self.weights),
             # Padding ends each epoch, so a position means one thing only for one size of batch.
             "the --batch of --epochs": batch if epochs else None,
         }
@@ -85,7 +107,7 @@ class Dataset:
         def index(place: int) -> int | None:
             return place * len(self) // count if place < count else None
 
-        return self._batches(index, range(0, count, batch), is_padded=True)
+        return self._batches(index, BatchSizes(batch), count)
 
     def steps(self, batch: int, epochs: int = 1) -> int:
         """How many batches that many epochs take."""
@@ -111,22 +133,38 @@ class Dataset:
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self.sources))]
 
-    def _order(self, seed: int) -> Any:
+    @property
+    def _digests(self) -> list[str]:
+        return [source.tokens.digest[:16] for source in self.sources]
+
+    def _shares(self, weights: Sequence[float]) -> tuple[float, ...]:
+        """Each source's, from those of the datasets that were mixed."""
+        check_weights(weights, len(self.parts))
+        return _of_sources(self.parts, weights)
+
+    def _orders(self, seed: int) -> list[Any]:
+        """An endless one for each source or, with no weights, one for them all."""
         import grain
 
         # Grain adds the epoch to the seed, so seed 1 would repeat the second epoch of seed 0.
         seeds = np.random.SeedSequence(seed).generate_state(len(self.sources)).tolist()
         spans = itertools.pairwise(self._starts) if self.weights else [(0, len(self))]
-        orders = [
+        return [
             grain.MapDataset.range(*span).shuffle(own).repeat()
             for span, own in zip(spans, seeds, strict=False)
         ]
-        return grain.MapDataset.mix(orders, self.weights) if len(orders) > 1 else orders[0]
 
-    def _batches(self, index: Callable[[int], Any], starts: range, *, is_padded: bool) -> Any:
-        from jshard.data.batches import Batches  # Grain is slow to import.
+    def _batches(
+        self,
+        index: Callable[[int], Any],
+        sizes: BatchSizes,
+        stop: int | None,
+        is_mixed: bool = False,
+    ) -> Any:
+        from jshard.data.batches import Batches, MixedBatches  # Grain is slow to import.
 
-        return Batches(lambda place: self._sequence(index(place)), starts, self._keys(is_padded))
+        kind = MixedBatches if is_mixed else Batches
+        return kind(self._sequence, index, sizes, stop, self._keys(is_padded=stop is not None))
 
     def _keys(self, is_padded: bool) -> list[str]:
         keys = ["tokens", "mask"] if is_padded or self.has_chats else ["tokens"]
@@ -153,15 +191,19 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
     held = [dataset.held_out for dataset in datasets if dataset.held_out]
     names = dict.fromkeys(dataset.name for dataset in datasets)
     keys = dict.fromkeys(key for dataset in datasets for key in dataset.counts)
+    if weights is not None:
+        check_weights(weights, len(datasets))
+    parts = tuple(x.weights or [len(source) for source in x.sources] for x in datasets)
     return Dataset(
         ", ".join(names),
         datasets[0].seq,
         tuple(source for dataset in datasets for source in dataset.sources),
-        None if weights is None else _of_sources(datasets, weights),
+        None if weights is None else _of_sources(parts, weights),
         mix(held) if held else None,
         tuple(dict.fromkeys(end for dataset in datasets for end in dataset.ends)),
         {key: sum(dataset.counts.get(key, 0) for dataset in datasets) for key in keys},
         {key: x for dataset in reversed(datasets) for key, x in dataset.notes.items()},
+        parts,
     )
 
 
@@ -170,18 +212,17 @@ def check_weights(weights: Sequence[float], count: int) -> None:
         raise ShardingError(
             f"{len(weights)} weights were given for {count} sources. Give one each."
         )
-    are_positive = all(0 < weight < math.inf for weight in weights)
-    if not are_positive or max(weights) / min(weights) > MAX_WEIGHT_RATIO:
+    positive = [weight for weight in weights if weight]
+    are_numbers = all(0 < weight < math.inf for weight in positive)
+    if not (positive and are_numbers) or max(positive) / min(positive) > MAX_WEIGHT_RATIO:
         raise ShardingError(
             f"The weights {', '.join(map(str, weights))} must be positive numbers, the largest at "
-            f"most {MAX_WEIGHT_RATIO:,} times the smallest."
+            f"most {MAX_WEIGHT_RATIO:,} times the smallest. Some may be 0."
         )
 
 
-def _of_sources(datasets: Sequence[Dataset], weights: Sequence[float]) -> tuple[float, ...]:
-    check_weights(weights, len(datasets))
+def _of_sources(parts: Sequence[Sequence[float]], weights: Sequence[float]) -> tuple[float, ...]:
     found = []
-    for dataset, weight in zip(datasets, weights, strict=True):
-        own = dataset.weights or [len(source) for source in dataset.sources]
+    for own, weight in zip(parts, weights, strict=True):
         found += [weight / max(weights) * (share / sum(own)) for share in own]
     return tuple(share / sum(found) for share in found)

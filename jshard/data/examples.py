@@ -68,6 +68,11 @@ class Examples(Dataset):
     def digest(self) -> str:
         return hashlib.sha256(b"".join(x.digest for x in self.examples)).hexdigest()
 
+    @property
+    def _digests(self) -> list[str]:
+        joined = (b"".join(x.digest for x in source) for source in self.sources)
+        return [hashlib.sha256(each).hexdigest()[:16] for each in joined]
+
     def _keys(self, is_padded: bool) -> list[str]:
         return list(self._sequence(None))
 
@@ -107,6 +112,7 @@ def read_examples(
         seq,
         kept,
         weights=tuple(x / sum(weights) for x in weights) if weights else None,
+        parts=((1,),) * len(kept),
         held_out=make(loading.name_of(others or found), seq, (held,)) if held else None,
         counts={"tokens": sum(x.size for own in kept for x in own), **totals},
         notes=loading.notes_of(reader, found),

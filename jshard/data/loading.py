@@ -14,6 +14,7 @@ from jshard.data.reader import Reader
 from jshard.data.sequences import Sequences
 from jshard.data.sources.files import DataFile
 from jshard.data.sources.text import DEFAULT_NAME
+from jshard.data.sources.token_files import MEGATRON
 from jshard.data.tokens.cache import CachedTokens, Notes
 from jshard.data.tokens.corpus import Corpus
 from jshard.utils.errors import ShardingError
@@ -21,6 +22,7 @@ from jshard.utils.files.hub import absolute
 from jshard.utils.log import log
 from jshard.utils.text import counted
 
+NO_TOKEN = -1  # for a separator, where an index says where each document ends
 _COUNTS = ("chats", "tokens", "targets", "cut", "lost_targets", "no_target")
 
 
@@ -50,6 +52,13 @@ def separator(reader: Reader, found: Sequence[DataFile]) -> int | None:
     """The token at which --mask-documents parts documents."""
     if found and all(file.has_chats for file in found):
         return None
+    documents = [file for file in found if not file.has_chats]
+    if (
+        reader.end_of_text is None
+        and found
+        and all(x.format.startswith(MEGATRON) for x in documents)
+    ):
+        return NO_TOKEN
     # Files of tokens did not come from the tokenizer that a preset falls back on.
     end_of_text = reader.end_of_text
     has_text = not found or not all(file.has_tokens for file in found)
@@ -99,7 +108,7 @@ def _documents(
             f"The data in {name} has {len(corpus)} tokens, fewer than one sequence of {seq}. "
             "Give more data, or a smaller --seq."
         )
-    ends: tuple[int, ...] = () if separator is None else (separator,)
+    ends: tuple[int, ...] = () if separator is None or separator == NO_TOKEN else (separator,)
     if not found or not all(file.has_tokens for file in found):
         tokenizer = reader.tokenizer
         if tokenizer.end_of_text is None:

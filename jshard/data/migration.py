@@ -1,7 +1,8 @@
 """The tokens that a run began with, if an earlier release began it.
 
-Version 2 of a run's record took each name and message literally. Version 1 also took a file for
-what its name said, and a tokenizer for what its tokenizer.json held.
+Version 3 of a run's record took Megatron's .bin for raw tokens. Version 2 also took each name and
+message literally. Version 1 also took a file for what its name said, and a tokenizer for what its
+tokenizer.json held.
 """
 
 import dataclasses
@@ -26,11 +27,13 @@ _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".npy": "n
 
 
 def as_begun(reader: Reader, version: int) -> Reader:
-    """`--column` came after version 2, so a run that has it is read as any new one is."""
-    if version > 2 or reader.schema.columns:
+    """`--column` came after version 2, so a run that has it is read as one of version 3 is."""
+    if version > 3:
         return reader
-    log("An earlier jshard began this run, so its data is read and tokenized as it was then.")
     fields = {x.name: getattr(reader, x.name) for x in dataclasses.fields(reader)}
+    if version == 3 or reader.schema.columns:
+        return _Version3(**fields)
+    log("An earlier jshard began this run, so its data is read and tokenized as it was then.")
     fields["schema"] = _LiteralSchema(reader.schema.field)
     earlier = _Version1 if version == 1 else _Version2
     return earlier(**fields)
@@ -67,7 +70,11 @@ class _LiteralEncoder(ChatEncoder):
         return omissions(chat, rendered)
 
 
-class _Version2(Reader):
+class _Version3(Reader):
+    knows_indexes = False
+
+
+class _Version2(_Version3):
     encoder, is_strict = _LiteralEncoder, False
 
     def _with_contents(self, file: DataFile, place: Place, first: Record) -> DataFile:

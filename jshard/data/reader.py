@@ -1,5 +1,6 @@
 """How files become tokens, once for each version of them."""
 
+import concurrent.futures
 import dataclasses
 import datetime
 import functools
@@ -27,11 +28,13 @@ from jshard.data.tokens.corpus import Corpus
 from jshard.data.tokens.tokenizer import Tokenizer, for_model, load_tokenizer, require_whole
 from jshard.data.tokens.tokenizing import tokenize
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.buckets import is_url
 from jshard.utils.files.hub import Source
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes
 
 _SECONDS_BETWEEN_LINES = 5
+_REQUESTS_AT_ONCE = 32  # to a bucket
 
 # Small files share a cache entry. A run that is killed while tokenizing keeps the finished entries.
 _ENTRY_BYTES = 2**28
@@ -65,6 +68,7 @@ class Reader:
     end_of_text: int | None = None  # if the user has named it
 
     encoder: ClassVar[type[ChatEncoder]] = ChatEncoder
+    knows_indexes: ClassVar[bool] = True  # Megatron's
     is_strict: ClassVar[bool] = True  # whether to refuse an idle option, or documents with no end
 
     @functools.cached_property
@@ -90,12 +94,21 @@ class Reader:
         return dataclasses.replace(template, date=self.date)
 
     def find(self, patterns: Sequence[str | Path], split: Split = "train") -> list[DataFile]:
-        return list(map(self._identify, files.find_names(patterns, split)))
+        names = files.find_names(patterns, split)
+        if not all(is_url(name) and name.endswith((".bin", ".npy")) for name in names):
+            return list(map(self._identify, names))
+        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(self._identify, names))
 
     def _identify(self, name: str) -> DataFile:
         """A file holds chats if its first record is one."""
         file = files.identify(
-            name, self.format, self.vocabulary, lambda: self.cache.scratch, self.schema
+            name,
+            self.format,
+            self.vocabulary,
+            lambda: self.cache.scratch,
+            self.schema,
+            self.knows_indexes,
         )
         if not file.has_records:
             return file
@@ -157,17 +170,18 @@ class Reader:
         return Corpus(self.parts(found))
 
     def parts(self, found: Sequence[DataFile]) -> list[CachedTokens]:
-        progress = ReadingProgress(found)
+        progress = ReadingProgress([file for file in found if not file.is_sampled])
 
         def sources(group: list[DataFile], notes: Notes) -> Iterator[Iterator[np.ndarray]]:
             return (self.tokens(file, notes, progress) for file in group)
 
-        parts = []
-        for group in _entries(found):
+        def part(group: list[DataFile]) -> CachedTokens:
             format = "int32" if group[0].has_chats else self.cache.format
-            make = functools.partial(sources, group)
-            parts.append(self._part(group, make, format))
-        return parts
+            return self._part(group, functools.partial(sources, group), format)
+
+        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            sampled = {x: pool.submit(self.cache.sampled, x) for x in found if x.is_sampled}
+        return [sampled[x[0]].result() if x[0] in sampled else part(x) for x in _entries(found)]
 
     def _part(self, group: list[DataFile], make: Make, format: str) -> CachedTokens:
         return self.cache.part(group, self.recipe(group[0]), make, format)

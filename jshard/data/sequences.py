@@ -17,7 +17,8 @@ class Sequences:
     tokens: Corpus
     seq: int
     numbers: range
-    separator: int | None = None  # if set, attention does not cross this token
+    # If set, attention crosses neither this token nor the edge of a document in an index.
+    separator: int | None = None
     has_chats: bool = False  # then the tokens carry the bits of `chat_tokens`
 
     def __len__(self) -> int:
@@ -37,5 +38,8 @@ class Sequences:
             return {"tokens": tokens & TOKEN, "mask": tokens & TARGET != 0, "segments": segments}
         # The separator belongs to the document that it ends.
         is_end = tokens == (-1 if self.separator is None else self.separator)
+        if self.separator is not None:
+            starts = self.tokens.document_starts(start + 1, start + self.seq)
+            is_end[[x - start - 1 for x in starts]] = True
         segments = np.cumsum(is_end, dtype=np.int32) - is_end
         return {"tokens": tokens, "mask": np.ones(self.seq, bool), "segments": segments}

@@ -31,6 +31,7 @@ from jshard.hardware.topology import devices_of
 from jshard.inspection.compiled.compiling import compile_step, lower
 from jshard.inspection.compiled.hlo import Instruction, Module, origin
 from jshard.inspection.compiled.memory import (
+    Input,
     host_bytes,
     memory_by_kind,
     read_inputs,
@@ -38,6 +39,7 @@ from jshard.inspection.compiled.memory import (
 )
 from jshard.inspection.evidence import Evidence
 from jshard.inspection.findings import find_faults, out_of_memory, small_memory_share
+from jshard.inspection.holders import find_holders, squeezed
 from jshard.inspection.records import Collective, Span
 from jshard.inspection.replay import Replay
 from jshard.inspection.report import Report
@@ -76,7 +78,7 @@ def inspect(
         raise ShardingError(f"expert_imbalance={expert_imbalance!r} must be a number from 1 up.")
     profile = find_hardware(hardware) if hardware else None
     lowered, pallas = lower(step, args, kwargs)
-    compiled, log, runtime_plan = compile_step(lowered, (args, kwargs))
+    compiled, log, runtime_plan, lifetimes = compile_step(lowered, (args, kwargs))
     inputs = read_inputs(compiled if step is lowered else (args, kwargs))
     meshes = (x.sharding.mesh for x in inputs if hasattr(x.sharding, "mesh"))
     own_mesh = next((x for x in meshes if isinstance(x, Mesh)), None)
@@ -120,6 +122,9 @@ def inspect(
     copied = sum(replay.counts[x] * copy.bytes for x, copy in replay.host_copies.items() if copy)
     sustained = rates.sustained_seconds(replay.now, replay.overlapped)
     is_time_known = profile and not any(x.code == "unknown-time" for x in findings)
+    holders, curve = find_holders(
+        replay.module, lifetimes, memory["temporaries"], _weight_shapes(inputs, plan), name
+    )
     return Report(
         device=device.device_kind,
         mesh=mesh,
@@ -152,7 +157,19 @@ def inspect(
         kernel_launches=round(replay.kernel_count) if runtime_plan else None,
         host_synchronizations=round(sum(replay.syncs.values())) if runtime_plan else None,
         collective_streams=tuple(sorted(replay.collective_streams)) if runtime_plan else None,
+        holders=holders,
+        memory_curve=curve,
     )
+
+
+def _weight_shapes(inputs: list[Input], plan: Plan | None) -> set[tuple[int, ...]]:
+    """On one device: as the weights are stored and as they are used, and one layer of a stack."""
+    weights = (x for x in inputs if x.role == "weights")
+    shapes = [x.sharding.shard_shape(x.shape) if x.sharding else x.shape for x in weights]
+    for p in plan.placements if plan else ():
+        own = [plan.axes.sharding(spec).shard_shape(p.shape) for spec in (p.stored, p.used) if plan]
+        shapes += [*own, *(shape[1:] for shape in own if p.stacked)]
+    return set(map(squeezed, shapes))
 
 
 def _own_programs_memory(profile: Hardware, devices: list[Any]) -> int:

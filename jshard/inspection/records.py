@@ -30,6 +30,22 @@ class Span:
     ms: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    """A part of the temporaries, at the point in the step where they are fullest."""
+
+    kind: str
+    origin: str  # a parameter, or a source line
+    layer: int | None  # None outside the layers, and for a scan's stack of them all
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryCurve:
+    places: tuple[float, ...]  # from 0 to 1, in the order of the instructions
+    bytes: dict[str, tuple[int, ...]]  # of the temporaries there, by kind
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class ReportData:
     """All that a `Report` holds. The code that prints one needs no more than this."""
@@ -57,6 +73,8 @@ class ReportData:
     kernel_launches: int | None = None
     host_synchronizations: int | None = None
     collective_streams: tuple[str, ...] | None = None
+    holders: tuple[Holder, ...] = ()  # They add up to the temporaries, the largest first.
+    memory_curve: MemoryCurve | None = None
 
     @property
     def peak_bytes(self) -> int:

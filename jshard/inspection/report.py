@@ -1,8 +1,10 @@
 """The Report that `inspect` returns, and the ways to show it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+from jshard.inspection.page import format_page
 from jshard.inspection.records import ReportData
 from jshard.inspection.replay import STREAMS
 from jshard.inspection.report_text import format_report
@@ -16,9 +18,9 @@ class Report(ReportData):
     """
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the timeline and the HLO, for JSON."""
+        """All but the timeline, the memory's curve and the HLO, for JSON."""
         fields = dataclasses.asdict(dataclasses.replace(self, timeline=()))
-        del fields["timeline"], fields["hlo"]
+        del fields["timeline"], fields["memory_curve"], fields["hlo"]
         basis = {"memory": "compiled", "collectives": "compiled", "times": "predicted"}
         return {"basis": basis, "peak_bytes": self.peak_bytes, "fits": self.fits, **fields}
 
@@ -48,6 +50,15 @@ class Report(ReportData):
             times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
             events.append({"ph": "X", "name": span.name, "cat": span.kind, **place, **times})
         return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def to_html(
+        self,
+        title: str = "A step",
+        lines: Sequence[str] = (),
+        layouts: Sequence[Sequence[str]] = (),
+    ) -> str:
+        """One page that needs no network. `lines` go under its title, and `layouts` is a table."""
+        return format_page(self, title, lines, layouts)
 
     def __repr__(self) -> str:
         return format_report(self)

@@ -1,5 +1,6 @@
 """A Report for the terminal."""
 
+import collections
 import math
 import string
 import textwrap
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jshard.inspection.compiled.collectives import KINDS
-from jshard.inspection.records import ReportData, Span
+from jshard.inspection.records import Holder, ReportData, Span
 from jshard.inspection.replay import STREAMS
 from jshard.sharding.mesh import describe_sizes
 from jshard.sharding.pipeline_schedule import Schedule
@@ -19,6 +20,7 @@ _COLUMNS = 80
 _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_ROWS = 24
 _MOST_PLACES = 4
+_MOST_HOLDERS = 8
 
 _MOST_STAGES = 16
 
@@ -28,6 +30,7 @@ def format_report(report: ReportData) -> str:
     sections = [
         printable(f"{devices}, {describe_sizes(report.mesh)}, jax {report.jax_version}"),
         _memory(report),
+        _holders(report),
         _collectives(report),
         _time(report),
         _pipeline(report),
@@ -54,6 +57,35 @@ def _memory(report: ReportData) -> str:
     if report.host_bytes:
         rows.append(["and in host memory", format_bytes(report.host_bytes)])
     return _section(title, format_table(rows, right={1}))
+
+
+def grouped_holders(holders: Sequence[Holder]) -> list[tuple[str, str, str, int]]:
+    """Each kind and origin with its layers in words, and its bytes, the largest first."""
+    groups = collections.defaultdict(list)
+    for holder in holders:
+        groups[holder.kind, holder.origin].append(holder)
+    rows = []
+    for key, own in groups.items():
+        layers = sorted({x.layer for x in own if x.layer is not None})
+        words = ", ".join(map(str, layers))
+        if len(layers) > 3:
+            some = "" if len(layers) > layers[-1] - layers[0] else f"{len(layers)} of "
+            words = f"{some}{layers[0]} to {layers[-1]}"
+        rows.append((*key, words, sum(x.bytes for x in own)))
+    return sorted(rows, key=lambda row: -row[3])
+
+
+def _holders(report: ReportData) -> str:
+    if not report.holders:
+        return ""
+    kinds = collections.Counter[str]()
+    for holder in report.holders:
+        kinds[holder.kind] += holder.bytes
+    totals = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds.most_common())
+    largest = [row for row in grouped_holders(report.holders) if row[1]][:_MOST_HOLDERS]
+    rows = [[format_bytes(size), *names] for *names, size in largest]
+    table = format_table([["size", "kind", "made at", "layers"], *rows], right={0})
+    return _section("What the temporaries hold at their peak (compiled)", f"{totals}\n{table}")
 
 
 def _collectives(report: ReportData) -> str:
@@ -117,12 +149,17 @@ def _pipeline(report: ReportData) -> str:
     return _section(title, draw_schedule(schedule, _COLUMNS))
 
 
-def _bars(spans: Sequence[Span], step_ms: float) -> str:
-    """How busy a stream is in each slice of the step. Any use at all shows."""
+def busy_shares(spans: Sequence[Span], step_ms: float, count: int) -> np.ndarray:
+    """How busy a stream is in each of `count` slices of the step."""
     times = [0, *(t for span in spans for t in (span.start_ms, span.start_ms + span.ms))]
     busy = np.cumsum([0, *(ms for span in spans for ms in (0, span.ms))])
-    edges = np.linspace(0, step_ms, _COLUMNS + 1)
-    shares = np.diff(np.interp(edges, times, busy)) / (step_ms / _COLUMNS)
+    edges = np.linspace(0, step_ms, count + 1)
+    return np.diff(np.interp(edges, times, busy)) / (step_ms / count)
+
+
+def _bars(spans: Sequence[Span], step_ms: float) -> str:
+    """Any use at all shows."""
+    shares = busy_shares(spans, step_ms, _COLUMNS)
     return "".join(_BARS[min(8, math.ceil(round(share * 8, 6)))] for share in shares)
 
 

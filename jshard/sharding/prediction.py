@@ -7,7 +7,7 @@ from jshard.utils.text import format_bytes, format_table, printable
 
 _SHOWN_OPERATIONS = 16
 # Most published runs are within this share of their prediction. See docs/results.md.
-_SPREAD = 0.25
+SPREAD = 0.25
 # What a saved plan calls each record's fields, in their order. Renaming a field changes no file.
 _OPERATION_KEYS = "name layout compute_ms communication_ms"
 _COLLECTIVE_KEYS = "kind axes bytes count ms operation"
@@ -109,7 +109,7 @@ class Prediction:
 
 
 def describe_range(ms: float) -> str:
-    return f"{ms:.1f} ms ({ms * (1 - _SPREAD):.1f} to {ms * (1 + _SPREAD):.1f})"
+    return f"{ms:.1f} ms ({ms * (1 - SPREAD):.1f} to {ms * (1 + SPREAD):.1f})"
 
 
 def _keyed(keys: str, record: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from jshard.step.pipeline.ticks import pipelined_gradients
 from jshard.step.replicas import from_first_replica
 from jshard.step.rounding import rounded_like, widened, widened_state
 from jshard.step.state import TrainState, state_shardings
-from jshard.utils.errors import ShardingError, require_count
+from jshard.utils.errors import ShardingError, require_count, require_positive
 from jshard.utils.statics import split_arrays
 from jshard.utils.trees import PyTree, global_norm
 
@@ -46,6 +46,7 @@ def make_train_step(
     compute_dtype: Any = _FROM_PLAN,
     rng: jax.Array | None = None,
     skip_nonfinite: bool = True,
+    skip_above: float | None = None,
 ) -> Step:
     """A pure function `step(state, batch) -> (state, metrics)`, to jit with `donate_argnums=0`.
 
@@ -63,6 +64,7 @@ def make_train_step(
       skip_nonfinite: whether a loss or gradient that is not finite leaves the state as it was, on
         every device. `metrics` then has `skipped` and `gradient_norm`. Float16 always skips, and
         otherwise `optax.apply_if_finite` and `optax.zero_nans` are left to do their own job.
+      skip_above: a gradient whose norm is above this is skipped in the same way.
     """
     if microbatches is not None:
         require_count("microbatches", microbatches)
@@ -70,6 +72,8 @@ def make_train_step(
         warn_of_bubble(plan)
     if compute_dtype is not _FROM_PLAN:
         plan = dataclasses.replace(plan, compute_dtype=float_dtype("compute_dtype", compute_dtype))
+    if skip_above is not None:
+        require_positive("skip_above", skip_above)
     if not plan.trained:
         raise ShardingError("No parameter is trainable. Name some in make_plan's trainable=.")
 
@@ -97,7 +101,9 @@ def make_train_step(
 
             def advance(opt_state: optax.OptState) -> tuple[TrainState, dict[str, Any]]:
                 old = state.replace(opt_state=opt_state)
-                new, metrics = _advance(old, result, objective, tx, inputs, skip_nonfinite)
+                new, metrics = _advance(
+                    old, result, objective, tx, inputs, skip_nonfinite, skip_above
+                )
                 # The same dtypes and layouts go out as came in, so one compilation serves a run.
                 return jax.tree.map(_like, new, old, shardings), metrics
 
@@ -163,6 +169,7 @@ def _advance(
     tx: optax.GradientTransformation,
     inputs: Inputs,
     skip_nonfinite: bool,
+    skip_above: float | None,
 ) -> tuple[TrainState, dict[str, Any]]:
     plan, structure = objective.plan, objective.structure
     leaves = plan.flatten(state.params)
@@ -186,14 +193,19 @@ def _advance(
     params = objective.statics.merge(structure.unflatten(leaves))
     new_state = state.replace(params=params, opt_state=opt_state)
 
-    if scale is not None or (skip_nonfinite and not handles_nonfinite(state.opt_state)):
+    if (
+        scale is not None
+        or skip_above
+        or (skip_nonfinite and not handles_nonfinite(state.opt_state))
+    ):
         norm = global_norm(gradients)
         is_finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
-        new_state = jax.tree.map(functools.partial(_chosen, is_finite), new_state, state)
-        metrics = {"skipped": ~is_finite, "gradient_norm": norm, **metrics}
+        is_taken = is_finite & (norm <= skip_above) if skip_above else is_finite
+        new_state = jax.tree.map(functools.partial(_chosen, is_taken), new_state, state)
+        metrics = {"skipped": ~is_taken, "gradient_norm": norm, **metrics}
     if scale is not None:
         new_state = new_state.replace(loss_scale=next_scale(scale, state.step, is_finite))
-        metrics.update(loss_scale=scale, skipped=~is_finite)
+        metrics.update(loss_scale=scale, skipped=~is_taken)
     return new_state.replace(step=state.step + 1), metrics
 
 

@@ -33,6 +33,10 @@ class Feed(abc.ABC):
     def position(self) -> dict[str, Any]:
         """Where the last batch ended, as JSON holds it."""
 
+    def largest(self, batch: PyTree) -> PyTree:
+        """Given one batch, the one that will need the most memory."""
+        return batch
+
     def require_same_data(self, position: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuse a `position` that was reached in other data, unless the run's record tells."""
 
@@ -65,14 +69,11 @@ def are_own(batches: Any) -> bool:
     return module is not None and isinstance(batches, module.Batches)
 
 
-def sharded(batches: Any, plan: Plan, sequences: int = 0) -> Iterator[PyTree]:
-    """Of jshard's own, each host reads only its rows, and may start after some `sequences`."""
-    if not are_own(batches):
-        return (shard_batch(batch, plan) for batch in batches)
-    size = batches.batch_size
-    check_batch(jax.ShapeDtypeStruct((size,), int), plan.axes, plan.microbatches)
-    own = _read_ahead(batches.part(needed_rows(size, plan), sequences))
-    return (shard_needed_rows(rows, size, plan) for rows in own)
+def sharded(batches: Any, plan: Plan) -> Iterator[PyTree]:
+    """Of jshard's own, each host reads only its rows."""
+    if are_own(batches):
+        return _SequenceFeed(batches, plan).start(0, {})
+    return (shard_batch(batch, plan) for batch in batches)
 
 
 def _read_ahead(batches: Any) -> Any:
@@ -85,16 +86,26 @@ class _SequenceFeed(Feed):
     """Its position counts sequences, so that a resumed run may change its batch's size."""
 
     def __init__(self, batches: Any, plan: Plan) -> None:
-        self._batches, self._plan, self._sequences = batches, plan, 0
+        self._batches, self._plan, self._step = batches, plan, 0
+        self._sizes = {batches.sizes.last, *(size for size, _ in batches.sizes.ramp)}
+        for size in self._sizes:
+            check_batch(jax.ShapeDtypeStruct((size,), int), plan.axes, plan.microbatches)
 
     def start(self, step: int, position: Mapping[str, Any]) -> Generator[PyTree, None, None]:
-        self._sequences = position.get("sequences", 0)
-        for batch in sharded(self._batches, self._plan, self._sequences):
-            self._sequences += self._batches.batch_size
-            yield batch
+        rows = {size: needed_rows(size, self._plan) for size in self._sizes}
+        self._own, self._step = self._batches.part(rows.__getitem__, step, position), step
+        for batch in _read_ahead(self._own):
+            size, self._step = self._batches.sizes.at(self._step), self._step + 1
+            yield shard_needed_rows(batch, size, self._plan)
 
     def position(self) -> dict[str, Any]:
-        return {"sequences": self._sequences}
+        return dict(self._own.position(self._step))
+
+    def largest(self, batch: PyTree) -> PyTree:
+        shape, size = jax.ShapeDtypeStruct, max(self._sizes)
+        return jax.tree.map(
+            lambda x: shape((size, *x.shape[1:]), x.dtype, sharding=x.sharding), batch
+        )
 
 
 class _Fingerprinted(Feed):

@@ -22,6 +22,7 @@ from jshard.trainer.reporting.logs import validation_losses
 from jshard.trainer.reporting.metrics import for_json, on_host
 from jshard.trainer.reporting.profiling import Profile
 from jshard.trainer.reporting.progress import Progress
+from jshard.trainer.reporting.tracker import Tracker
 from jshard.trainer.requests import Requests
 from jshard.trainer.run import Extras, Row, Run, Step
 from jshard.utils.current_mesh import no_mesh
@@ -42,13 +43,20 @@ class _Queued:
 
 
 class Loop:
-    def __init__(self, run: Run, feed: Feed, position: Position, folder: RunFolder | None) -> None:
-        self._run, self._feed = run, feed
+    def __init__(
+        self,
+        run: Run,
+        feed: Feed,
+        position: Position,
+        folder: RunFolder | None,
+        tracker: Tracker | None = None,
+    ) -> None:
+        self._run, self._feed, self._tracker = run, feed, tracker
         self._position, self._folder = position, folder
         self._logs = folder.logs if folder else None
         self._first_row = self._logs.first if self._logs else {}
         self._last_row = self._logs.last if self._logs else {}
-        self._losses = list(self._logs.validation_losses) if self._logs else []
+        self._losses = folder.losses if folder else {}
         self._initial: Row = {}  # for the first row
         self._is_converged = False
         self.signal = 0  # one that was caught, even too late to stop anything
@@ -63,7 +71,8 @@ class Loop:
     def train(self, step: Step, state: TrainState, batches: Iterator[Any]) -> TrainState:
         run, start, every = self._run, self._position.step, self._run.save_every
         is_traced = run.profile and processes.is_first()
-        profile = Profile((run.out or Path()) / "profile" if is_traced else None, run.steps - start)
+        here = self._folder.local if self._folder else Path()
+        profile = Profile(here / "profile" if is_traced else None, run.steps - start)
         previous = None
         if self._is_out_of_patience():
             return state
@@ -85,6 +94,7 @@ class Loop:
                 self._signal, is_time = poll()
                 is_last = number == run.steps or bool(self._signal)
                 self._owes_save |= bool(is_time if every is None else every and number % every == 0)
+                self._owes_save |= self._is_wanted(number)
                 if is_last or self._owes_save or self._validates(number) or self._calls(number):
                     is_last = self._pause(previous, state, is_last)
                     previous = None
@@ -119,6 +129,9 @@ class Loop:
         every = self._run.validate_every or math.ceil(steps / 10)
         return self._run.validate is not None and (number % every == 0 or number == steps)
 
+    def _is_wanted(self, number: int) -> bool:
+        return bool(self._folder and self._folder.checkpoints.wants(number))
+
     def _calls(self, number: int) -> bool:
         run = self._run
         is_due = number % run.callback_every == 0 or number == run.steps
@@ -134,6 +147,8 @@ class Loop:
                 row.update(self._validate(state, queued.extras))
             finally:
                 self._write(row)
+            if not is_saved and self._is_wanted(self._position.step):
+                is_saved = self._save(state, is_last=True)
         else:
             self._record(queued)
             is_saved = self._save(state, is_last)
@@ -162,7 +177,9 @@ class Loop:
 
     def _write(self, row: Row) -> None:
         self._first_row, self._last_row = self._first_row or row, row
-        self._losses += validation_losses(row)
+        self._losses.update(validation_losses(row))
+        if self._tracker:
+            self._tracker.write(row)
         if self._logs:
             self._logs.write(row)
 
@@ -170,9 +187,7 @@ class Loop:
         if self._folder:
             self._folder.checkpoints.check()
         if self._position.skipped_in_a_row:
-            self._report_skip(
-                "gradient" if math.isfinite(on_host(queued.metrics)["loss"]) else "loss"
-            )
+            self._report_skip(on_host(queued.metrics))
 
     def _validate(self, state: TrainState, extras: Extras) -> Row:
         assert self._run.validate
@@ -189,12 +204,12 @@ class Loop:
         return {f"validation_{name}": for_json(x) for name, x in found.items()}
 
     def _is_out_of_patience(self) -> bool:
-        """Only process 0 has the validations from before a resume."""
         if not (patience := self._run.patience) or self._position.step == self._run.steps:
             return False
         if not self._losses and any(name.startswith("validation") for name in self._last_row):
             raise ShardingError("patience= needs validation= to give a metric called loss.")
-        since = len(self._losses) - 1 - int(np.argmin(self._losses)) if self._losses else 0
+        losses = list(self._losses.values())
+        since = len(losses) - 1 - int(np.argmin(losses)) if losses else 0
         self._is_converged = processes.gather(since)[0] >= patience
         if self._is_converged:
             log(f"The run ends here: the last {since} of its validations found no lower loss.")
@@ -207,12 +222,16 @@ class Loop:
         is_asked = any(isinstance(x, bool | np.bool_) and x for x in answers)
         return any(processes.gather(is_asked))
 
-    def _report_skip(self, what: str) -> None:
+    def _report_skip(self, metrics: Row) -> None:
         step, count = self._position.step, self._position.skipped_in_a_row
-        log(f"Step {step} is skipped: its {what} is not finite.")
+        what, how = "gradient" if math.isfinite(metrics["loss"]) else "loss", "is not finite"
+        if what == "gradient" and math.isfinite(norm := metrics.get("gradient_norm", math.nan)):
+            limit = self._run.description.option("skip_above")
+            how = f"has the norm {norm:.4g}, which is over {limit}"
+        log(f"Step {step} is skipped: its {what} {how}.")
         ends_diverged = step == self._run.steps and count > 1 and what == "loss"
         if count >= self._run.max_skipped or ends_diverged:
-            fault = f"The {what} is not finite at step {step}, and {count} in a row were skipped"
+            fault = f"The {what} {how} at step {step}, and {count} in a row were skipped"
             if self._folder:
                 raise self._folder.diverged(fault)
             raise diverged(fault, [], self._run.description)
@@ -240,8 +259,10 @@ class Loop:
         return True
 
     def _finish(self) -> None:
+        if self._folder:
+            processes.on_first(self._folder.sync)
         if self._folder and self._run.save_every != 0:
-            self._folder.checkpoints.wait()
+            self._folder.checkpoints.prune()
             log(f"Saved step {self._position.step} in {self._folder.checkpoints.folder}.")
 
 

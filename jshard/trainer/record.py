@@ -11,14 +11,16 @@ from jshard.utils.files import disk
 
 # Version 1 has `identity` and `flags`. Version 2 adds `made_by`, `begun_with` and `notes`.
 # Version 3 has the same fields, and its runs have dropout, decay on LoRA and `data.schema`.
-VERSION = 3
+# Version 4 does too. Its runs read Megatron's indexes, and may change their mixture.
+VERSION = 4
 FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 
 # A run may go on with other values of these, but a finished one is not their result.
 _DECISIVE_FLAGS = (
     *("learning-rate", "schedule", "warmup-steps", "decay-to", "weight-decay", "clip", "batch"),
     *("mask-documents", "balancing", "z-loss", "output-z-loss", "bias-rate", "lora-dropout"),
-    *("beta", "group", "max-tokens", "temperature"),
+    *("beta", "group", "max-tokens", "temperature", "decay-steps", "batch-ramp"),
+    *("data-weights", "data-weights-at"),
 )
 
 Record = dict[str, Any]
@@ -44,14 +46,21 @@ def begun_with(record: Record | None) -> int:
     return (record.get("begun_with") or record.get("version", 1)) if record else VERSION
 
 
-def read_record(out: Path, about: Description) -> Record | None:
-    """That of the newest checkpoint that can be read, or else of a run that has none yet."""
+def read_info(out: Path, step: int | None = None) -> dict[str, Any] | None:
+    """What was saved beside the newest checkpoint that can be read, or that of `step`."""
     from jshard.checkpoints.manifest import Damaged, list_steps, read_manifest, step_path
 
-    for step in reversed(list_steps(out / CHECKPOINTS)):
+    for own in (x for x in reversed(list_steps(out / CHECKPOINTS)) if step in (None, x)):
         with contextlib.suppress(Damaged):
-            info = read_manifest(step_path(out / CHECKPOINTS, step)).info
-            return _checked(info.get("run") if isinstance(info, dict) else None, out, about)
+            info = read_manifest(step_path(out / CHECKPOINTS, own)).info
+            return info if isinstance(info, dict) else {}
+    return None
+
+
+def read_record(out: Path, about: Description) -> Record | None:
+    """That of the newest checkpoint that can be read, or else of a run that has none yet."""
+    if (info := read_info(out)) is not None:
+        return _checked(info.get("run"), out, about)
     with disk.explained(f"read {out}"):
         has_rows = (out / METRICS).is_file() and (out / METRICS).stat().st_size > 0
         text = (out / FILE).read_bytes() if (out / FILE).exists() else None
@@ -80,17 +89,19 @@ def read_own_record(out: Path, about: Description) -> Record | None:
     return record
 
 
-def require_same_run(out: Path, about: Description) -> None:
+def require_same_run(out: Path, about: Description, *, is_parent: bool = False) -> None:
+    """A run that branches from a parent may read other data."""
     if (record := read_own_record(out, about)) is None:
         return
     for kind, here in json.loads(json.dumps(about.identity or {})).items():
-        there = record["identity"].get(kind, {})
+        there = {} if is_parent and kind == "dataset" else record["identity"].get(kind, {})
         # A later jshard may know more about a model than the one that began the run.
         if changed := [key for key in here if key in there and here[key] != there[key]][:3]:
             listed = "; ".join(f"{key}: {there[key]} there, {here[key]} here" for key in changed)
+            fix = f"Choose a new {about.option('out')}{about.advice}"
+            fix = "A branch must have the same" if is_parent else fix
             raise ShardingError(
-                f"{out} belongs to a run with a different {kind} ({listed}). Choose a new "
-                f"{about.option('out')}{about.advice}."
+                f"{out} belongs to a run with a different {kind} ({listed}). {fix}."
             )
 
 

@@ -50,7 +50,8 @@ class Description:
         """An option, as the maker's user would write it."""
         if self.flags is None:
             return f"{name}={value!r}" if value != "" else f"{name}="
-        name = "epochs" if name == "steps" and "epochs" in self.flags else name
+        lengths = [x for x in ("epochs", "tokens") if x in self.flags]
+        name = lengths[0] if name == "steps" and lengths else name
         return f"--{name.replace('_', '-')} {value}".strip()
 
 
@@ -63,6 +64,10 @@ class Run:
     steps: int
     out: Path | None
     save_every: int | None
+    keep_every: int | None
+    keep_best: int | None
+    branch: tuple[Path, int | None] | None
+    tracker: str | None
     save_frozen: bool
     max_skipped: int
     tensorboard: bool
@@ -75,7 +80,7 @@ class Run:
     callbacks: Sequence[Callback]
     callback_every: int
     learning_rate: optax.Schedule | None
-    tokens_per_step: int | None
+    tokens_per_step: int | Callable[[int], int] | None
     flops_per_token: float | None
 
     def __post_init__(self) -> None:
@@ -86,7 +91,7 @@ class Run:
         for name in ("validate_every", "patience"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        for name in ("validate_every", "validate_first", "patience"):
+        for name in ("validate_every", "validate_first", "patience", "keep_best"):
             if getattr(self, name) and self.validate is None:
                 raise ShardingError(f"{name}= needs validation=, the batches to validate on.")
         if self.save_every not in (None, 0):
@@ -95,7 +100,12 @@ class Run:
             raise ShardingError("save_every= needs out=, the folder to save in.")
         if not all(map(callable, self.callbacks)):
             raise ShardingError("callbacks= takes functions of a state and a row.")
-        if self.tokens_per_step is not None or self.flops_per_token is not None:
+        for name in ("keep_every", "keep_best", "branch"):
+            if getattr(self, name) and (not self.out or self.save_every == 0):
+                option = self.description.option
+                raise ShardingError(f"{option(name)} needs {option('out')}, and saves to it.")
+        is_counted = self.tokens_per_step is not None or self.flops_per_token is not None
+        if is_counted and not callable(self.tokens_per_step):
             require_count("tokens_per_step", self.tokens_per_step)
         if self.learning_rate is not None and not callable(self.learning_rate):
             raise ShardingError(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,10 +26,11 @@ from jshard.trainer.loop import Loop
 from jshard.trainer.memory import Fit
 from jshard.trainer.reporting.metrics import require_free_names
 from jshard.trainer.reporting.progress import figure_names
+from jshard.trainer.reporting.tracker import Tracker
 from jshard.trainer.run import Run
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import log
-from jshard.utils.runtime import watchdog
+from jshard.utils.runtime import processes, watchdog
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.trees import PyTree
 
@@ -43,6 +45,7 @@ class Model:
     tx: optax.GradientTransformation
     rng: jax.Array | None
     like: TrainState  # its shapes
+    skip_above: float | None
 
     def initial_state(self, plan: Plan) -> TrainState:
         state = init_state(self.load_params() if self.load_params else self.params, self.tx, plan)
@@ -50,7 +53,9 @@ class Model:
         return jax.tree.unflatten(jax.tree.structure(self.like), jax.tree.leaves(paced(state)))
 
     def jitted_step(self, plan: Plan, like: TrainState) -> Any:
-        step = make_train_step(self.loss_fn, self.tx, plan, rng=self.rng)
+        step = make_train_step(
+            self.loss_fn, self.tx, plan, rng=self.rng, skip_above=self.skip_above
+        )
 
         def train_step(state: TrainState, batch: PyTree, /, **extras: PyTree) -> Any:
             return step(state, batch, **as_given(extras))
@@ -105,17 +110,24 @@ def run_steps(
         if folder:
             feed.position()  # One that cannot be saved is refused now.
         step = model.jitted_step(plan, model.like)
-        lowered = step.lower(model.like, first, **run.extras(position.step))
+        largest = feed.largest(first)
+        lowered = step.lower(model.like, largest, **run.extras(position.step))
         taken = figure_names(run.tokens_per_step) | (
             {"learning_rate"} if run.learning_rate else set()
         )
         require_free_names(lowered.out_info[1], taken)
-        fit.check(lowered.compile(), first)  # `step` finds that, and takes other shapes too.
+        fit.check(lowered.compile(), largest)  # `step` finds that, and takes other shapes too.
         state = initial_state() if state is None else state
         log(f"Set up and compiled in {time.perf_counter() - started:.0f} s.")
         if folder:
             folder.begin(position.step, is_done=False)
-        loop = Loop(run, feed, position, folder)
+        tracker = None
+        if run.tracker and processes.is_first():
+            run_id = folder.run_id if folder else secrets.token_hex(8)
+            title = run.out.name if run.out else str(run.description.model)
+            tracker = Tracker(run.tracker, run_id, title, _settings(run))
+            stack.callback(tracker.close)
+        loop = Loop(run, feed, position, folder, tracker)
         return loop.train(step, state, itertools.chain([first], remaining)), loop
 
 
@@ -128,10 +140,19 @@ def _require_agreement(run: Run) -> None:
         "validate_every",
         "callback_every",
     )
-    shared += ("validate_first", "patience")
+    shared += ("validate_first", "patience", "keep_every", "keep_best", "branch")
     agreed = {f"{name}=": getattr(run, name) for name in shared}
     agreed |= {"having callbacks": bool(run.callbacks), "validating": bool(run.validate)}
     require_same_settings(run.plan, agreed | (run.description.identity or {}), "arguments")
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    plan, about = run.plan, run.description
+    own = {"model": about.model, "steps": run.steps, "mesh": describe_sizes(dict(plan.mesh.shape))}
+    own |= {name: getattr(plan, name) for name in ("zero", "microbatches", "compute_dtype")}
+    given = (about.identity or {}).get("identity=", {})
+    named = {key: given[f"[{key!r}]"] for key in given.get("keys", ())}
+    return own | named | dict(about.flags or {})
 
 
 def _described(run: Run) -> str:

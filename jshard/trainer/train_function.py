@@ -17,6 +17,7 @@ from jshard.step.state import TrainState, abstract_state
 from jshard.trainer.extras import extras_at
 from jshard.trainer.feeds import are_own
 from jshard.trainer.identity import identity_of, of_optimizer, parameter_count
+from jshard.trainer.reporting.tracker import TrackerName, require_tracker
 from jshard.trainer.run import Callback, Description, Extras, Run
 from jshard.trainer.starting import Model, run_steps
 from jshard.trainer.validation import Validation, values_of
@@ -40,6 +41,10 @@ def train(
     out: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
     keep: int = KEEP,
+    keep_every: int | None = None,
+    keep_best: int | None = None,
+    branch: str | os.PathLike[str] | None = None,
+    branch_step: int | None = None,
     save_frozen: bool | None = None,
     identity: Mapping[str, Any] | None = None,
     rng: jax.Array | None = None,
@@ -51,10 +56,12 @@ def train(
     callbacks: Sequence[Callback] = (),
     callback_every: int = 1,
     learning_rate: optax.Schedule | None = None,
-    tokens_per_step: int | None = None,
+    tokens_per_step: int | Callable[[int], int] | None = None,
     flops_per_token: float | None = None,
     max_skipped: int = 10,
+    skip_above: float | None = None,
     tensorboard: bool = True,
+    tracker: TrackerName | None = None,
     profile: bool = False,
     hang_timeout: float = watchdog.DEFAULT_SECONDS,
     load_params: Callable[[], PyTree] | None = None,
@@ -75,9 +82,13 @@ def train(
         `MapDataset` or `IterDataset` of global batches. A function whose second parameter is
         `state` also gets the state that the batch is for.
       steps: the step to end at.
-      out: the folder for checkpoints and logs. With none, nothing is written.
+      out: the folder or bucket's URL for checkpoints and logs. With none, nothing is written.
       save_every: steps between checkpoints, or 0 for none. By default, every 15 minutes.
       keep: how many checkpoints to keep. A resumed run remembers it.
+      keep_every: also save and keep the steps that this divides. It is remembered too.
+      keep_best: also save and keep this many steps with the lowest validation loss.
+      branch, branch_step: another run's folder, and which of its checkpoints, by default the
+        newest. While `out` has none of its own, the run goes on from that one.
       save_frozen: whether checkpoints hold the untrained weights that are still as in `params`,
         or only their checksums. By default they do unless most weights are frozen, as under LoRA.
       identity: JSON values, such as the data's name, that a resumed run must share.
@@ -92,10 +103,12 @@ def train(
       callbacks: functions of the state and its row of the logs. One that returns True ends the run.
       callback_every: steps between their calls.
       learning_rate: the schedule in `tx`, only to be logged.
-      tokens_per_step: to log tokens/s in place of steps/s.
+      tokens_per_step: a number, or a function of the step's, to log tokens/s in place of steps/s.
       flops_per_token: to log MFU too.
-      max_skipped: stop after this many steps in a row that are not finite.
+      max_skipped: stop after this many steps in a row that are skipped.
+      skip_above: skip a step whose gradient's norm is above this, as one that is not finite is.
       tensorboard: whether to write TensorBoard's logs in `out`.
+      tracker: "wandb" or "mlflow", to send it the settings and every row.
       profile: whether to trace a few steps into `profile/` in `out`.
       hang_timeout: seconds without progress after which the process prints its threads and exits
         with status 1, or 0 for never.
@@ -106,6 +119,10 @@ def train(
     """
     plan.axes.require_devices()
     require_count("keep", keep)
+    if tracker:
+        require_tracker(tracker)
+    if branch is None and branch_step is not None:
+        raise ShardingError("branch_step= needs branch=, the folder of the run to go on from.")
     if not 0 <= hang_timeout <= watchdog.MAX_SECONDS:
         raise ShardingError(f"hang_timeout={hang_timeout} must be a number of seconds, or 0.")
 
@@ -129,6 +146,10 @@ def train(
             steps=steps,
             out=None if out is None else disk.named_path("out", out),
             save_every=save_every,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            branch=None if branch is None else (disk.named_path("branch", branch), branch_step),
+            tracker=tracker,
             save_frozen=_is_mostly_trained(plan) if save_frozen is None else save_frozen,
             max_skipped=max_skipped,
             tensorboard=tensorboard,
@@ -144,7 +165,7 @@ def train(
             tokens_per_step=tokens_per_step,
             flops_per_token=flops_per_token,
         )
-        model = Model(loss_fn, params, load_params, tx, rng, like)
+        model = Model(loss_fn, params, load_params, tx, rng, like, skip_above)
         state, loop = run_steps(run, model, as_called(batches), keep, stack)
         if on_end:
             with watchdog.computing():

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from upath import UPath
 
 from jshard import ShardingError
 from jshard.models.finetuning.parsing import as_defaults, as_keywords
 from jshard.models.registry import PRESETS
 from jshard.trainer.record import FILE as RECORD_FILE
-from jshard.utils.files.disk import explained
+from jshard.utils.files.disk import absolute, as_path, explained
 from jshard.utils.files.settings import parse_toml, read_settings_text
 
 VERSION = 1
@@ -33,11 +34,12 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
         return None
     if path == Path():
         raise ShardingError("--config names no file. Give it a path, or leave it out.")
+    path = as_path(path)
     try:
         text = read_settings_text(path, MAX_CHARACTERS)
         saved = parse_toml(text)
         if text.startswith(_HEADING) and (path.parent / RECORD_FILE).exists():
-            saved = _where_it_lies(saved, _absolute(path.parent))
+            saved = _where_it_lies(saved, absolute(path.parent))
         if (version := saved.pop("version", VERSION)) != VERSION:
             raise ShardingError(f"it has version {version!r}, and jshard reads {VERSION}")
         context.default_map = as_defaults(saved, context) | dict(context.default_map or {})
@@ -67,7 +69,8 @@ def _where_it_lies(saved: dict[str, Any], folder: str) -> dict[str, Any]:
         if isinstance(value, list):
             return list(map(moved, value))
         is_inside = isinstance(value, str) and Path(value).is_relative_to(str(before))
-        return str(folder / Path(value).relative_to(str(before))) if is_inside else value
+        inside = Path(value).relative_to(str(before)).parts if is_inside else ()
+        return "/".join([folder, *inside]) if is_inside else value
 
     is_same = not isinstance(before, str) or os.path.realpath(before) == os.path.realpath(folder)
     return saved if is_same else {key: moved(value) for key, value in saved.items()}
@@ -80,13 +83,13 @@ def flags_as_table(*groups: Any) -> dict[str, Any]:
         if value == []:
             continue
         if name in _PATHS:
-            value = list(map(_absolute, value))
+            value = list(map(absolute, value))
         elif (
             (name == "objective" and ":" in value)
-            or isinstance(value, Path)
+            or isinstance(value, Path | UPath)
             or (name in _NAMES_OR_PATHS and _is_path(value))
         ):
-            value = _absolute(value)
+            value = absolute(value)
         table[name.replace("_", "-")] = value
     return table
 
@@ -107,7 +110,3 @@ def saved_config_path(out: Path) -> Path:
 
 def _is_path(value: str) -> bool:
     return value not in (*PRESETS, "bytes", "off", "plain") and os.path.exists(value)
-
-
-def _absolute(path: str | Path) -> str:
-    return os.path.abspath(os.path.expanduser(path))

@@ -9,6 +9,7 @@ from typing import Any
 from jshard import ShardingError
 from jshard.data import Dataset, load_template
 from jshard.data.chats.template import ANSWER, QUESTION
+from jshard.data.course import BatchSizes
 from jshard.data.sources.schema import parse_columns
 from jshard.data.tokens.tokenizer import as_tokenizer
 from jshard.models.finetuning.flags import JobFlags
@@ -85,13 +86,14 @@ def _options(
 
 
 def _describe(data: Dataset, batch: int, run: TrainFlags) -> None:
-    passes = f"{run.steps * batch / len(data):.2f} passes over them"
+    taken = BatchSizes(batch, run.ramp).before(run.steps)
+    passes = f"{taken / len(data):.2f} passes over them"
     if run.epochs:
         steps = data.steps(batch, run.epochs)
         passes = f"{run.epochs} pass{'es' * (run.epochs > 1)} over them in {steps:,} steps"
-    elif data.weights:
+    elif data.weights and not run.data_weights_at:
         shares = zip(data.weights, data.sources, strict=True)
-        each = (f"{run.steps * batch * share / len(source):.2f}" for share, source in shares)
+        each = (f"{taken * share / len(source):.2f}" for share, source in shares)
         passes = f"{', '.join(each)} passes over the sources"
     held = f", and validates on {len(data.held_out):,} other sequences" if data.held_out else ""
     log(f"Read {data.counts['tokens']:,} tokens from {data.name}; the run makes {passes}{held}.")

@@ -40,6 +40,9 @@ class JobFlags:
         Option(help=f"A hub name, a folder, a run's folder, or a preset: {', '.join(PRESETS)}."),
     ] = "llama-tiny"
     layers: Annotated[int | None, Option(min=1, help="Cut a preset to this depth.")] = None
+    from_scratch: Annotated[
+        bool, Option("--from-scratch", help="Take only the model's config, with random weights.")
+    ] = False
     mesh: Annotated[
         str,
         Option(help="Sizes of stage, replica, data, expert, context, model. data takes the rest."),

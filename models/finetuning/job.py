@@ -54,6 +54,10 @@ class Job:
         return self.recipe.create()
 
     @property
+    def model(self) -> Model:
+        return _as_model(self.recipe, self.objective, self.batch, self.seq)
+
+    @property
     def is_preset(self) -> bool:
         return self.recipe.start.is_random
 
@@ -120,6 +124,12 @@ class Job:
         return sampling_costs(self.objective, state, self.plan, self.batch, self.seq, self.hardware)
 
 
+def _as_model(recipe: Recipe, objective: Objective, batch: int, seq: int) -> Model:
+    is_changed = recipe.has_lora or recipe.flags.quantize
+    table = rules(jax.eval_shape(recipe.create) if is_changed else recipe.config)
+    return Model(objective.loss, recipe.create, objective.batch_shapes(batch, seq), table)
+
+
 def make_job(
     flags: JobFlags,
     mesh: Mesh | AbstractMesh,
@@ -152,20 +162,19 @@ def make_job(
         begun=begun,
         markup=markup,
     )
-    config, create = recipe.config, recipe.create
+    config = recipe.config
     longest, tokens = _GPU_DEFAULTS if on_gpu else _CPU_DEFAULTS
     seq = flags.seq or min(config.context, longest)
     flags = filling_stages(flags, axes, flags.batch)
     objective = make_objective(flags, config)
     rows = max(1, tokens // objective.batch_shapes(1, seq)["tokens"].shape[1])
     batch = flags.batch or rows * axes.batch_shards * flags.microbatches
-    shapes, loss = objective.batch_shapes(batch, seq), objective.loss
+    shapes = objective.batch_shapes(batch, seq)
     if is_given(flags.mesh) or not flags.auto:
         check_batch(shapes, axes, flags.microbatches)
     config.check_length(seq)
 
-    table = rules(jax.eval_shape(create) if recipe.has_lora or flags.quantize else config)
-    model = Model(loss, create, shapes, table)
+    model = _as_model(recipe, objective, batch, seq)
     plan, candidates = lay_out(flags, model, mesh, hardware, optimizer, is_begun=bool(begun))
     if plan.axes.stages and not flags.auto:
         plan.schedule.layers_by_chunk(config.layers)  # It refuses too few.

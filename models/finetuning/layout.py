@@ -19,10 +19,12 @@ from jshard.sharding.axes import Axes
 from jshard.sharding.mesh import mesh_sizes, reshaped
 from jshard.sharding.plan.rules_file import read_rules_file
 from jshard.sharding.plan.stages import lightest_zero
+from jshard.sharding.prediction import Prediction
 from jshard.sharding.rules import Table
 from jshard.sharding.specs import parse_spec
 from jshard.solver.search.choice import Search, choose_layout
 from jshard.solver.search.shortlist import Candidate
+from jshard.solver.solve import solve_request
 from jshard.step.batch import check_batch
 from jshard.utils.defaults import DefaultNumber, is_given
 
@@ -68,12 +70,7 @@ def lay_out(
     card = hardware or Axes.of(mesh).device
     dtype = flags.dtype or default_dtype(card)
     notes, overrides = check_card(card, dtype, flags.fp8), _overrides(flags, saved)
-    settings: dict[str, Any] = {
-        **{name: getattr(flags, name) for name in _PLAN_SETTINGS},
-        "compute_dtype": dtype,
-        "context_method": flags.context_method,
-        "no_zero": flags.no_zero or (),
-    }
+    settings = _settings(flags, dtype)
     if flags.auto:
         if flags.tp == "manual":
             raise ShardingError(
@@ -101,6 +98,27 @@ def lay_out(
     if plan.axes.stages and hardware and not is_given(flags.zero):
         plan = dataclasses.replace(plan, zero=lightest_zero(plan, hardware.memory_bytes))
     return _noted(plan, notes), ()
+
+
+def _settings(flags: JobFlags, dtype: Any) -> dict[str, Any]:
+    return {
+        **{name: getattr(flags, name) for name in _PLAN_SETTINGS},
+        "compute_dtype": dtype,
+        "context_method": flags.context_method,
+        "no_zero": flags.no_zero or (),
+    }
+
+
+def predict(
+    flags: JobFlags, model: Model, plan: jshard.Plan, hardware: Hardware | None, kind: Optimizer
+) -> Prediction | None:
+    """The solver's, for a plan that it did not choose."""
+    saved, layout = read_rules_file(flags.rules) if flags.rules else ({}, None)
+    settings = _settings(flags, plan.compute_dtype) | {"zero": int(plan.zero)}
+    settings |= {"microbatches": int(plan.microbatches), "rules": {} if layout else model.rules}
+    overrides = _overrides(flags, saved)
+    request = request_for(flags, *model[:3], plan.mesh, hardware, overrides, settings, kind)
+    return solve_request(dataclasses.replace(request, memory=2**62), flags.time_limit).prediction
 
 
 def filling_stages(flags: JobFlags, axes: Axes, batch: int | None) -> JobFlags:

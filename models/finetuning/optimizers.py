@@ -40,14 +40,15 @@ def make_schedule(
     *,
     warmup: int | None = None,
     decay_to: float = 0.1,
+    decay_steps: int | None = None,
 ) -> optax.Schedule:
     """A linear warm-up, by default over a tenth of the run, and then a decay to `decay_to * peak`.
 
-    "wsd" holds the peak until the last fifth of the run, and then falls in a straight line.
+    "wsd" holds the peak until the last `decay_steps`, or fifth of the run, and then falls linearly.
     """
     warmup = max(1, steps // 10) if warmup is None else warmup
     rest = max(1, steps - 1 - warmup)
-    fall = min(rest, max(1, steps // 5)) if kind == "wsd" else rest
+    fall = min(rest, decay_steps or max(1, steps // 5)) if kind == "wsd" else rest
     if kind == "cosine":
         decay = optax.cosine_decay_schedule(peak, rest, decay_to)
     else:

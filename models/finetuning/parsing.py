@@ -12,6 +12,7 @@ from typing import Any
 import typer
 from typer import Context
 from typer.core import TyperCommand
+from upath import UPath
 
 from jshard import ShardingError
 from jshard.utils.defaults import is_given
@@ -62,7 +63,7 @@ def call_with_flags(command: Callable[..., Any], flags: Mapping[str, Any]) -> An
     app = typer.Typer(add_completion=False)
     app.command(cls=NoEmptyPaths)(with_flags(command))
     parser, given = typer.main.get_command(app), {k: x for k, x in flags.items() if x is not None}
-    arguments = ["--config", os.fspath(given.pop("config"))] if "config" in given else []
+    arguments = ["--config", str(given.pop("config"))] if "config" in given else []
     context: Any = parser.context_class(parser)
     defaults = as_defaults(given, context)
     with parser.make_context("jshard", arguments, default_map=defaults) as parsed:
@@ -105,7 +106,7 @@ def _as_typed(key: str, value: Any, option: Any, context: typer.Context) -> Any:
         value = [f"{name}={x}" for name, x in value.items()]
         value = ",".join(value) if key == "mesh" else value
     values = value if option.multiple and isinstance(value, list | tuple) else [value]
-    if not all(isinstance(x, str | numbers.Real | os.PathLike) for x in values):
+    if not all(isinstance(x, str | numbers.Real | os.PathLike | UPath) for x in values):
         raise ShardingError(f"{key} must be a string, a number, true or false")
     typed = list(map(str, values)) if option.multiple else str(value)
     try:
@@ -133,7 +134,7 @@ def require_named(option: Any, typed: Any, parsed: Any = None) -> None:
     if is_path and any(isinstance(x, str) and not x.strip() for x in _each(typed)):
         raise ShardingError(f"{option.opts[0]} is empty. Give it a path, or leave it out.")
     for path in _each(parsed):
-        if isinstance(path, Path):
+        if isinstance(path, Path) and option.name not in ("out", "config", "branch"):
             require_local(option.opts[0], path)
 
 

@@ -20,10 +20,12 @@ from jshard.models.finetuning.flags import JobFlags
 from jshard.models.hub import read_config
 from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.models.hub.adapter_loading import adapter_weights, load_adapter
+from jshard.models.hub.config import read_initializer_range
 from jshard.models.hub.loading import load_checkpoint
 from jshard.models.hub.untrained_tokens import untrained_tokens
 from jshard.models.layers.config import Config
 from jshard.models.layers.decoder import Decoder
+from jshard.models.layers.linear import initialization
 from jshard.models.lora import DEFAULT_RANK, LAYERS, add_lora
 from jshard.models.quantizing import quantize
 from jshard.models.registry import PRESETS
@@ -61,6 +63,10 @@ class Start:
     def tokenizer(self) -> Any:
         return self.checkpoint or "bytes"
 
+    def create(self, **options: Any) -> Decoder:
+        """With random weights."""
+        return create(self.config, **options)
+
     def load(self, **options: Any) -> Decoder:
         assert self.checkpoint
         return load_checkpoint(self.checkpoint, **options)
@@ -71,11 +77,30 @@ class Start:
             return self.checkpoint or "random"
         digest = hashlib.sha256()
         for path in weight_files(self.checkpoint):
-            with disk.explained(f"read {path}"), path.open("rb") as file:
+            with disk.explained(f"read {path}"), disk.open_small(path) as file:
+                size = path.stat().st_size
                 for i in range(_SAMPLES):
-                    file.seek(path.stat().st_size * i // _SAMPLES)
+                    file.seek(size * i // _SAMPLES)
                     digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class FromScratch(Start):
+    """A checkpoint's settings and tokenizer, with weights drawn as transformers draws them."""
+
+    deviation: float
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+    def create(self, **options: Any) -> Decoder:
+        with initialization(self.deviation, scales_residuals=self.config.model_type == "gpt2"):
+            return super().create(**options)
+
+    def identity(self) -> str:
+        return "random"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +142,7 @@ class Recipe:
 
     def create(self) -> Decoder:
         """With the base's weights random."""
-        model = create(self.base, seed=self.seed, scan=self.flags.scan, vocabulary=self.vocabulary)
+        model = self.start.create(seed=self.seed, scan=self.flags.scan, vocabulary=self.vocabulary)
         return self._adapted(self._quantized(model, self.dtype), self.dtype)
 
     def load(self, plan: jshard.Plan, dtype: Any) -> Decoder:
@@ -249,6 +274,8 @@ def preset_or_checkpoint(flags: JobFlags) -> Start:
     if flags.model in PRESETS:
         config = PRESETS[flags.model]
         return Start(dataclasses.replace(config, layers=flags.layers or config.layers), None)
+    if flags.from_scratch and (file := as_path(flags.model)).name == "config.json":
+        flags = dataclasses.replace(flags, model=disk.absolute(file.parent))
     if "/" not in flags.model and not Path(flags.model).is_dir():
         raise ShardingError(
             f"--model {flags.model} is not a preset, a folder or a hub name (owner/model). "
@@ -260,6 +287,9 @@ def preset_or_checkpoint(flags: JobFlags) -> Start:
         raise ShardingError(
             f"{flags.model} is an adapter. Give it as --adapter, and its base as --model."
         )
+    if flags.from_scratch:
+        deviation = read_initializer_range(flags.model)
+        return FromScratch(read_config(flags.model), flags.model, deviation)
     return Start(read_config(flags.model), flags.model)
 
 

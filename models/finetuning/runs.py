@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ from jshard.models.registry import PRESETS, find_family
 from jshard.models.vocabulary import grow_vocabulary
 from jshard.sharding.plan.planner import float_dtype
 from jshard.trainer import Description, record
+from jshard.trainer.reporting.logs import read_rows, validation_losses
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.files import hub
 from jshard.utils.files.disk import as_path
@@ -81,6 +83,8 @@ def find_start(flags: JobFlags, notes: Mapping[str, Any] | None = None) -> Start
     """`notes` are those of the run that is to begin from it, if that has begun."""
     if not is_run(flags.model):
         return preset_or_checkpoint(flags)
+    if flags.from_scratch:
+        raise ShardingError("--from-scratch takes a folder with a config.json, and not a run's.")
     if flags.layers:
         raise ShardingError("--layers cuts only a preset. Leave it out for a run.")
     run = find_run(flags.model)
@@ -141,7 +145,8 @@ class StoredRun:
         )
         log(f"Read the weights of step {restored.step}.")
         model = restored.state.params
-        model.origin = Origin(self.source and hub.absolute(self.source), seed=recipe.seed)
+        source = self.source and hub.absolute(self.source)
+        model.origin = Origin(source, seed=recipe.seed, is_from_scratch=recipe.start.is_random)
         return model
 
     def read_on(self, mesh: Mesh | AbstractMesh | None) -> Decoder:
@@ -181,9 +186,26 @@ def find_run(
         out, dataclasses.replace(COMMAND, identity={"model": recipe.identity()})
     )
     named = None if base and table.get("tokenizer") == table["model"] else table.get("tokenizer")
-    default = "bytes" if recipe.start.is_random and not _read_tokens(saved) else None
+    default = "bytes" if not recipe.start.checkpoint and not _read_tokens(saved) else None
     named = named or tokenizer_of_adapter(recipe.flags.adapter) or default
     return StoredRun(out, saved, recipe, None, named)
+
+
+def step_named(folder: hub.Source, name: str | None) -> int | None:
+    """From a flag: a kept step's number, or "best" for that with the lowest validation loss."""
+    from jshard.checkpoints.manifest import list_steps
+
+    if name is None or re.fullmatch("[0-9]{1,10}", name):
+        return None if name is None else int(name)
+    if name != "best":
+        raise ShardingError(f"A step is a number or best, and not {name!r}.")
+    out = as_path(folder)
+    kept = list_steps(out / record.CHECKPOINTS)
+    each = (validation_losses(row).items() for row, _ in read_rows(out))
+    losses = {step: loss for own in each for step, loss in own if step in kept}
+    if not losses:
+        raise ShardingError(f"No checkpoint in {out} has a validation loss, so none is the best.")
+    return min(losses, key=losses.__getitem__)
 
 
 def use_its_revisions(saved: record.Record) -> None:
@@ -196,7 +218,7 @@ def _from_flags(saved: record.Record, base: str | None, adapter: str | None) -> 
     identity = saved["identity"]["model"]
     own = {
         name: table[name]
-        for name in ("layers", "grow_vocabulary", "extend_context", "quantize")
+        for name in ("layers", "grow_vocabulary", "extend_context", "quantize", "from_scratch")
         if name in table
     }
     lora = identity.get("LoRA") or {}

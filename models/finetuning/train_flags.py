@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,10 @@ from typer import Option
 from jshard import ShardingError
 from jshard.data.dataset import check_weights
 from jshard.data.sources.files import Format
+from jshard.models.finetuning.budget import Tokens, parse_tokens
 from jshard.models.finetuning.compile_cache import CompileCache
 from jshard.models.finetuning.optimizers import Optimizer, Schedule
+from jshard.trainer.reporting.tracker import TrackerName, require_tracker
 from jshard.utils.defaults import KEEP, DefaultNumber, is_given
 from jshard.utils.runtime import watchdog
 
@@ -31,6 +34,10 @@ class DataFlags:
     data_weights: Annotated[
         str | None,
         Option(metavar="W,W", help="Each --data's share of the sequences. Default: by their size."),
+    ] = None
+    data_weights_at: Annotated[
+        list[str] | None,
+        Option(metavar="STEP=W,W", help="The shares after so many steps. It may repeat."),
     ] = None
     epochs: Annotated[
         int | None, Option(min=1, max=10**6, help="Passes over the data, instead of --steps.")
@@ -98,13 +105,30 @@ class DataFlags:
 
     @property
     def weights(self) -> list[float] | None:
-        if self.data_weights is None:
-            return None
+        return None if self.data_weights is None else self._read_weights(self.data_weights)
+
+    @property
+    def later_weights(self) -> dict[int, list[float]]:
+        found = {}
+        for change in self.data_weights_at or ():
+            step, _, weights = change.partition("=")
+            if (
+                not (re.fullmatch("[1-9][0-9]{0,9}", step) and self.data_weights)
+                or int(step) in found
+            ):
+                raise ShardingError(
+                    f"--data-weights-at {change} must be STEP=W,W, with each step once and above "
+                    "0, and needs --data-weights for the steps before."
+                )
+            found[int(step)] = self._read_weights(weights)
+        return found
+
+    def _read_weights(self, text: str) -> list[float]:
         try:
-            weights = list(map(float, self.data_weights.split(",")))
+            weights = list(map(float, text.split(",")))
         except ValueError:
             raise ShardingError(
-                f"--data-weights {self.data_weights} must be numbers with commas, such as 3,1."
+                f"--data-weights {text} must be numbers with commas, such as 3,1."
             ) from None
         check_weights(weights, len(self.data or ()))
         return weights
@@ -113,6 +137,11 @@ class DataFlags:
 @dataclasses.dataclass(frozen=True)
 class TrainFlags(DataFlags):
     steps: Annotated[int, Option(min=1, max=10**9, help="How many optimizer steps.")] = _STEPS
+    tokens: Tokens = None
+    batch_ramp: Annotated[
+        str | None,
+        Option(metavar="SIZE:STEPS,...", help="The batches before --batch: 64:1000,128:1000."),
+    ] = None
     learning_rate: Annotated[
         float | None,
         Option("--learning-rate", "--lr", help="The peak. Default: by the model's width and kind."),
@@ -135,8 +164,24 @@ class TrainFlags(DataFlags):
     keep: Annotated[
         int, Option(min=1, help="How many checkpoints to keep. A run remembers it.")
     ] = KEEP
+    keep_every: Annotated[
+        int | None, Option(min=0, help="Also save and keep each step that this divides.")
+    ] = None
+    keep_best: Annotated[
+        int | None, Option(min=0, help="Also keep this many with the lowest validation loss.")
+    ] = None
+    branch: Annotated[
+        Path | None, Option(metavar="RUN", help="Go on from that run's checkpoint, in a new --out.")
+    ] = None
+    branch_step: Annotated[
+        str | None, Option(metavar="N|best", help="Which checkpoint. Default: the newest.")
+    ] = None
+    skip_above: Annotated[
+        float | None, Option(metavar="NORM", help="Skip a step whose gradient's norm is larger.")
+    ] = None
+    tracker: Annotated[TrackerName | None, Option(help="Send it the flags and every row.")] = None
     max_skipped: Annotated[
-        int, Option(min=1, help="Stop after this many steps in a row that are not finite.")
+        int, Option(min=1, help="Stop after this many steps in a row that are skipped.")
     ] = 10
     hang_timeout: Annotated[
         int,
@@ -153,6 +198,9 @@ class TrainFlags(DataFlags):
     schedule: Annotated[Schedule, Option(help="How the learning rate decays.")] = "cosine"
     warmup_steps: Annotated[
         int | None, Option(min=0, max=10**9, help="Default: a tenth of --steps.")
+    ] = None
+    decay_steps: Annotated[
+        int | None, Option(min=1, max=10**9, help="Of wsd's decay. Default: a fifth of --steps.")
     ] = None
     decay_to: Annotated[
         float, Option(min=0, max=1, help="The last learning rate, as a share of the peak.")
@@ -171,6 +219,32 @@ class TrainFlags(DataFlags):
             raise ShardingError("Give --epochs or --steps, but not both.")
         if self.save_every and not self.out:
             raise ShardingError("--save-every needs --out, the folder to save in.")
+        if (
+            self.tokens is not None
+            and parse_tokens(self.tokens)
+            and (self.epochs or is_given(self.steps))
+        ):
+            raise ShardingError("Give only one of --tokens, --steps and --epochs.")
+        if self.decay_steps and self.schedule != "wsd":
+            raise ShardingError("--decay-steps is for --schedule wsd.")
+        if self.branch_step and not self.branch:
+            raise ShardingError("--branch-step needs --branch, the run to go on from.")
+        if self.keep_best and not (self.held_out or self.validation_data):
+            raise ShardingError("--keep-best needs --held-out or --validation-data.")
+        if self.skip_above is not None and not 0 < self.skip_above < math.inf:
+            raise ShardingError(f"--skip-above {self.skip_above} must be a positive number.")
+        if self.tracker:
+            require_tracker(self.tracker)
+        if self.ramp and self.epochs:
+            raise ShardingError("A batch that ramps has no --epochs. Give --steps or --tokens.")
+
+    @property
+    def ramp(self) -> tuple[tuple[int, int], ...]:
+        parts = [] if self.batch_ramp is None else self.batch_ramp.replace(" ", "").split(",")
+        found = [re.fullmatch("([1-9][0-9]{0,6}):([1-9][0-9]{0,9})", part) for part in parts]
+        if not all(found):
+            raise ShardingError(f"--batch-ramp {self.batch_ramp} must be like 64:1000,128:1000.")
+        return tuple((int(x[1]), int(x[2])) for x in found if x)
 
     def require_use(self) -> None:
         """Refuse a flag that the others leave nothing to do."""

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +11,8 @@ import optax
 import jshard
 import jshard.trainer
 from jshard import ShardingError
+from jshard.data.course import BatchSizes
+from jshard.models.finetuning.budget import parse_tokens
 from jshard.models.finetuning.compile_cache import use_compile_cache
 from jshard.models.finetuning.config_file import (
     ConfigFile,
@@ -26,15 +27,16 @@ from jshard.models.finetuning.job import Job, make_job
 from jshard.models.finetuning.objectives.base import Setting
 from jshard.models.finetuning.optimizers import RATE_FACTORS, make_optimizer, make_schedule
 from jshard.models.finetuning.parsing import call_with_flags
-from jshard.models.finetuning.runs import COMMAND, find_start, use_its_revisions
+from jshard.models.finetuning.runs import COMMAND, find_start, step_named, use_its_revisions
 from jshard.models.finetuning.train_flags import TrainFlags
 from jshard.trainer import Description
 from jshard.trainer.cluster import require_same_settings
 from jshard.trainer.feeds import are_own
 from jshard.trainer.memory import require_room
-from jshard.trainer.record import Record, begun_with, read_own_record, require_same_run
+from jshard.trainer.record import Record, begun_with, read_info, read_own_record, require_same_run
 from jshard.trainer.reporting.plot import plot_loss
 from jshard.utils.current_mesh import no_mesh
+from jshard.utils.defaults import DefaultNumber
 from jshard.utils.files import hub
 from jshard.utils.files.disk import as_path
 from jshard.utils.log import log, silenced
@@ -60,22 +62,33 @@ def finetune(*, on_end: OnEnd | None = None, **flags: Any) -> Summary:
     """
 
     def command(flags: JobFlags, run: TrainFlags, config: ConfigFile = None) -> Summary:
-        run = dataclasses.replace(run, out=run.out and as_path(run.out))
+        run = dataclasses.replace(
+            run, out=run.out and as_path(run.out), branch=run.branch and as_path(run.branch)
+        )
         if run.preview:
             before = read_own_record(run.out, COMMAND) if run.out else None
             return {"examples": preview(flags, run, find_start(flags), before)}
         with contextlib.ExitStack() as stack:
             stack.enter_context(watchdog.watching(run.hang_timeout, "--hang-timeout"))
             with watchdog.computing():
-                mesh, out = attached_mesh(flags), run.out
+                mesh = attached_mesh(flags)
                 stack.enter_context(no_mesh())
                 if not processes.is_first():
                     stack.enter_context(silenced())
-                before = processes.on_first(lambda: read_own_record(out, COMMAND)) if out else None
+                before = processes.on_first(lambda: _record_to_go_on_from(run))
                 job = _job(flags, run, mesh, before)
             return train_job(job, run, before, on_end)
 
     return call_with_flags(command, flags)
+
+
+def _record_to_go_on_from(run: TrainFlags) -> Record | None:
+    own = read_own_record(run.out, COMMAND) if run.out else None
+    if own or not run.branch:
+        return own
+    if not (parent := read_own_record(run.branch, COMMAND)):
+        raise ShardingError(f"--branch {run.branch} is not the folder of a run.")
+    return parent
 
 
 def _job(flags: JobFlags, run: TrainFlags, mesh: jax.sharding.Mesh, before: Record | None) -> Job:
@@ -108,6 +121,9 @@ def train_job(
     run = dataclasses.replace(
         run, learning_rate=run.learning_rate or rate * RATE_FACTORS[run.optimizer]
     )
+    start = processes.on_first(lambda: _start_of(run))
+    if run.tokens:
+        run = dataclasses.replace(run, steps=DefaultNumber(_steps_for_tokens(job, run, start)))
     shared = {COMMAND.option(name): x for name, x in vars(run).items() if name not in _OF_EACH_HOST}
     require_same_settings(job.plan, shared | {"the batch": f"{job.batch} x {job.seq}"}, "flags")
     use_compile_cache(run.compile_cache, job.plan.axes.device)
@@ -126,15 +142,25 @@ def train_job(
     held, model = data.held_out, (about.identity or {}).get("model")
     limit = run.validation_sequences or (None if held and held.has_chats else _VALIDATION_SEQUENCES)
     setting = Setting(
-        job.plan, job.batch, job.first_weights, run.seed, run.epochs, limit, out, [model, run.seed]
+        job.plan,
+        job.batch,
+        job.first_weights,
+        run.seed,
+        run.epochs,
+        limit,
+        out,
+        [model, run.seed],
+        {"ramp": run.ramp, "weights_at": run.later_weights},
     )
     with watchdog.computing():
         batches = objective.batches(data, setting)
         validation = objective.validation(held, setting) if held else None
     if not are_own(batches):  # Those of a function are found by the step's number.
         own = data.batches(job.batch, seed=run.seed, epochs=run.epochs)
-        identity = {**(about.identity or {}), "dataset": own.identity | {"--batch": job.batch}}
+        fixed = {"--batch": job.batch, "weights": [run.weights, run.data_weights_at]}
+        identity = {**(about.identity or {}), "dataset": own.identity | fixed}
         about = dataclasses.replace(about, identity=identity, notes={**own.notes, **about.notes})
+    width = batches[0]["tokens"].shape[1] if are_own(batches) else job.tokens_per_step // job.batch
     summary = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, "planned_steps": steps}
 
     def end(found: Summary) -> None:
@@ -154,6 +180,12 @@ def train_job(
         out=out,
         save_every=run.save_every,
         keep=run.keep,
+        keep_every=run.keep_every,
+        keep_best=run.keep_best,
+        branch=run.branch,
+        branch_step=start.get("branch_step"),
+        skip_above=run.skip_above,
+        tracker=run.tracker,
         save_frozen=not job.recipe.start.lasts,
         rng=job.rng,
         validation=validation,
@@ -161,7 +193,7 @@ def train_job(
         validate_first=bool(validation),
         patience=run.patience,
         learning_rate=schedule,
-        tokens_per_step=batches[0]["tokens"].size if are_own(batches) else job.tokens_per_step,
+        tokens_per_step=lambda step: width * BatchSizes(job.batch, run.ramp).at(step),
         flops_per_token=job.flops_per_token,
         max_skipped=run.max_skipped,
         tensorboard=run.tensorboard,
@@ -174,12 +206,38 @@ def train_job(
     return summary
 
 
+def _start_of(run: TrainFlags) -> dict[str, Any]:
+    """The position that it goes on from. Once a branch has a checkpoint, it needs no parent."""
+    if (info := read_info(run.out) if run.out else None) or not run.branch:
+        return dict((info or {}).get("position", {}))
+    step = step_named(run.branch, run.branch_step)
+    return {**(read_info(run.branch, step) or {}).get("position", {}), "branch_step": step}
+
+
+def _steps_for_tokens(job: Job, run: TrainFlags, start: dict[str, Any]) -> int:
+    """The run may have got to its `start` in batches of other sizes."""
+    if job.tokens_per_step != job.batch * job.seq:
+        raise ShardingError(
+            f"--objective {job.flags.objective} takes --steps or --epochs, and no --tokens."
+        )
+    sizes, step = BatchSizes(job.batch, run.ramp), start.get("step", 0)
+    left = -(-parse_tokens(run.tokens or "") // job.seq) - start.get(
+        "sequences", sizes.before(step)
+    )
+    return int(sizes.steps_for(sizes.before(step) + max(left, 0)))
+
+
 def _optimizer(
     run: TrainFlags, steps: int, before: Record | None
 ) -> tuple[optax.Schedule, optax.GradientTransformation]:
     assert run.learning_rate
     schedule = make_schedule(
-        run.learning_rate, steps, run.schedule, warmup=run.warmup_steps, decay_to=run.decay_to
+        run.learning_rate,
+        steps,
+        run.schedule,
+        warmup=run.warmup_steps,
+        decay_to=run.decay_to,
+        decay_steps=run.decay_steps,
     )
     options: Any = {"weight_decay": run.weight_decay, "clip": run.clip}
     options["decays_lora"] = begun_with(before) >= 3
@@ -190,12 +248,12 @@ def _describe(job: Job, run: TrainFlags) -> Description:
     """The folder keeps the flags, in its record and as a file for --config."""
     table = flags_as_table(dataclasses.replace(job.flags, batch=job.batch, seq=job.seq), run)
     table.pop("preview", None)
-    if not run.epochs:
+    if not (run.epochs or run.tokens):
         table["steps"] = int(run.steps)
     about = dataclasses.replace(COMMAND, model=job.flags.model, flags=table, identity={})
     if not (out := run.out):
         return about
-    recipe, path = job.recipe, Path(processes.on_first(lambda: str(saved_config_path(out))))
+    recipe, path = job.recipe, as_path(processes.on_first(lambda: str(saved_config_path(out))))
     model = processes.on_first(
         lambda: recipe.identity() | {"first weights": recipe.start.identity()}
     )

@@ -9,6 +9,7 @@ from jshard.models.hub import multimodal
 from jshard.models.hub.quantized import read_quantization
 from jshard.models.layers.config import Config
 from jshard.models.registry import find_family, known_families, known_policy
+from jshard.utils.errors import require_positive
 from jshard.utils.files import hub as files
 
 # What a new config.json must not inherit: other spellings of its fields, and code to run.
@@ -31,6 +32,13 @@ def read_config(source: files.Source) -> Config:
         raise ShardingError(f"Cannot load {source}: config.json lacks {error}.") from error
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise ShardingError(f"Cannot load {source}: in config.json, {error}") from error
+
+
+def read_initializer_range(source: files.Source) -> float:
+    """The standard deviation of a new model's matrices."""
+    settings = files.read_json(files.require_file(source, "config.json"))
+    found = multimodal.text_settings(settings).get("initializer_range")
+    return require_positive("initializer_range in config.json", 0.02 if found is None else found)
 
 
 def _parse(settings: Settings) -> Config:

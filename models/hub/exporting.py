@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ from jshard.sharding.plan.planner import float_dtype
 from jshard.utils.current_mesh import no_mesh
 from jshard.utils.files import disk
 from jshard.utils.files import hub as files
+from jshard.utils.files.buckets import is_url
 from jshard.utils.log import log
 from jshard.utils.runtime import processes
 from jshard.utils.trees import describe_leaves
@@ -84,6 +86,10 @@ def export(
         chat_template = load_template(tokenizer)
     inherited = files.read_json(files.require_file(source, "config.json")) if source else {}
     extras, tokens = text_files(source, tokenizer, chat_template, stop, model.config)
+    target = folder
+    if is_url(target):  # Process 0 writes it whole, and then sends it.
+        processes.on_first(lambda: require_empty(target))
+        folder = Path(tempfile.mkdtemp(prefix="jshard-export-"))
     writer = _Writer(folder)
     groups: Iterable[dict[str, np.ndarray]]
     if adapter:
@@ -112,10 +118,19 @@ def export(
             processes.on_first(functools.partial(writer.add, tensors))
             tensors.clear()
         processes.on_first(finish)
+        if is_url(target):
+            processes.on_first(lambda: _send(folder, target))
     finally:
-        if processes.is_first():
-            shutil.rmtree(folder / _PARTIAL, ignore_errors=True)
-    return folder
+        if is_url(target) or processes.is_first():
+            shutil.rmtree(folder if is_url(target) else folder / _PARTIAL, ignore_errors=True)
+    return target
+
+
+def _send(folder: Path, target: Any) -> None:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    with disk.explained(f"write to {target}"):
+        for path in sorted(paths, key=lambda x: x.name in ("config.json", "adapter_config.json")):
+            target.fs.put_file(str(path), (target / str(path.relative_to(folder))).path)
 
 
 def require_empty(folder: Path) -> None:
@@ -133,7 +148,7 @@ def _beside_source(
     may_carry = is_part_of(model.config, settings) or (
         is_alike and find_family(model.config).is_carried
     )
-    if source is None or not may_carry:
+    if source is None or not may_carry or model.origin.is_from_scratch:
         return model, []
     contents, copy = find_tensors(source, read_config(source)), jax.tree.map(lambda x: x, model)
     copy.origin = dataclasses.replace(model.origin, tensors=contents.spellings)

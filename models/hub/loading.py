@@ -133,10 +133,13 @@ def read_slice(
     if stored.is_quantized and len(shape) == len(stored.shape) == 3:  # Only its own are widened.
         experts, count = bounds[0], bounds[0].stop - bounds[0].start
         bounds[0], shape = slice(0, count), (count, *shape[1:])
-    view = tensor.inward(stored.map(experts))
-    if view.size == math.prod(shape):  # Heads are a dimension of their own.
-        view = view.reshape(shape)
-    part = view[tuple(bounds)]
+
+    def cut(whole: np.ndarray) -> np.ndarray:
+        view = tensor.inward(whole)
+        # Heads are a dimension of their own.
+        return (view.reshape(shape) if view.size == math.prod(shape) else view)[tuple(bounds)]
+
+    part = cut(stored.map(experts)) if stored.is_quantized else stored.view(cut)
     shard = np.zeros([each.stop - each.start for each in bounds], dtype)
     _copy(part, shard[tuple(map(slice, part.shape))])
     return shard

@@ -53,6 +53,7 @@ class Origin:
         default_factory=dict, compare=False, repr=False
     )
     seed: int = dataclasses.field(default=0, compare=False)  # of its random weights
+    is_from_scratch: bool = dataclasses.field(default=False, compare=False)  # It gave no weights.
     # If it came from a run: that one's tokenizer, and the tokens that it put after a text.
     tokenizer: Any = dataclasses.field(default=None, compare=False, repr=False)
     ends: tuple[int, ...] = dataclasses.field(default=(), compare=False)

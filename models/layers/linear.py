@@ -3,10 +3,12 @@
 Other code reads a weight through `base_weight`, `lora_of` and `weight_of`, and never by its name.
 """
 
+import contextlib
+import contextvars
 import functools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,11 +21,28 @@ from jshard.utils.trees import is_variable, nodes_with_paths, variables_by_path
 
 # With more, each group's sums take longer to write than a wide weight does.
 _FEW_TOKENS = 16
+_INITIALIZATION = contextvars.ContextVar("initialization", default=(0.02, True))
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
 def normal(scale: float = 1.0) -> Callable[..., jax.Array]:
-    return nnx.initializers.normal(0.02 * scale)
+    """`scale` is below 1 for a projection into the residual stream, as in GPT-2."""
+
+    def initial(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+        deviation, is_scaled = _INITIALIZATION.get()
+        return nnx.initializers.normal(deviation * (scale if is_scaled else 1))(key, shape, dtype)
+
+    return initial
+
+
+@contextlib.contextmanager
+def initialization(deviation: float, scales_residuals: bool) -> Iterator[None]:
+    """Of the matrices and tables that are made inside it."""
+    before = _INITIALIZATION.set((deviation, scales_residuals))
+    try:
+        yield
+    finally:
+        _INITIALIZATION.reset(before)
 
 
 class Frozen(nnx.Variable[Any]):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jshard.models.layers.config import Config
+from jshard.sharding.specs import one_layer
 from jshard.utils.errors import ShardingError
 from jshard.utils.patterns import fold
 from jshard.utils.runtime.dispatch import paced
@@ -80,12 +81,19 @@ def stacked(config: Config, layers: nnx.List[Any]) -> Any:
     return _named(config, [jax.tree.map(lambda *xs: paced(jnp.stack(xs)), *own) for own in groups])
 
 
+def _layers_of(stack: Any) -> Sequence[Any]:
+    if not isinstance(stack, jax.ShapeDtypeStruct):
+        return list(paced(jnp.unstack(stack)))
+    sharding = stack.sharding and stack.sharding.update(spec=one_layer(stack.sharding.spec))
+    return [stack.update(shape=stack.shape[1:], sharding=sharding)] * stack.shape[0]
+
+
 def unstacked(config: Config, layers: Any) -> nnx.List[Any]:
     found = {}
     for name, own in stacks_of(config).items():
         stack = layers[name] if isinstance(layers, nnx.Dict) else layers
         arrays, structure = jax.tree.flatten(stack)
-        for i, *values in zip(own, *(paced(jnp.unstack(x)) for x in arrays), strict=True):
+        for i, *values in zip(own, *(_layers_of(x) for x in arrays), strict=True):
             found[i] = jax.tree.unflatten(structure, values)
             for variable in jax.tree.leaves(found[i], is_variable):
                 variable.del_metadata("stacked")

@@ -60,6 +60,10 @@ class EntryJob:
         return _shape_of(self.model)[1]
 
     @property
+    def flops_per_token(self) -> None:
+        """They are not known."""
+
+    @property
     def tokens_per_step(self) -> int:
         return self.batch * self.seq
 

@@ -10,6 +10,7 @@ from typer import Option
 
 import jshard
 from jshard.hardware.memory import usable_memory
+from jshard.models.finetuning.budget import BudgetFlags
 from jshard.models.finetuning.devices import attached_mesh, compilable_mesh, target_hardware
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
 from jshard.models.finetuning.job import Job
@@ -18,6 +19,7 @@ from jshard.models.finetuning.objectives.sampling_costs import SamplingCosts
 from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.generation.programs import TOKENS_A_CALL, TP_PATHS
 from jshard.scripts.commands.entry import Entry, EntryJob, check_flags, job_for
+from jshard.scripts.commands.outlook import Html, in_words, outlook, page
 from jshard.scripts.commands.tp_paths import format_comparison, inspect_inference
 from jshard.utils.files import disk
 from jshard.utils.log import log
@@ -30,6 +32,7 @@ class InspectFlags:
     trace: Annotated[
         Path | None, Option(dir_okay=False, help="Save the predicted timeline, for Perfetto.")
     ] = None
+    html: Html = None
     fail_on_findings: Annotated[
         bool, Option("--fail-on-findings", help="Exit with 1 if anything is wrong.")
     ] = False
@@ -49,14 +52,17 @@ def inspect_command(
     flags: JobFlags,
     cluster: ClusterFlags,
     output: InspectFlags,
+    length: BudgetFlags,
     entry: Entry = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile the train step without running it: will it fit, what travels and what waits."""
-    check_writable(output.hlo, output.trace)
+    check_writable(output.hlo, output.trace, output.html)
+    if length.tokens and output.program != "train":
+        raise jshard.ShardingError("--tokens is the length of a run, so is for --program train.")
     check_flags(entry, flags)
     check_flags(
-        entry, output, ("hlo", "trace", "fail_on_findings", "expert_imbalance", "optimizer")
+        entry, output, ("hlo", "trace", "html", "fail_on_findings", "expert_imbalance", "optimizer")
     )
     flags, hardware = with_saved_layout(flags), target_hardware(cluster)
     mesh = compilable_mesh(flags, cluster, hardware) if hardware else attached_mesh(flags)
@@ -70,6 +76,10 @@ def inspect_command(
     costs = job.sampling_costs() if isinstance(job, Job) and output.program == "train" else None
     sampling = costs and _with_round(costs, report, job)
     speed = report.step_ms and tokens / report.step_ms * 1e3 / mesh.size
+    step_ms = report.sustained_step_ms if output.program == "train" else None
+    if sampling and step_ms:
+        step_ms += sampling["prefill_ms"] + sampling["decode_ms"]
+    ahead = outlook(job, length, step_ms)
     if as_json:
         settings = {
             "model": job.flags.model,
@@ -77,7 +87,7 @@ def inspect_command(
             "seq": job.seq,
             "zero": job.plan.zero,
         }
-        found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed}
+        found = {**settings, **report.to_dict(), "tokens_per_s_per_device": speed, **ahead}
         found |= {"sampling": sampling} if sampling else {}
         both = (
             {"paths": {tp: x.to_dict() for tp, x in reports.items()}} if output.compare_tp else {}
@@ -95,6 +105,10 @@ def inspect_command(
             )
         if sampling:
             print(_format_sampling(sampling))
+    for line in [] if as_json else in_words(ahead):
+        print(line)
+    if output.html:
+        save(output.html, page(job, report, ahead))
     if output.hlo:
         save(output.hlo, report.hlo)
     if output.trace:
@@ -143,10 +157,11 @@ def _format_sampling(found: dict[str, Any]) -> str:
 
 def check_writable(*paths: Path | None) -> None:
     for path in filter(None, paths):
+        disk.require_local("--out", path)
         if not path.parent.is_dir():
             raise jshard.ShardingError(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
 def save(path: Path, text: str) -> None:
     with disk.explained(f"write {path}"):
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+import jshard
 from jshard.hardware.memory import usable_memory
+from jshard.models.finetuning.budget import BudgetFlags
 from jshard.models.finetuning.devices import (
     attached_mesh,
     compilable_mesh,
@@ -17,16 +19,15 @@ from jshard.models.finetuning.devices import (
 )
 from jshard.models.finetuning.flags import AsJson, ClusterFlags, JobFlags
 from jshard.models.finetuning.job import Job
-from jshard.models.finetuning.layout import with_saved_layout
+from jshard.models.finetuning.layout import predict, with_saved_layout
 from jshard.models.finetuning.optimizers import Optimizer
 from jshard.models.finetuning.solving import parse_bytes
 from jshard.scripts.commands.entry import Entry, EntryJob, check_flags, job_for
 from jshard.scripts.commands.inspect import check_writable, save
+from jshard.scripts.commands.outlook import Html, in_words, layouts, outlook, page
 from jshard.sharding.plan.rules_file import format_rules
 from jshard.utils.log import log
 from jshard.utils.text import format_bytes, format_table
-
-_SHOWN_LAYOUTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class PlanFlags:
     confirm: Annotated[
         bool, Option("--confirm", help="Compile the step, and exit with 1 if it does not fit.")
     ] = False
+    html: Html = None
     optimizer: Annotated[Optimizer, Option(help="As in jshard train.")] = "adamw"
 
 
@@ -45,14 +47,17 @@ def plan_command(
     flags: JobFlags,
     cluster: ClusterFlags,
     output: PlanFlags,
+    length: BudgetFlags,
     entry: Entry = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where each parameter would be stored and used, from shapes alone."""
-    check_writable(output.save)
+    check_writable(output.save, output.html)
     check_flags(entry, flags)
+    if length.tokens and flags.objective == "grpo":
+        raise jshard.ShardingError("plan does not price GRPO's sampling. Give --tokens to inspect.")
     flags, hardware = with_saved_layout(flags), target_hardware(cluster)
-    if hardware and output.confirm:
+    if hardware and (output.confirm or output.html):
         mesh: Any = compilable_mesh(flags, cluster, hardware)
     else:
         mesh = target_mesh(flags, cluster) if hardware else attached_mesh(flags)
@@ -71,11 +76,20 @@ def plan_command(
     if not as_json:
         print(job.plan, *_verdicts(job), sep="\n\n", flush=True)
 
-    confirmed = _confirm(job) if output.confirm else None
+    report = None
+    if output.confirm or output.html:
+        log("Compiling the step ...")
+        report = job.inspect()
+    confirmed = _confirm(job, report) if report and output.confirm else None
+    step_ms = _step_ms(job, report, length)
+    ahead = outlook(job, length, step_ms)
+    if report and output.html:
+        save(output.html, page(job, report, ahead))
     if as_json:
         extra = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, **_speeds(job)}
         candidates = [dataclasses.asdict(candidate) for candidate in job.candidates]
-        extra |= {"candidates": candidates, "confirmed": confirmed}
+        extra |= {"candidates": candidates, "confirmed": confirmed, **ahead}
+        extra["sustained_step_ms"] = step_ms
         extra |= {"flags": job.repeating_flags} if candidates else {}
         print(json.dumps({**json.loads(job.plan.to_json()), **extra}))
     elif confirmed:
@@ -84,6 +98,8 @@ def plan_command(
         print(
             f"\nCompiled, it needs {format_bytes(confirmed['peak_bytes'])} and {verdict}.{timing}"
         )
+    for line in [] if as_json else in_words(ahead):
+        print(line)
     if confirmed and not confirmed["fits"]:
         raise typer.Exit(1)
 
@@ -104,7 +120,7 @@ def _verdicts(job: Job | EntryJob) -> list[str]:
     if job.candidates:
         speeds = _speeds(job)
         return [
-            _runners_up(job),
+            format_table(layouts(job), right={3, 5, 6, 7}),
             f"To repeat this choice, give {job.repeating_flags}",
             f"Expect {speeds['tokens_per_s_per_device']:,.0f} tokens/s on each device in a long "
             f"run, and at best {speeds['ideal_tokens_per_s_per_device']:,.0f}. Both are predicted.",
@@ -118,24 +134,17 @@ def _verdicts(job: Job | EntryJob) -> list[str]:
     ]
 
 
-def _runners_up(job: Job | EntryJob) -> str:
-    rows = [["", "mesh", "batch over", "ZeRO", "remat", "microbatches", "step", "memory", "", ""]]
-    for i, c in enumerate(job.candidates[:_SHOWN_LAYOUTS]):
-        verdict = "too large" if not c.fits else "runner-up" if i else "chosen"
-        settings = map(str, (c.mesh, c.rows, c.zero, c.remat, c.microbatches))
-        more = [f"{c.virtual_stages} virtual stages"] * (c.virtual_stages > 1)
-        more += [f"offloads {name}" for name in c.offload]
-        compiled = ""
-        if c.compiled_bytes:
-            compiled = f"compiled: {c.replayed_ms:.1f} ms, {format_bytes(c.compiled_bytes)}"
-        costs = f"{c.step_ms:.1f} ms", format_bytes(c.peak_bytes)
-        rows.append([verdict, *settings, *costs, ", ".join(more), compiled])
-    return format_table(rows, right={3, 5, 6, 7})
+def _step_ms(job: Job | EntryJob, report: jshard.Report | None, length: BudgetFlags) -> Any:
+    """In a long run: by the compiled step if there is one, and else by the solver's model."""
+    if report and report.sustained_step_ms:
+        return report.sustained_step_ms
+    prediction = job.plan.prediction
+    if prediction is None and length.tokens:
+        prediction = predict(job.flags, job.model, job.plan, job.hardware, job.optimizer)
+    return prediction and prediction.sustained_step_ms
 
 
-def _confirm(job: Job | EntryJob) -> dict[str, Any]:
-    log("Compiling the step ...")
-    report = job.inspect()
+def _confirm(job: Job | EntryJob, report: jshard.Report) -> dict[str, Any]:
     limit = parse_bytes(job.flags.memory)
     is_too_large = any(finding.code == "out-of-memory" for finding in report.findings)
     fits = report.peak_bytes <= limit if limit else not is_too_large

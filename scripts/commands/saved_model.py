@@ -18,7 +18,7 @@ from jshard.models.finetuning.devices import attached_mesh
 from jshard.models.finetuning.flags import CpuDevices, JobFlags, Quantize
 from jshard.models.finetuning.job import Job, make_job
 from jshard.models.finetuning.recipe import is_adapter_folder, tokenizer_of_adapter
-from jshard.models.finetuning.runs import StoredRun, find_run, is_run
+from jshard.models.finetuning.runs import StoredRun, find_run, is_run, step_named
 from jshard.models.hub.adapter_config import read_adapter_config
 from jshard.models.layers.decoder import Decoder
 from jshard.step.batch import cast_floats
@@ -37,7 +37,8 @@ class ModelFlags:
         ),
     ] = None
     step: Annotated[
-        int | None, Option(min=0, help="Which of a run's checkpoints. Default: the newest.")
+        str | None,
+        Option(metavar="N|best", help="Which of a run's checkpoints. Default: the newest."),
     ] = None
     base: Annotated[
         str | None, Option(help="The checkpoint that a run began from, if it has been moved.")
@@ -130,7 +131,8 @@ def find_model(flags: ModelFlags, *, axis: str, adapter: str | None, **layout: A
     mesh = _mesh(flags, axis)
     layout |= {"mesh": flags.mesh or "", "rules": flags.rules, "settings": flags.settings}
     if is_run(name):
-        run = dataclasses.replace(find_run(name, base=flags.base, adapter=adapter), step=flags.step)
+        run = find_run(name, base=flags.base, adapter=adapter)
+        run = dataclasses.replace(run, step=step_named(name, flags.step))
         if flags.layers not in (None, run.recipe.config.layers):
             raise ShardingError("--layers cuts only a preset. Leave it out for a run.")
         if flags.quantize not in (None, run.recipe.flags.quantize):

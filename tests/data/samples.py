@@ -1,6 +1,7 @@
 """Small files, tokenizers and templates to read."""
 
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,17 @@ def write(name, content):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return str(name)
+
+
+def write_megatron(prefix, documents, dtype="uint16"):
+    """As its IndexedDatasetBuilder writes them, with a sequence for each half of a document."""
+    halves = [half for x in documents for half in np.array_split(np.asarray(x, dtype), 2)]
+    lengths, code = np.array(list(map(len, halves)), "<i4"), {"uint16": 8, "int32": 4}[dtype]
+    offsets = (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize
+    edges = np.arange(0, len(halves) + 1, 2)
+    header = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, len(halves), len(edges))
+    write(f"{prefix}.bin", b"".join(halves))
+    write(f"{prefix}.idx", b"".join([header, lengths, offsets.astype("<i8"), edges.astype("<i8")]))
 
 
 def json_lines(records):

@@ -28,9 +28,9 @@ def test_the_order_depends_on_the_seed_and_the_position_alone():
     first, second = order[:100], order[100:]
     assert sorted(first) == sorted(second) == list(range(100))
     assert first != second != numbers(dataset.batches(100, seed=1)[:1]) != first
-    later = dataset.batches(6).part(range(6), 88)
+    later = dataset.batches(6).part(range, 11, {"sequences": 88})
     assert numbers(later[:5]) == order[88:118]
-    own = dataset.batches(8).part([2, 3], 0)
+    own = dataset.batches(8).part(lambda _: [2, 3], 0, {})
     assert numbers(own[:25]) == np.reshape(order, (25, 8))[:, 2:4].ravel().tolist()
 
 

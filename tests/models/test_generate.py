@@ -199,7 +199,7 @@ def test_mistakes_are_named(prompts, options, message):
 def test_samples_are_the_same_however_many_are_written_at_once():
     params, prompts = model(), [*PROMPTS, [9] * 40, [8, 8]]
     options = {"samples": 2, "temperature": 1.5, "max_tokens": 20, "stop": range(20), "seed": 3}
-    sample = functools.partial(jshard.models.sample, params, plan=plan(data=2), **options)
+    sample = functools.partial(jshard.models.sample, params, plan=plan(data=2, model=4), **options)
     whole = [x for own in sample(prompts) for x in own]
     in_parts = [*sample(prompts[:4], batch=4), *sample(prompts[4:], batch=4, first=4)]
     assert [x.tokens for own in in_parts for x in own] == [x.tokens for x in whole]

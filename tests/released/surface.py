@@ -28,10 +28,13 @@ BENCHMARKS_WITH_FLAGS = ("data.benchmark", "training.saving_benchmark")
 REQUIRED = " is required"
 
 
-def run(command_line, start=main):
+def run(command_line, start=main, arguments=()):
     """What a command prints on stdout. It runs in this process, and must succeed."""
     printed, status = io.StringIO(), None
-    with mock.patch.object(sys, "argv", command_line.split()), contextlib.redirect_stdout(printed):
+    with (
+        mock.patch.object(sys, "argv", [*command_line.split(), *arguments]),
+        contextlib.redirect_stdout(printed),
+    ):
         try:
             start()
         except SystemExit as end:

@@ -63,7 +63,8 @@ def test_a_models_text_cannot_steer_a_terminal(capsys, monkeypatch):
 def test_a_file_of_prompts_gives_json_lines(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(
-        "a.jinja", "{{ tools[0].name }}{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}"
+        "a.jinja",
+        "{{ tools[0].name if tools }}{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}",
     )
     write("tools.json", '[{"name": "T"}]')
     write(

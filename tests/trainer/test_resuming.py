@@ -13,7 +13,7 @@ import pytest
 import jshard
 import jshard.data
 from jshard.checkpoints import Checkpoints
-from jshard.checkpoints.writing import Retention, retention_of
+from jshard.checkpoints.retention import Retention, retention_of
 from jshard.scripts.main import app
 from jshard.trainer import identity, memory
 from jshard.utils.defaults import KEEP
@@ -89,8 +89,16 @@ def test_a_save_that_is_due_outlives_the_users_errors_and_keep_is_remembered(tmp
 
 
 def test_what_an_earlier_release_kept_stays(tmp_path):
-    assert retention_of(tmp_path, [1, 2, 3], KEEP).kept([1, 2, 3, 4]) == [2, 3, 4]
-    assert retention_of(tmp_path, [1, 2, 3, 4], KEEP).kept([*range(1, 10)]) == [1, 2, 3, 4, 7, 8, 9]
+    assert retention_of(tmp_path, [1, 2, 3], KEEP).kept([1, 2, 3, 4], {}) == [2, 3, 4]
+    assert retention_of(tmp_path, [1, 2, 3, 4], KEEP).kept([*range(1, 10)], {}) == [
+        1,
+        2,
+        3,
+        4,
+        7,
+        8,
+        9,
+    ]
     assert retention_of(tmp_path, [1, 2, 3, 4], 3) == Retention(3)
 
 
@@ -109,18 +117,18 @@ def test_the_command_follows_a_moved_folder_and_refuses_a_sweep_into_one(tmp_pat
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: toy.train(out="s3://bucket/run"),
-        lambda: toy.train(out=Path("gs://bucket/run")),
-        lambda: Checkpoints("s3://bucket/run"),
+        lambda: toy.train(out="hdfs://cluster/run"),
+        lambda: toy.train(out=Path("az://bucket/run")),
+        lambda: Checkpoints("hdfs://cluster/run"),
         lambda: jshard.data.read("a.txt", seq=1, cache="s3://bucket/tokens"),
-        lambda: command(f"{TRAIN} --out s3://bucket/run"),
+        lambda: command(f"{TRAIN} --out az://bucket/run"),
         lambda: command(f"{TRAIN} --compile-cache gs://bucket/steps"),
-        lambda: command("jshard export --out s3://bucket/model"),
+        lambda: command("jshard export --out az://bucket/model"),
     ],
 )
 def test_a_url_never_becomes_a_local_folder(call, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(jshard.ShardingError, match="is a URL"):
+    with pytest.raises(jshard.ShardingError, match=r"is a URL|but not \w+://"):
         call()
     assert not list(tmp_path.iterdir())
 

@@ -14,6 +14,7 @@ from jshard.data.sources.schema import REASONING
 from jshard.data.tokens.tokenizer import Tokenizer
 from jshard.data.tokens.tokenizer_config import read_optional
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.buckets import is_url
 from jshard.utils.files.disk import as_path
 from jshard.utils.files.hub import Source, find_file
 from jshard.utils.files.settings import read_settings_text
@@ -147,7 +148,7 @@ def load_template(tokenizer: Tokenizer, source: Source | None = None) -> ChatTem
     if source == "plain":
         return ChatTemplate("--chat-template plain", {"default": _plain(tokenizer)}, tokenizer)
     name = str(source or tokenizer.source)
-    if source and os.path.isfile(path := as_path(source)):
+    if source and _is_file(path := as_path(source)):
         is_config = path.suffix.lower() == ".json"
         sources = _in_config(path.parent, path.name) if is_config else {"default": _read(path)}
     elif source and re.search(r"\{[{%]|\.(jinja2?|j2|json|txt)$", name):
@@ -160,6 +161,11 @@ def load_template(tokenizer: Tokenizer, source: Source | None = None) -> ChatTem
             "file, a model that has one, or `plain` to join the messages with no markup."
         )
     return ChatTemplate(name, sources, tokenizer)
+
+
+def _is_file(path: Path) -> bool:
+    """Unlike `Path`, os.path takes a template's own text for a name that is too long."""
+    return path.is_file() if is_url(path) else os.path.isfile(path)
 
 
 def own_templates(tokenizer: Tokenizer) -> dict[str, str]:
@@ -189,7 +195,7 @@ def _in_config(folder: Source, file: str) -> dict[str, str]:
     found = stored if isinstance(stored, dict) else {"default": stored}
     if not all(isinstance(text, str) and len(text) <= MAX_TEMPLATE for text in found.values()):
         raise ShardingError(
-            f"In {Path(folder, file)}, chat_template must be text of at most {MAX_TEMPLATE:,} "
+            f"In {as_path(folder) / file}, chat_template must be text of at most {MAX_TEMPLATE:,} "
             "characters, or a list of names and templates."
         )
     return found

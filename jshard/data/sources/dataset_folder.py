@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.buckets import is_url
 from jshard.utils.files.disk import explained
 from jshard.utils.log import log
 from jshard.utils.text import counted
@@ -59,7 +60,14 @@ def files_of_split(
 
 def _files(folder: Path, pattern: str) -> list[Path]:
     """By name. Hidden files and folders are left out, as glob leaves them."""
-    names = glob.glob(pattern.replace("**.", "**/*."), root_dir=folder, recursive=True)
+    pattern = pattern.replace("**.", "**/*.")
+    if is_url(folder):
+        inside = (
+            str(path.relative_to(folder)) for path in folder.glob(re.sub(r"\*\*$", "**/*", pattern))
+        )
+        names = [name for name in inside if "/." not in f"/{name}"]
+    else:
+        names = glob.glob(pattern, root_dir=folder, recursive=True)
     paths = (folder / name for name in sorted(names) if not name.startswith("__"))
     return [path for path in paths if not (path.is_dir() or _NOT_DATA.fullmatch(path.name))]
 

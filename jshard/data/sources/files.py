@@ -10,14 +10,16 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Literal, get_args
+from typing import IO, Any, Literal, get_args
 
 from jshard.data.sources import opening
 from jshard.data.sources.dataset_folder import Split, files_of_split
+from jshard.data.sources.megatron import Index
 from jshard.data.sources.schema import Schema
 from jshard.data.sources.tables import MAX_TITLE_LINES
-from jshard.data.sources.token_files import raw_format
+from jshard.data.sources.token_files import LLM_C, MEGATRON, raw_format
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.buckets import is_url
 from jshard.utils.files.disk import as_path, explained
 
 Format = Literal[
@@ -45,7 +47,7 @@ _RECORDS = rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'
 class DataFile:
     name: str  # as the user knows it
     path: Path  # for a pipe, a copy
-    format: Format
+    format: str  # a Format, or that of a file of tokens with an index or a header
     compression: opening.Compression | None = None
     has_chats: bool = False  # or other examples that are packed whole
     has_ids: bool = False  # Its examples are tokens already.
@@ -57,11 +59,11 @@ class DataFile:
 
     @property
     def is_pipe(self) -> bool:
-        return Path(self.name) != self.path
+        return not is_url(self.name) and Path(self.name) != self.path
 
     @property
     def has_tokens(self) -> bool:
-        return self.format in _TOKENS
+        return self.format in _TOKENS or self.format.startswith((MEGATRON, LLM_C))
 
     @property
     def has_records(self) -> bool:
@@ -75,6 +77,11 @@ class DataFile:
     def is_read_in_place(self) -> bool:
         return self.has_tokens and not self.compression
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether a run starts on it without reading it through."""
+        return self.is_read_in_place and (is_url(self.path) or self.format not in _TOKENS)
+
     def open(self) -> AbstractContextManager[tuple[IO[bytes], IO[bytes]]]:
         return opening.open_bytes(self.path, self.name, self.compression)
 
@@ -83,15 +90,26 @@ def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[s
     """The files in the order given, and those of one glob or folder by name."""
     names = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        found = [pattern]
-        if os.path.isdir(pattern):
-            found = [str(path) for path in files_of_split(as_path(pattern), split, _is_data)]
-        elif not os.path.exists(pattern) and glob.escape(pattern) != pattern:
-            found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-        if not found or not pattern:
+        with explained(f"read {pattern}" if not is_url(pattern) else f"read {as_path(pattern)}"):
+            found = _matches(pattern, split) if pattern else []
+        if not found:
             raise ShardingError(f"Cannot read {pattern or repr('')}: no file matches it.")
-        names += found
+        names += dict.fromkeys(re.sub(r"\.idx$", ".bin", name) for name in found)
     return names
+
+
+def _matches(pattern: str, split: Split) -> list[str]:
+    path: Any = as_path(pattern)
+    if path.is_dir():
+        return [str(x) for x in files_of_split(path, split, _is_data)]
+    if path.exists():
+        return [pattern]
+    if glob.escape(pattern) == pattern:  # Megatron names a pair of files by their common start.
+        return [f"{pattern}.bin" if as_path(f"{pattern}.idx").exists() else pattern]
+    if not is_url(pattern):
+        return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    found = path.fs.glob(path.path, detail=True).items()
+    return sorted(f"{path.protocol}://{name}" for name, x in found if x["type"] == "file")
 
 
 def _suffix(name: str | Path) -> str:
@@ -110,6 +128,7 @@ def identify(
     vocabulary: int,
     scratch: Callable[[], Path],
     how: Schema | None = None,
+    knows_indexes: bool = True,
 ) -> DataFile:
     """The format is the one given, or else what the content or the suffix shows."""
     if format is not None and format not in get_args(Format):
@@ -117,14 +136,17 @@ def identify(
     path, suffix = regular_file(name, scratch), _suffix(name)
     is_raw = format in _TOKENS[1:] or (format is None and suffix == ".bin")
     # Raw tokens can begin with any bytes, so it takes a suffix to call them compressed.
-    is_named_plain = is_raw and path == Path(name) and not opening.COMPRESSED_SUFFIX.search(name)
+    is_itself = is_url(name) or path == Path(name)
+    is_named_plain = is_raw and is_itself and not opening.COMPRESSED_SUFFIX.search(name)
+    if knows_indexes and is_named_plain and not format and path.with_suffix(".idx").exists():
+        return DataFile(name, path, MEGATRON + Index(path).dtype)
     compression = None if is_named_plain else opening.compression_of(path, name)
-    with opening.open_bytes(path, name, compression) as (content, _):
+    with opening.open_bytes(path, name, compression, peeks=True) as (content, _):
         head = content.read(opening.HEAD_BYTES)
         shown = next((kind for kind, magic in _BINARY.items() if re.match(magic, head)), None)
         if format and shown and format != shown:
             raise ShardingError(f"{name} is in the format {shown}. Leave out --data-format.")
-        found = format or shown or _SUFFIXES.get(suffix)
+        found: str | None = format or shown or _SUFFIXES.get(suffix)
         is_text = not is_raw and found not in _BINARY
         opening.refuse_other_kinds(head, name, is_text=is_text)
         if found is None and is_raw:
@@ -144,6 +166,10 @@ def _kind_of_text(head: bytes, how: Schema) -> Format:
 def regular_file(name: str, scratch: Callable[[], Path]) -> Path:
     """A pipe can be read only once, and only forwards, so it is copied to disk."""
     with explained(f"read {name}"):
+        if is_url(name):
+            if not as_path(name).is_file():
+                raise ShardingError(f"Cannot read {name}: there is no such file.")
+            return as_path(name)
         mode = os.stat(name).st_mode
         if stat.S_ISREG(mode):
             return as_path(name)

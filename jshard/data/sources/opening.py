@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, TextIO
 
 from jshard.utils.errors import ShardingError
-from jshard.utils.files.disk import explained
+from jshard.utils.files.disk import explained, open_small
 
 Compression = Literal["gz", "bz2", "xz", "zst"]
 
@@ -46,17 +46,17 @@ _NEVER_UTF8 = {
 
 def compression_of(path: Path, name: str) -> Compression | None:
     """By its content, since a download is often unpacked or packed and keeps its name."""
-    with explained(f"read {name}"), path.open("rb") as file:
+    with explained(f"read {name}"), open_small(path) as file:
         head = file.read(16)
     return next((kind for kind, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
 
 
 @contextlib.contextmanager
 def open_bytes(
-    path: Path, name: str, compression: Compression | None
+    path: Path, name: str, compression: Compression | None, peeks: bool = False
 ) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The content, and the file as it is stored, whose position shows the progress."""
-    with explained(f"read {name}"), path.open("rb") as stored:
+    with explained(f"read {name}"), open_small(path) if peeks else path.open("rb") as stored:
         if compression is None:
             yield stored, stored
             return

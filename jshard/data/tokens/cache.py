@@ -21,9 +21,10 @@ from typing import IO, Any
 import numpy as np
 
 from jshard.data.sources.files import DataFile
-from jshard.data.sources.token_files import stamp_of
+from jshard.data.sources.token_files import TokenFile
 from jshard.utils.files import disk
-from jshard.utils.files.disk import as_path
+from jshard.utils.files.buckets import is_url
+from jshard.utils.files.disk import as_path, stamp_of
 from jshard.utils.log import log
 
 VERSION = 1
@@ -43,8 +44,9 @@ class CachedTokens:
     format: str
     length: int
     digests: list[str]  # of each file's tokens
-    stamp: list[int]
+    stamp: list[Any]
     notes: Notes
+    vocabulary: int = 0  # if they are yet to be checked against it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,15 @@ class Cache:
         with _writing(self.folder):
             return _temporary_folder(self.folder)
 
+    def sampled(self, file: DataFile) -> CachedTokens:
+        """A file of tokens that is not read through, and so needs no entry."""
+        with disk.explained(f"read {file.name}"):
+            place = file.path.absolute(), file.format
+            stamp = stamp_of(file.path)
+        opened = TokenFile(*place, stamp, self._vocabulary)
+        digests = [opened.sampled_digest()]
+        return CachedTokens(*place, opened.length, digests, stamp, {}, self._vocabulary)
+
     def part(self, files: Sequence[DataFile], how: Any, make: Make, format: str) -> CachedTokens:
         """The tokens of some files. `how` is all else that they depend on."""
         described = [VERSION, self._vocabulary, how, *map(_version_of, files)]
@@ -115,7 +126,7 @@ def _make(
 ) -> CachedTokens:
     length, digests = 0, []
     notes: Notes = {}
-    before = stamp_of(path.stat()) if is_in_place else None  # It may change while it is checked.
+    before = stamp_of(path) if is_in_place else None  # It may change while it is checked.
     with contextlib.nullcontext() if is_in_place else disk.replacing(path) as output:
         for source in make(notes):
             digest = hashlib.sha256()
@@ -126,7 +137,7 @@ def _make(
                 if output:
                     output.write(stored.data)
             digests.append(digest.hexdigest())
-    stamp = before or stamp_of(path.stat())
+    stamp = before or stamp_of(path)
     saved = {"version": VERSION, "length": length, "digests": digests, "stamp": stamp}
     with disk.replacing(entry) as output:
         output.write(json.dumps(saved | ({"notes": notes} if notes else {})).encode())
@@ -157,7 +168,7 @@ def find_entry(entry: Path, path: Path, format: str) -> CachedTokens | None:
     """None if it is missing or damaged, or its tokens have been touched."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads(entry.read_bytes())
-        if saved["version"] == VERSION and saved["stamp"] == stamp_of(path.stat()):
+        if saved["version"] == VERSION and saved["stamp"] == stamp_of(path):
             found = saved["length"], saved["digests"], saved["stamp"], saved.get("notes", {})
             return CachedTokens(path, format, *found)
     return None
@@ -166,7 +177,7 @@ def find_entry(entry: Path, path: Path, format: str) -> CachedTokens | None:
 def _version_of(file: DataFile) -> list[Any]:
     """The time of the last change counts too: a copy can keep a file's size and its date."""
     with disk.explained(f"read {file.name}"):
-        status = file.path.stat()
-        described = [str(file.path.resolve()), file.format, *stamp_of(status), status.st_ctime_ns]
+        described = [str(file.path.resolve()), file.format, *stamp_of(file.path)]
+        described += [] if is_url(file.path) else [file.path.stat().st_ctime_ns]
     # jshard 0.1 took compressed tokens for plain ones, and its entries for them must not be found.
     return [*described, file.compression] if file.has_tokens and file.compression else described

@@ -48,6 +48,16 @@ class Corpus:
             start = end
         return np.concatenate(found)
 
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        """Those in this range that a file's index names."""
+        first, last = (bisect.bisect_right(self._starts, x) - 1 for x in (start, stop - 1))
+        found = []
+        for i, offset in enumerate(self._starts[first : last + 1], first):
+            if isinstance(self._parts[i], CachedTokens):
+                own = self._open(i).document_starts(start - offset, stop - offset)
+                found += [offset + x for x in own]
+        return found
+
     def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
         """All of the tokens in order, each run with its position."""
         for start in range(0, len(self), _TOKENS_AT_ONCE):
@@ -55,4 +65,5 @@ class Corpus:
 
 
 def _open(parts: Sequence[Any], index: int) -> TokenFile:
-    return TokenFile(parts[index].path, parts[index].format, parts[index].stamp)
+    part = parts[index]
+    return TokenFile(part.path, part.format, part.stamp, part.vocabulary)

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from jshard.utils.errors import ShardingError
+from jshard.utils.files.disk import as_path
 from jshard.utils.files.hub import Source, find_file, read_json
 
 _NAMED = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -115,7 +115,7 @@ def end_tokens(source: Source) -> tuple[int, ...]:
             ends = ends if isinstance(ends, list) else [ends]
             if not all(isinstance(token, int) for token in ends):
                 raise ShardingError(
-                    f"In {Path(source, name)}, eos_token_id must be a token or a list of them."
+                    f"In {as_path(source) / name}, eos_token_id must be a token or a list of them."
                 )
             return tuple(ends)
     return ()

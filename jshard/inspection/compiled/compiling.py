@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jshard.hardware.compile_only import absent_gpu_options
 from jshard.hardware.topology import devices_of
 from jshard.inspection.compiled import thunks
+from jshard.inspection.compiled.buffers import Lifetimes, read_lifetimes
 from jshard.ir.tracing import PallasKernel, pallas_kernels
 from jshard.utils.errors import ShardingError
 from jshard.utils.log import redirected
@@ -27,6 +28,7 @@ class Compilation(NamedTuple):
     compiled: jax.stages.Compiled
     log: str
     runtime_plan: thunks.RuntimePlan
+    lifetimes: Lifetimes
 
 
 def lower(
@@ -63,7 +65,7 @@ def compile_step(lowered: jax.stages.Lowered, arguments: PyTree) -> Compilation:
     options: dict[str, Any] = absent_gpu_options(devices_of(meshes[0]) if meshes else [])
     with tempfile.TemporaryDirectory(prefix="jshard-plan-") as folder:
         compiled, log = _compile_with_log(lowered, options | thunks.dump_options(folder))
-        return Compilation(compiled, log, thunks.read_dump(folder))
+        return Compilation(compiled, log, thunks.read_dump(folder), read_lifetimes(folder))
 
 
 def _compile_with_log(

@@ -31,10 +31,10 @@ def read_rows(out: Path) -> Iterator[tuple[Row, int]]:
                     yield row, end
 
 
-def validation_losses(row: Row) -> list[float]:
-    """Those in a row, the earlier first. The logs have null for one that was not finite."""
-    names = ("initial_validation_loss", "validation_loss")
-    return [math.inf if row[name] is None else row[name] for name in names if name in row]
+def validation_losses(row: Row) -> dict[int, float]:
+    """Those in a row, by step. The logs have null for one that was not finite."""
+    steps = {"initial_validation_loss": 0, "validation_loss": row["step"]}
+    return {step: math.inf if row[x] is None else row[x] for x, step in steps.items() if x in row}
 
 
 class Logs:
@@ -44,7 +44,7 @@ class Logs:
         self._path = out / METRICS
         self.first: Row = {}
         self.last: Row = {}
-        self.validation_losses: list[float] = []
+        self.validation_losses: dict[int, float] = {}
         self.last_step_reached, kept = step, 0
         with self._explained():
             self._path.open("ab").close()
@@ -52,7 +52,7 @@ class Logs:
                 self.last_step_reached = max(self.last_step_reached, row["step"])
                 if row["step"] <= step:
                     self.first, self.last, kept = self.first or row, row, end
-                    self.validation_losses += validation_losses(row)
+                    self.validation_losses |= validation_losses(row)
             if kept < self._path.stat().st_size:
                 os.truncate(self._path, kept)
         self._board = _Board(out / "tensorboard", step) if tensorboard else None

@@ -17,7 +17,7 @@ _LONGEST_SILENCE_SECONDS = 10
 _SHOWN = ("loss", "reward")
 
 
-def figure_names(tokens_per_step: int | None) -> set[str]:
+def figure_names(tokens_per_step: object) -> set[str]:
     """What `Progress` adds to a row."""
     rates = {"tokens_per_s", "mfu"} if tokens_per_step else {"steps_per_s"}
     return {"step", "data_wait_s", *rates}
@@ -33,6 +33,7 @@ class Progress:
         self._last_step = self._last_line = time.perf_counter()
         self._rows = self._timed_steps = 0
         self._seconds = self._waited = 0.0
+        self._timed_tokens = 0
 
     def row(self, step: int, values: Mapping[str, Any]) -> dict[str, Any]:
         """The row of a step that has just ended. `values` has `loss` and `data_wait_s`."""
@@ -40,7 +41,9 @@ class Progress:
         seconds, self._last_step = now - self._last_step, now
         self._rows += 1
         if self._rows == 2:  # The first step pays for starting the libraries.
-            self._timed_steps, self._seconds, self._waited = 0, 0.0, 0.0
+            self._timed_steps, self._timed_tokens, self._seconds, self._waited = 0, 0, 0.0, 0.0
+        tokens = self._tokens(step - 1) if callable(self._tokens) else self._tokens or 0
+        self._timed_tokens += tokens
         self._timed_steps += 1
         self._seconds += seconds
         self._waited += values["data_wait_s"]
@@ -48,7 +51,7 @@ class Progress:
         if is_due or self._rows == 1 or now - self._last_line > _LONGEST_SILENCE_SECONDS:
             self._last_line = now
             log(self._line(step, values))
-        return {"step": step, **for_json(dict(values)), **self._rates(1, seconds)}
+        return {"step": step, **for_json(dict(values)), **self._rates(1, tokens, seconds)}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -60,13 +63,13 @@ class Progress:
     def summary(self) -> dict[str, float | None]:
         if not self._timed_steps:
             return dict.fromkeys(("tokens_per_s", "mfu", "data_wait_share"))
-        rates = self._rates(self._timed_steps, self._seconds)
+        rates = self._rates(self._timed_steps, self._timed_tokens, self._seconds)
         return {**rates, "data_wait_share": min(1.0, self._waited / self._seconds)}
 
-    def _rates(self, steps: int, seconds: float) -> dict[str, Any]:
+    def _rates(self, steps: int, tokens: int, seconds: float) -> dict[str, Any]:
         if not self._tokens:
             return {"steps_per_s": steps / seconds}
-        rate, flops = steps * self._tokens / seconds, self._flops_per_token
+        rate, flops = tokens / seconds, self._flops_per_token
         mfu = flops and self._peak_flops and rate * flops / self._peak_flops
         return {"tokens_per_s": rate, "mfu": mfu}
 

@@ -13,6 +13,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from jshard.utils.errors import ShardingError
+from jshard.utils.files import disk
+from jshard.utils.files.buckets import is_url
 from jshard.utils.files.disk import as_path
 from jshard.utils.log import log
 
@@ -81,7 +83,7 @@ def revision_of(source: str) -> str | None:
 def absolute(source: Source) -> str:
     """A name for it that works from any folder."""
     folder = as_path(source)
-    return os.path.abspath(folder) if folder.exists() else str(source)
+    return disk.absolute(folder) if folder.exists() else str(source)
 
 
 @functools.cache  # so that each is said once
@@ -97,7 +99,7 @@ def _locate(source: Source, name: str) -> Path | None:
     folder = as_path(source)
     if folder.is_dir():
         return folder / name if (folder / name).is_file() else None
-    if not isinstance(source, str) or folder.exists():
+    if not isinstance(source, str) or is_url(source) or folder.exists():
         raise ShardingError(f"{source} is not a folder. Give the one that holds config.json.")
     is_down = False
     try:
@@ -195,7 +197,8 @@ def weight_files(source: Source) -> Iterable[Path]:
     if index is None:
         raise ShardingError(
             f"The checkpoint {source} has no {names[0]}. Pickled weights (.bin, .pt) are "
-            "never loaded: save them again with transformers' save_pretrained."
+            "never loaded: save them again with transformers' save_pretrained. To train its "
+            "config from random weights, give --from-scratch."
         )
     if index.suffix == ".safetensors":
         return [index]

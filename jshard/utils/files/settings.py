@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
+from jshard.utils.files.disk import as_path
+
 
 def read_settings_text(path: str | os.PathLike[str], most: int) -> str:
     """UTF-8, with or without a byte-order mark. A longer file is refused without being read."""
-    with open(path, encoding="utf-8-sig") as file:
+    with as_path(path).open(encoding="utf-8-sig") as file:
         text = file.read(most + 1)
     if len(text) > most:
         raise ValueError(f"it is longer than {most:,} characters")

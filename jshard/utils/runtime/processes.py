@@ -1,6 +1,7 @@
 """What the processes of a run tell each other. All must make the same calls in the same order."""
 
 import concurrent.futures
+import itertools
 import json
 import threading
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from jax.experimental import multihost_utils
 from jshard.utils.errors import ShardingError
 from jshard.utils.runtime import watchdog
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _MEETING_SECONDS = 1.0, 3600
+_MEETINGS = itertools.count()
 
 
 def is_first() -> bool:
@@ -49,6 +51,28 @@ def on_each(work: Callable[[], Any]) -> list[Any]:
                 raise ShardingError(report["error"])
         if all(reports):
             return [report["value"] for report in reports]
+
+
+def on_each_here(work: Callable[[], Any]) -> list[Any]:
+    """The same, with `work` on this thread, as a user's code that sets a signal's handler needs."""
+    if jax.process_count() == 1:
+        return gather(work())
+    own: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    every = in_background(lambda: on_each(own.result))
+    try:
+        own.set_result(work())
+    except ShardingError as error:
+        own.set_exception(error)
+    return list(every.result())
+
+
+def meet(name: str) -> None:
+    """Wait for every process. It runs nothing on the devices, so any thread may call it."""
+    if jax.process_count() > 1:
+        from orbax.checkpoint import multihost
+
+        wait = multihost.get_barrier_sync_fn()
+        wait(key=f"{name} {next(_MEETINGS)}", timeout_ms=_MEETING_SECONDS * 1000)
 
 
 def on_first(work: Callable[[], Any]) -> Any:

@@ -34,6 +34,7 @@ class Setting:
     validation_limit: int | None = None
     out: Path | None = None
     model_identity: Any = None  # JSON values that tell the first weights from any others
+    course: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # more for `batches`
 
     def validation_batches(self, dataset: Dataset) -> Any:
         rows = self.batch // self.plan.microbatches
@@ -80,7 +81,9 @@ class Objective(abc.ABC):
 
     def batches(self, dataset: Dataset, setting: Setting) -> Any:
         """Anything that `jshard.trainer.train` takes, such as a function of a step and a state."""
-        return dataset.batches(setting.batch, seed=setting.seed, epochs=setting.epochs)
+        return dataset.batches(
+            setting.batch, seed=setting.seed, epochs=setting.epochs, **setting.course
+        )
 
     def validation(self, dataset: Dataset, setting: Setting) -> Metrics:
         """From the parameters to the metrics on `dataset`. A lower `loss` is better."""

@@ -107,6 +107,8 @@ class Rewards(WithReference):
         return bool(self.flags.beta) and not self.is_reference_in_step
 
     def batches(self, dataset: Any, setting: Setting) -> Callable[[int, TrainState], Any]:
+        if setting.course.get("ramp"):
+            raise ShardingError("GRPO's programs are compiled for one batch. Drop --batch-ramp.")
         rounds, order = self._rounds(dataset, setting), super().batches(dataset, setting)
         first, read = functools.cache(setting.first_weights), on_host(self.log_probs, setting.plan)
 

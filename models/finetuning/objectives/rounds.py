@@ -75,5 +75,5 @@ class Rounds:
             return self._rewards(prompts[i], texts, groups[i])
 
         own = range(jax.process_index(), len(groups), count)
-        shares = processes.on_each(lambda: list(map(scored, own)))
+        shares = processes.on_each_here(lambda: list(map(scored, own)))
         return [shares[i % count][i // count] for i in range(len(groups))]

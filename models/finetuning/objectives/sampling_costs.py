@@ -66,6 +66,7 @@ def sampling_costs(
     )
     cache, waves = _bytes(caches), math.ceil(batch * group / shapes.rows)
     peak = max(prefill.peak_bytes + cache * (shapes.texts < batch * group), decode.peak_bytes)
+    peak = max(peak, 2 * _bytes(model) * flags.scan)  # A stack and its layers, for a moment.
     return SamplingCosts(
         rows=shapes.rows,
         tokens=batch * group * seq,
