@@ -28,7 +28,9 @@ nav:
       - data.md
       - chats.md
       - post-training.md
+      - pretraining.md
       - long-runs.md
+      - services.md
       - checkpoints.md
   - Use language models:
       - models.md

@@ -40,10 +40,10 @@ class Writer:
 
     def finish(self) -> None:
         """Write this process's part, and wait until every process has. Any thread may call this."""
-        arrays, self._arrays, writes = self._arrays, [], []
+        arrays, self._arrays, writes = self._arrays, [], list[Any]()
         context = ts.Context()
         for name, metadata, shards in arrays:
-            spec = {"driver": "zarr", "kvstore": kvstore_of(self._path / ZARR_FOLDER / name)}
+            spec: Any = {"driver": "zarr", "kvstore": kvstore_of(self._path / ZARR_FOLDER / name)}
             spec |= {"metadata": metadata, "store_data_equal_to_fill_value": True}
             if processes.is_first():
                 writes.append(ts.open(spec, create=True, context=context))

@@ -165,7 +165,7 @@ def encode_chat(record: Mapping[str, Any], template: ChatTemplate) -> tuple[np.n
 
 
 def _patterns(data: Source | Sequence[Source]) -> list[str]:
-    patterns = [data] if isinstance(data, str | os.PathLike) or is_url(data) else data
+    patterns: Any = [data] if isinstance(data, str | os.PathLike) or is_url(data) else data
     if not patterns:
         raise ShardingError("Give at least one file to read.")
     return [str(x) if is_url(x) else os.fspath(x) for x in patterns]

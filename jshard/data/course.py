@@ -75,7 +75,7 @@ class Mixture:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Mixture":
-        return cls(**{k: tuple(x) if isinstance(x, list) else x for k, x in stored.items()})
+        return cls(stored["since"], *(tuple(stored[x]) for x in ("weights", "taken", "sources")))
 
 
 @dataclasses.dataclass(frozen=True)

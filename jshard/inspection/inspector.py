@@ -122,8 +122,9 @@ def inspect(
     copied = sum(replay.counts[x] * copy.bytes for x, copy in replay.host_copies.items() if copy)
     sustained = rates.sustained_seconds(replay.now, replay.overlapped)
     is_time_known = profile and not any(x.code == "unknown-time" for x in findings)
+    depths = {p.shape[0] for p in plan.placements if p.stacked} if plan else set()
     holders, curve = find_holders(
-        replay.module, lifetimes, memory["temporaries"], _weight_shapes(inputs, plan), name
+        replay.module, lifetimes, memory["temporaries"], _weight_shapes(inputs, plan), depths, name
     )
     return Report(
         device=device.device_kind,

@@ -36,7 +36,7 @@ class Holder:
 
     kind: str
     origin: str  # a parameter, or a source line
-    layer: int | None  # None outside the layers, and for a scan's stack of them all
+    layer: int | None  # None outside the layers
     bytes: int
 
 

@@ -35,8 +35,12 @@ def update_in_place(
 
     def update(stack: jax.Array, x: jax.Array, index: Sequence[Any]) -> jax.Array:
         starts = [jnp.asarray(i, jnp.uint32) for i in (*index, *[0] * (stack.ndim - len(index)))]
-        if add:  # XLA adds in one pass only if it can see that both slices start at one place.
-            starts[: len(index)] = jax.lax.optimization_barrier(starts[: len(index)])
+        # XLA adds in one pass only if it can see that both slices start at one place. Without the
+        # stack, it would try to work them out from a loop's counter, and fail at the barrier.
+        if add:
+            stack, starts[: len(index)] = jax.lax.optimization_barrier(
+                (stack, starts[: len(index)])
+            )
         x = jnp.expand_dims(x, range(stack.ndim - x.ndim))
         x = x + jax.lax.dynamic_slice(stack, starts, x.shape) if add else x
         return jax.lax.dynamic_update_slice(stack, x, starts)

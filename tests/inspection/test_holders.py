@@ -11,8 +11,9 @@ pytestmark = [pytest.mark.cuda, pytest.mark.each_jax]
 INSPECT = "jshard inspect --hardware h100 --devices 2 --model llama3.2-1b --layers 2 --json"
 
 
-def test_the_holders_add_up_and_name_each_layers_activations():
-    found = json.loads(run(f"{INSPECT} --batch 8 --seq 4096 --tokens 1B"))
+@pytest.mark.parametrize("form", ["", "--scan --remat minimal"])
+def test_the_holders_add_up_and_name_each_layers_activations(form):
+    found = json.loads(run(f"{INSPECT} --batch 8 --seq 4096 --tokens 1B {form}"))
     assert sum(x["bytes"] for x in found["holders"]) == found["memory"]["temporaries"]
     by_layer = collections.Counter()
     for x in found["holders"]:

@@ -159,10 +159,10 @@ def test_two_processes_from_scratch_outlive_a_kill_in_a_save_and_an_outage(bucke
         time.sleep(30)
         gate.open()
         assert resumed.ended() == 0, resumed.stderr
-    assert "Resuming from the checkpoint of step 20" in resumed.stderr
+        assert "Resuming from the checkpoint of step 20" in resumed.stderr
+        assert SECRET not in resumed.stderr + (out / "config.toml").read_text()
     assert len(rows(out)) == 60
     assert numbers(out) == numbers(tmp_path / "whole")
     assert (out / "loss.png").exists()
-    assert SECRET not in resumed.stderr + (out / "config.toml").read_text()
     found = json.loads(run(f"jshard export --model {out} --step 40 --out {bucket}/tuned --json"))
     assert "model.safetensors" in found["files"]

@@ -88,7 +88,7 @@ class DataFile:
 
 def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[str]:
     """The files in the order given, and those of one glob or folder by name."""
-    names = []
+    names: list[str] = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
         with explained(f"read {pattern}" if not is_url(pattern) else f"read {as_path(pattern)}"):
             found = _matches(pattern, split) if pattern else []
