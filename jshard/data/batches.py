@@ -77,7 +77,8 @@ class MixedBatches(Batches):
     ) -> Batches:
         own: Any = super().part(rows, step, position)
         if stored := position.get("mixture"):
-            own._follow(Mixture.from_json({"sources": self._sources, **stored}))
+            sources = (*self._sources, *[""] * len(stored["taken"]))[: len(stored["taken"])]
+            own._follow(Mixture.from_json({"sources": sources, **stored}))
         elif own._first and len(self._sources) > 1:
             raise ShardingError(
                 "The run began with no --data-weights, so where each of its sources has got to is "

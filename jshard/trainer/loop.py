@@ -195,6 +195,8 @@ class Loop:
             found = on_host(self._run.validate(state, extras))
         watchdog.note_progress()
         found = {name.removeprefix("validation_"): x for name, x in found.items()}
+        if "loss" not in found and (self._run.patience or self._run.keep_best):
+            raise ShardingError("patience= and keep_best= need validation= to give a loss.")
         shown = (
             f"{name} {x:{'.4f' if name == 'loss' else '.5g'}}"
             for name, x in found.items()
@@ -206,8 +208,6 @@ class Loop:
     def _is_out_of_patience(self) -> bool:
         if not (patience := self._run.patience) or self._position.step == self._run.steps:
             return False
-        if not self._losses and any(name.startswith("validation") for name in self._last_row):
-            raise ShardingError("patience= needs validation= to give a metric called loss.")
         losses = list(self._losses.values())
         since = len(losses) - 1 - int(np.argmin(losses)) if losses else 0
         self._is_converged = processes.gather(since)[0] >= patience

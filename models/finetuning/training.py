@@ -11,6 +11,7 @@ import optax
 import jshard
 import jshard.trainer
 from jshard import ShardingError
+from jshard.data import Dataset
 from jshard.data.course import BatchSizes
 from jshard.models.finetuning.budget import parse_tokens
 from jshard.models.finetuning.compile_cache import use_compile_cache
@@ -139,27 +140,7 @@ def train_job(
 
     steps = data.steps(job.batch, run.epochs) if run.epochs else int(run.steps)
     schedule, tx = _optimizer(run, steps, before)
-    held, model = data.held_out, (about.identity or {}).get("model")
-    limit = run.validation_sequences or (None if held and held.has_chats else _VALIDATION_SEQUENCES)
-    setting = Setting(
-        job.plan,
-        job.batch,
-        job.first_weights,
-        run.seed,
-        run.epochs,
-        limit,
-        out,
-        [model, run.seed],
-        {"ramp": run.ramp, "weights_at": run.later_weights},
-    )
-    with watchdog.computing():
-        batches = objective.batches(data, setting)
-        validation = objective.validation(held, setting) if held else None
-    if not are_own(batches):  # Those of a function are found by the step's number.
-        own = data.batches(job.batch, seed=run.seed, epochs=run.epochs)
-        fixed = {"--batch": job.batch, "weights": [run.weights, run.data_weights_at]}
-        identity = {**(about.identity or {}), "dataset": own.identity | fixed}
-        about = dataclasses.replace(about, identity=identity, notes={**own.notes, **about.notes})
+    about, batches, validation = _lessons(job, run, data, about)
     width = batches[0]["tokens"].shape[1] if are_own(batches) else job.tokens_per_step // job.batch
     summary = {"model": job.flags.model, "batch": job.batch, "seq": job.seq, "planned_steps": steps}
 
@@ -206,6 +187,37 @@ def train_job(
     return summary
 
 
+def _lessons(
+    job: Job, run: TrainFlags, data: Dataset, about: Description
+) -> tuple[Description, Any, Any]:
+    """`about` with the data's identity, the objective's batches, and its validation."""
+    own, identity = data.batches(job.batch, seed=run.seed, epochs=run.epochs), about.identity or {}
+    checked = dataclasses.replace(about, identity={**identity, "dataset": own.identity})
+    if out := run.out:  # before the objective keeps anything there
+        processes.on_first(lambda: require_same_run(out, checked))
+    held = data.held_out
+    most = None if held and held.has_chats else _VALIDATION_SEQUENCES
+    setting = Setting(
+        job.plan,
+        job.batch,
+        job.first_weights,
+        seed=run.seed,
+        epochs=run.epochs,
+        validation_limit=run.validation_sequences or most,
+        out=out,
+        model_identity=[identity.get("model"), run.seed],
+        course={"ramp": run.ramp, "weights_at": run.later_weights},
+    )
+    with watchdog.computing():
+        batches = job.objective.batches(data, setting)
+        validation = job.objective.validation(held, setting) if held else None
+    if not are_own(batches):  # Those of a function are found by the step's number.
+        fixed = {"--batch": job.batch, "weights": [run.weights, run.data_weights_at]}
+        identity = {**identity, "dataset": own.identity | fixed}
+        about = dataclasses.replace(about, identity=identity, notes={**own.notes, **about.notes})
+    return about, batches, validation
+
+
 def _start_of(run: TrainFlags) -> dict[str, Any]:
     """The position that it goes on from. Once a branch has a checkpoint, it needs no parent."""
     if (info := read_info(run.out) if run.out else None) or not run.branch:
@@ -221,9 +233,8 @@ def _steps_for_tokens(job: Job, run: TrainFlags, start: dict[str, Any]) -> int:
             f"--objective {job.flags.objective} takes --steps or --epochs, and no --tokens."
         )
     sizes, step = BatchSizes(job.batch, run.ramp), start.get("step", 0)
-    left = -(-parse_tokens(run.tokens or "") // job.seq) - start.get(
-        "sequences", sizes.before(step)
-    )
+    wanted = -(-parse_tokens(run.tokens or "") // job.seq)
+    left = wanted - start.get("sequences", sizes.before(step))
     return int(sizes.steps_for(sizes.before(step) + max(left, 0)))
 
 

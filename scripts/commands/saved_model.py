@@ -137,6 +137,8 @@ def find_model(flags: ModelFlags, *, axis: str, adapter: str | None, **layout: A
             raise ShardingError("--layers cuts only a preset. Leave it out for a run.")
         if flags.quantize not in (None, run.recipe.flags.quantize):
             raise ShardingError("A run keeps its own weights. Export it, and give that --quantize.")
+        if layout.get("scan") and not run.recipe.flags.scan:
+            raise ShardingError("A run's layers are read as it holds them. Leave out --scan.")
         layout["dtype"] = layout.get("dtype") or run.recipe.flags.dtype
         job = make_job(dataclasses.replace(run.recipe.flags, **layout), mesh, recipe=run.recipe)
         return SavedModel(name, flags, job, flags.tokenizer, run)

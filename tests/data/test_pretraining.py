@@ -23,6 +23,11 @@ def test_megatrons_pair_is_read_with_its_documents(name, dtype):
     assert batch["segments"].tolist() == [[0, 0, 0, 1, 2, 2], [0, 0, 0, 0, 1, 1]]
 
 
+def test_a_shell_that_expands_a_glob_gives_the_pair_once():
+    write_megatron("corpus", DOCUMENTS)
+    assert tokens_of(["corpus.bin", "corpus.idx"]) == list(range(1, 13))
+
+
 def test_a_run_of_an_earlier_release_goes_on_without_the_index():
     write_megatron("corpus", DOCUMENTS)
     earlier = jshard.data.read("corpus.bin", seq=6, run_version=3).digest
@@ -94,3 +99,10 @@ def test_the_steps_that_some_sequences_take():
         steps = sizes.steps_for(sequences)
         assert sizes.before(steps) >= sequences
         assert not steps or sizes.before(steps - 1) < sequences
+
+
+def test_a_position_from_before_mixtures_could_change_goes_on():
+    batches = numbered(2, 1).batches(4)
+    stored = {"since": 0, "weights": [0.666666666667, 0.333333333333], "taken": [0, 0]}
+    later = batches.part(range, 5, {"sequences": 20, "mixture": stored})
+    assert taken(later, 30) == taken(batches, 35)[5:]

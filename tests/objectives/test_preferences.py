@@ -18,7 +18,7 @@ from jshard.models.finetuning.train_flags import TrainFlags
 from tests.data.samples import json_lines, marked, write
 from tests.objectives.samples import PAIRS, alone, from_whole_logits, said
 from tests.released.surface import run
-from tests.scripts.runs import numbers, rows, tiny_job
+from tests.scripts.runs import numbers, rows, snapshot, tiny_job
 
 # Each step has all of the pairs, so their order does not matter.
 PLAIN = {"objective": "dpo", "data": "pairs.jsonl", "batch": 8, "seq": 64, "plot": False}
@@ -159,6 +159,10 @@ def test_a_resumed_run_keeps_its_reference_and_eval_sees_what_it_learned(base, c
     finetune(steps=4, out="whole", save_every=0, **flags)
     finetune(steps=2, out="run", **flags)
     assert "Computing the reference" in capsys.readouterr().err
+    before, other = snapshot(Path("run")), write("other.jsonl", json_lines(PAIRS[1:]))
+    with pytest.raises(jshard.ShardingError, match="different dataset"):
+        finetune(steps=4, out="run", **flags | {"data": other})
+    assert snapshot(Path("run")) == before
     finetune(steps=4, out="run", **flags)
     assert "Computing the reference" not in capsys.readouterr().err
     assert numbers(Path("run")) == numbers(Path("whole"))

@@ -53,6 +53,19 @@ def test_a_checkpoint_moves_between_a_bucket_and_a_disk_and_to_another_mesh(buck
         jax.tree.map(np.testing.assert_array_equal, restored.state, state)
 
 
+def test_padding_and_narrow_integers_come_back(bucket):
+    model = jshard.models.quantize(
+        jshard.models.create("llama-tiny", layers=1, vocabulary=130), "int4"
+    )
+    model, plan = jshard.models.shard(
+        jshard.models.add_lora(model, rank=2), jshard.make_mesh(data=2, model=4)
+    )
+    state = jshard.init_state(model, optax.sgd(1), plan)
+    with checkpoints.Checkpoints(f"{bucket}/run") as saved:
+        saved.save(state)
+        jax.tree.map(np.testing.assert_array_equal, saved.restore(state).state, state)
+
+
 def test_only_a_whole_checkpoint_counts(bucket):
     folder = as_path(f"{bucket}/run")
     with checkpoints.Checkpoints(folder, keep=3) as saved:

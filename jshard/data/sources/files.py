@@ -94,8 +94,15 @@ def find_names(patterns: Sequence[str | Path], split: Split = "train") -> list[s
             found = _matches(pattern, split) if pattern else []
         if not found:
             raise ShardingError(f"Cannot read {pattern or repr('')}: no file matches it.")
-        names += dict.fromkeys(re.sub(r"\.idx$", ".bin", name) for name in found)
-    return names
+        names += found
+    given = set(names)  # An index stands for its tokens, unless those are named too.
+    pairs = ((name, _indexed_by(name)) for name in names)
+    return [tokens or name for name, tokens in pairs if tokens not in given]
+
+
+def _indexed_by(name: str) -> str | None:
+    tokens = f"{name.removesuffix('.idx')}.bin"
+    return tokens if name.endswith(".idx") and as_path(tokens).exists() else None
 
 
 def _matches(pattern: str, split: Split) -> list[str]:
