@@ -94,7 +94,7 @@ def _writes_slice(module: Module, x: Instruction) -> bool:
 
 def _origin(module: Module, made: Instruction, name: Callable[[Instruction], str]) -> str:
     """A scan's copy has no line of the model's, so it goes by the nearest operand that has."""
-    waiting, seen = collections.deque([made]), set()
+    waiting, seen = collections.deque([made]), set[Instruction]()
     while waiting and len(seen) < _MOST_VISITED:
         x = _past_barriers(waiting.popleft())
         if "reduce[" in x.op_name or ("gather[" in x.op_name and x is made):

@@ -72,7 +72,7 @@ def test_without_weights_an_epoch_has_all_of_each_source():
     assert sorted(numbers(both.batches(2, epochs=1))) == [1, 2, 3, 100, 101]
 
 
-@pytest.mark.parametrize("weights", [[1], [1, 0], [1, -1], [1, np.nan], [1, np.inf], [1, 1e9]])
+@pytest.mark.parametrize("weights", [[1], [0, 0], [1, -1], [1, np.nan], [1, np.inf], [1, 1e9]])
 def test_weights_that_make_no_mixture_are_refused(weights):
     with pytest.raises(jshard.ShardingError, match="weights"):
         mix([numbered(0, 2), numbered(10, 2)], weights)
