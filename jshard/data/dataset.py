@@ -88,7 +88,7 @@ class Dataset:
             "--seq": self.seq,
             "--seed": seed,
             "tokens": self.counts.get("tokens"),
-            "digest": self.digest[:16],
+            **self._contents,
             "sequences to train on": count,
             "sources by weight": self.weights and len(self.weights),
             # Padding ends each epoch, so a position means one thing only for one size of batch.
@@ -128,6 +128,17 @@ class Dataset:
         """It depends on the tokens, and not on the files' names or dates."""
         first, *others = (source.tokens.digest for source in self.sources)
         return hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+
+    @property
+    def _is_sampled(self) -> bool:
+        return any(source.tokens.is_sampled for source in self.sources)
+
+    @property
+    def _contents(self) -> dict[str, str | None]:
+        """A record is compared by the keys that it has, and one of version 3 has only `digest`."""
+        if self._is_sampled:
+            return {"digest of samples": self.digest[:16]}
+        return {"digest": self.digest[:16], "digest of samples": None}
 
     @functools.cached_property
     def _starts(self) -> list[int]:

@@ -69,6 +69,10 @@ class Examples(Dataset):
         return hashlib.sha256(b"".join(x.digest for x in self.examples)).hexdigest()
 
     @property
+    def _is_sampled(self) -> bool:
+        return False
+
+    @property
     def _digests(self) -> list[str]:
         joined = (b"".join(x.digest for x in source) for source in self.sources)
         return [hashlib.sha256(each).hexdigest()[:16] for each in joined]

@@ -1,12 +1,13 @@
 """The tokens that a run began with, if an earlier release began it.
 
-Version 3 of a run's record took Megatron's .bin for raw tokens. Version 2 also took each name and
-message literally. Version 1 also took a file for what its name said, and a tokenizer for what its
-tokenizer.json held.
+Version 3 of a run's record took Megatron's .bin for raw tokens, and had a digest of every token.
+Version 2 also took each name and message literally. Version 1 also took a file for what its name
+said, and a tokenizer for what its tokenizer.json held.
 """
 
 import dataclasses
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ class _LiteralEncoder(ChatEncoder):
 
 
 class _Version3(Reader):
-    knows_indexes = False
+    knows_indexes, most_bytes_checked = False, math.inf
 
 
 class _Version2(_Version3):

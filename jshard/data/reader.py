@@ -69,6 +69,7 @@ class Reader:
 
     encoder: ClassVar[type[ChatEncoder]] = ChatEncoder
     knows_indexes: ClassVar[bool] = True  # Megatron's
+    most_bytes_checked: ClassVar[float] = 2**28  # of files of tokens, before a run starts
     is_strict: ClassVar[bool] = True  # whether to refuse an idle option, or documents with no end
 
     @functools.cached_property
@@ -96,7 +97,10 @@ class Reader:
     def find(self, patterns: Sequence[str | Path], split: Split = "train") -> list[DataFile]:
         names = files.find_names(patterns, split)
         if not all(is_url(name) and name.endswith((".bin", ".npy")) for name in names):
-            return list(map(self._identify, names))
+            found = list(map(self._identify, names))
+            size = sum(file.size for file in found if file.is_read_in_place)
+            is_large = size > self.most_bytes_checked
+            return [dataclasses.replace(x, is_of_large_corpus=is_large) for x in found]
         with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(self._identify, names))
 

@@ -58,6 +58,21 @@ def test_a_bad_token_that_the_start_did_not_see_is_refused_when_it_is_read():
         jshard.data.read("corpus", seq=8).validation_batches(1)[625]
 
 
+def test_a_large_corpus_is_not_read_through_unless_an_earlier_release_did_so():
+    for name in "a.bin", "b.bin":
+        with Path(name).open("wb") as file:
+            file.write(np.array([1] * 5000 + [300], "<u2").tobytes())
+            file.truncate(2**27 + 2)
+    data = jshard.data.read("*.bin", seq=8)
+    assert data.counts["tokens"] == 2**27 + 2
+    assert "digest" not in data.batches(1).identity  # It would differ from that release's.
+    with pytest.raises(jshard.ShardingError, match="at index 5000, has the token 300"):
+        data.validation_batches(1)[625]
+    for files, version in ("a.bin", None), ("*.bin", 3):
+        with pytest.raises(jshard.ShardingError, match="at index 5000, has the token 300"):
+            jshard.data.read(files, seq=8, run_version=version)
+
+
 def numbered(*weights):
     """Each sequence is one token, whose hundreds are its source."""
     names = [f"{i}.npy" for i in range(len(weights))]

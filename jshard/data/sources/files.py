@@ -51,6 +51,7 @@ class DataFile:
     compression: opening.Compression | None = None
     has_chats: bool = False  # or other examples that are packed whole
     has_ids: bool = False  # Its examples are tokens already.
+    is_of_large_corpus: bool = False
 
     @property
     def size(self) -> int:
@@ -80,7 +81,8 @@ class DataFile:
     @property
     def is_sampled(self) -> bool:
         """Whether a run starts on it without reading it through."""
-        return self.is_read_in_place and (is_url(self.path) or self.format not in _TOKENS)
+        is_plain = self.format in _TOKENS and not is_url(self.path)
+        return self.is_read_in_place and (self.is_of_large_corpus or not is_plain)
 
     def open(self) -> AbstractContextManager[tuple[IO[bytes], IO[bytes]]]:
         return opening.open_bytes(self.path, self.name, self.compression)

@@ -32,6 +32,11 @@ class Corpus:
         )
         return hashlib.sha256("".join(itertools.chain(*digests)).encode()).hexdigest()
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether its digest is of only some of its tokens."""
+        return any(isinstance(part, CachedTokens) and part.vocabulary for part in self._parts)
+
     def __len__(self) -> int:
         return self._starts[-1]
 
