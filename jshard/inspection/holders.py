@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jshard.inspection.compiled import compiling
 from jshard.inspection.compiled.buffers import Buffer, Lifetimes
-from jshard.inspection.compiled.hlo import Instruction, Module
+from jshard.inspection.compiled.hlo import Array, Instruction, Module
 from jshard.inspection.records import Holder, MemoryCurve
 from jshard.utils.source_lines import users_line
 
@@ -19,6 +19,13 @@ _CALLER = compiling.__file__  # Frames from this one outward are not the step's.
 _COMPUTING = ("custom-call", "fusion", "dot")
 _LAYER = re.compile(r"(?:layers|blocks|h)[/_](\d+)[/_]")
 _PASSING_ON = ("get-tuple-element", "bitcast", "copy", "tuple", "opt-barrier")
+
+
+class WeightShapes(NamedTuple):
+    """On one device, each `squeezed`."""
+
+    alone: set[tuple[int, ...]]
+    on_stages: set[tuple[int, ...]]  # a pipeline's stacks
 
 
 class _Label(NamedTuple):
@@ -34,16 +41,20 @@ class _Held(NamedTuple):
     makers: list[Instruction]
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def array(self) -> Array | None:
         arrays = (array for x in self.makers for array in x.arrays)
-        return next((array.shape for array in arrays if array.bytes == self.buffer.size), ())
+        return next((array for array in arrays if array.bytes == self.buffer.size), None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape if self.array else ()
 
 
 def find_holders(
     module: Module,
     lifetimes: Lifetimes,
     total: int,
-    weight_shapes: set[tuple[int, ...]],
+    weight_shapes: WeightShapes,
     depths: Collection[int],
     name: Callable[[Instruction], str],
 ) -> tuple[tuple[Holder, ...], MemoryCurve | None]:
@@ -183,14 +194,16 @@ def _named_layer(x: Instruction) -> int | None:
     return int(found[1]) if found else None
 
 
-def _kind(held: _Held, weight_shapes: set[tuple[int, ...]]) -> str:
+def _kind(held: _Held, weight_shapes: WeightShapes) -> str:
     """XLA keeps no such record, so it goes by names and by whether it is shaped like a weight."""
     names = " ".join(x.op_name for x in held.makers)
     if "gather[" in names:
         return GATHERED
     if "reduce[" in names:
         return GRADIENTS
-    if squeezed(held.shape) not in weight_shapes:
+    if held.array and squeezed(held.shape) in weight_shapes.on_stages:
+        return GRADIENTS if held.array.dtype == "f32" else GATHERED
+    if squeezed(held.shape) not in weight_shapes.alone:
         return ACTIVATIONS
     return GATHERED if "convert" in names and "transpose(" not in names else GRADIENTS
 

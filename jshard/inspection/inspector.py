@@ -39,7 +39,7 @@ from jshard.inspection.compiled.memory import (
 )
 from jshard.inspection.evidence import Evidence
 from jshard.inspection.findings import find_faults, out_of_memory, small_memory_share
-from jshard.inspection.holders import find_holders, squeezed
+from jshard.inspection.holders import WeightShapes, find_holders, squeezed
 from jshard.inspection.records import Collective, Span
 from jshard.inspection.replay import Replay
 from jshard.inspection.report import Report
@@ -49,9 +49,12 @@ from jshard.recognition.notes import read_recognized
 from jshard.sharding.axes import Axes
 from jshard.sharding.context_method import Split
 from jshard.sharding.plan import Plan
+from jshard.sharding.plan.stages import on_one_stage
 from jshard.utils.errors import ShardingError
 from jshard.utils.text import format_bytes
 from jshard.utils.trees import PyTree
+
+_MOST_LAYERS = 256  # of a stage
 
 
 def inspect(
@@ -123,8 +126,9 @@ def inspect(
     sustained = rates.sustained_seconds(replay.now, replay.overlapped)
     is_time_known = profile and not any(x.code == "unknown-time" for x in findings)
     depths = {p.shape[0] for p in plan.placements if p.stacked} if plan else set()
+    shapes = WeightShapes(_weight_shapes(inputs, plan), _stack_shapes(plan))
     holders, curve = find_holders(
-        replay.module, lifetimes, memory["temporaries"], _weight_shapes(inputs, plan), depths, name
+        replay.module, lifetimes, memory["temporaries"], shapes, depths, name
     )
     return Report(
         device=device.device_kind,
@@ -171,6 +175,18 @@ def _weight_shapes(inputs: list[Input], plan: Plan | None) -> set[tuple[int, ...
         own = [plan.axes.sharding(spec).shard_shape(p.shape) for spec in (p.stored, p.used) if plan]
         shapes += [*own, *(shape[1:] for shape in own if p.stacked)]
     return set(map(squeezed, shapes))
+
+
+def _stack_shapes(plan: Plan | None) -> set[tuple[int, ...]]:
+    """Of a matrix in all of a stage's layers, as a pipeline holds it and its gradient."""
+    if not plan or not plan.axes.stages:
+        return set()
+    own = [on_one_stage(p, plan.axes, one_layer=p.stacked) for p in plan.placements]
+    shapes = {
+        plan.axes.sharding(spec).shard_shape(p.shape) for p in own for spec in (p.stored, p.used)
+    }
+    depths = {*range(2, _MOST_LAYERS)} - {plan.schedule.buffers}  # Activations have that many.
+    return {squeezed((n, *shape)) for shape in shapes if len(shape) > 1 for n in depths}
 
 
 def _own_programs_memory(profile: Hardware, devices: list[Any]) -> int:

@@ -145,6 +145,14 @@ LINEAR, VIEWS, IDENTITIES, FREE, BARRIERS, SUMS = (
     frozenset(x for names, _, traits in _TABLE if trait in traits.split() for x in names.split())
     for trait in ("linear", "view", "identity", "free", "barrier", "sum")
 )
+# As HLO calls them.
+COLLECTIVES = {
+    "all_gather": "all-gather",
+    "all_to_all": "all-to-all",
+    "reduce_scatter": "reduce-scatter",
+    "psum": "all-reduce",
+    "psum_invariant": "all-reduce",
+}
 
 
 def is_attention(op: Op) -> bool:

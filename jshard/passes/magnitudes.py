@@ -30,12 +30,18 @@ def share_magnitudes(program: Program, signature: Signature) -> Program:
     if all(op.name != LARGEST for op in program.walk()):
         return program
     program, prices = program.copy(), Prices.of(signature.plan.axes)
+    is_beside_sends = bool(prices.axes.stages) and bool(_axes_of(prices))
     for own in [program, *(op.run.body for op in program.walk() if isinstance(op.run, Loop))]:
         own.assign_once()
         _reuse(own)
-        if any(op.collective for op in own.ops):
+        if is_beside_sends or any(op.collective for op in own.ops):
             _merge(own, prices)
     return program
+
+
+def _axes_of(prices: Prices) -> tuple[str, ...]:
+    axes = prices.axes
+    return axes.wide(dict.fromkeys([*axes.gradient, *axes.tensor]))
 
 
 def _reuse(program: Program) -> None:
@@ -60,8 +66,7 @@ def _reuse(program: Program) -> None:
 
 def _merge(program: Program, prices: Prices) -> None:
     """Those that wait for the same kernels travel together, as q's, k's and v's gradients do."""
-    axes = prices.axes
-    send = Send("all-reduce", axes.wide(dict.fromkeys([*axes.gradient, *axes.tensor])), 4)
+    send = Send("all-reduce", _axes_of(prices), 4)
     waits: dict[Value, frozenset[Op]] = collections.defaultdict(frozenset)
     merged: dict[frozenset[Op], Op] = {}
     ops = []

@@ -29,6 +29,8 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     if plan.axes.stages:
         # Near the limit it would repeat collectives, unhidden, and save none of a loop's buffers.
         options["xla_disable_hlo_passes"] = "rematerialization"
+        # At the default of 95, its scheduler stops hiding them in a step that fills the memory.
+        options["xla_gpu_memory_limit_slop_factor"] = 105
     if not plan.overlap:
         return options
     if plan.axes.wide(plan.mesh.axis_names):

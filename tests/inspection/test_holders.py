@@ -35,3 +35,13 @@ def test_grpos_report_has_the_cache_and_the_gathered_weights():
         sampling[f"{x}_bytes"] for x in ("state", "weights", "cache")
     )
     assert sampling["round_ms"] > found["step_ms"]
+
+
+def test_a_pipelines_stacks_are_not_taken_for_activations():
+    flags = "--layers 4 --mesh stage=2 --microbatches 4 --batch 4 --seq 512 --zero 1 --scan"
+    found, sizes = json.loads(run(f"{INSPECT} {flags}")), collections.Counter()
+    for x in found["holders"]:
+        sizes[x["kind"]] += x["bytes"]
+    layers, embedding = 2 * 2048 * (3 * 8192 + 2 * 2048 + 2 * 512), 128256 * 2048
+    assert sizes["gradients"] >= 4 * (layers + embedding)
+    assert sizes["gathered weights"] >= 2 * (layers + embedding)

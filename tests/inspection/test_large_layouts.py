@@ -148,6 +148,21 @@ def test_a_pipelines_memory_does_not_grow_with_its_microbatches():
     assert re.search(r"stage 3 +\|\.\.\.ABC", str(few))
 
 
+def test_fp8s_scales_do_not_queue_behind_a_pipelines_sends():
+    work = {"layers": 8, "batch": 512, "microbatches": 64, "virtual_stages": 4, "zero": 1}
+    found = report({"stage": 2, "data": 8}, **work, fp8=True, remat="minimal")
+    assert exposed_share(found) < 0.06
+
+
+def test_llama3_70b_in_fp8_on_megatrons_layout():
+    work = {"model": "llama3-70b", "batch": 32, "seq": 4096, "fp8": True, "remat": "minimal"}
+    mesh = {"stage": 4, "data": 2, "model": 4}
+    found = report(mesh, **work, microbatches=16, virtual_stages=5, zero=1)
+    assert found.peak_bytes <= 72 * GIB
+    assert exposed_share(found) < 0.125
+    assert found.compute_ms["other"] < 0.55 * found.compute_ms["matmul"]
+
+
 def test_the_solver_foresees_sends_that_hold_up_tensor_parallelism():
     work = {"batch": 64, "seq": 2048, "microbatches": 64, "remat": "full", "shortlist": 0}
     flags = JobFlags(**LLAMA | work, mesh="stage=16,model=2", auto=True)

@@ -16,6 +16,7 @@ from jshard.ir.primitives import IDENTITIES
 from jshard.ir.program import Loop, Op, Program, Value, barrier
 from jshard.passes.scheduling.graph import Graph
 from jshard.passes.scheduling.timing import Event
+from jshard.passes.scheduling.work import READ_WEIGHT
 
 # cuBLAS does these in a matmul's own kernel, unless a barrier comes between.
 _EPILOGUES = {"add", "add_any", "reduce_precision", "reshape", "transpose", "sharding_constraint"}
@@ -97,10 +98,12 @@ class _Writer:
 
     def _held_operand(self, op: Op) -> Value | None:
         """None if `op` waits for what has just ended anyway."""
-        if not self._existing.issuperset(op.inputs):
+        if not self._existing.issuperset(op.inputs) or op.name == READ_WEIGHT:
             return None
         if op.collective or op.name == "fetch":
             return op.inputs[-1]
+        if op.name == "dot_general" and len(op.inputs) > 2:
+            return op.inputs[2]  # FP8's scale. Past a barrier, an array would be transposed anew.
         inputs = op.inputs
         if isinstance(op.run, Loop):
             inputs = inputs[op.run.constant_count : op.run.first_stack]

@@ -3,7 +3,9 @@
 import collections
 from collections.abc import Iterable, Mapping
 
+from jshard.ir.primitives import COLLECTIVES
 from jshard.ir.program import Op, Program, Value
+from jshard.ir.tracing import inner_programs
 from jshard.passes.scheduling.work import Prices
 
 _OF_ZERO = ("weight", "gradient")
@@ -22,6 +24,9 @@ class Graph:
         self.collectives = [op for op in self.seconds if op.collective]
         self.axes = {op: frozenset(op.collective.axes) for op in self.seconds if op.collective}
         self.moves_activations = any(role_of(op) == "activation" for op in self.collectives)
+        # Beside these, a pipeline's long send would hold up the collectives inside them.
+        has_send = frozenset(prices.axes.stages) in self.axes.values() and prices.axes.stages
+        self.use_the_stream = {op for op in self.kernels if has_send and _has_collectives(op)}
         self.needs: dict[Op, frozenset[Op]] = {}
         self.users: dict[Op, list[Op]] = collections.defaultdict(list)
         sources: dict[Value, frozenset[Op]] = collections.defaultdict(frozenset)
@@ -45,6 +50,11 @@ class Graph:
         if users and all(x.is_backward and not x.collective for x in users):
             self.kernels.remove(op)
             self.kernels.insert(min(map(self.kernels.index, users)), op)
+
+
+def _has_collectives(op: Op) -> bool:
+    inside = (x for body in inner_programs(op) for x in body.ops)
+    return op.name in COLLECTIVES or any(map(_has_collectives, inside))
 
 
 def _negligible(ops: Iterable[Op]) -> list[Op]:

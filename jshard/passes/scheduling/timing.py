@@ -93,11 +93,12 @@ class Timing:
 
     def _run(self, kernel: Op) -> None:
         seconds = self.graph.seconds[kernel]
-        if kernel in self.pauses and self._in_flight:
+        is_alone = kernel in self.graph.use_the_stream
+        if (is_alone or kernel in self.pauses) and self._in_flight:
             self._advance(max(self._in_flight.values()))
         end = self.seconds + seconds
         self._gathered = [op for op in self._gathered if not self._is_late(op)]
-        while self._overlap and (op := self._next(end)):
+        while self._overlap and not is_alone and (op := self._next(end)):
             self._send(op)
         self.events += Event(True, kernel), Event(False, kernel)
         self._ended.add(kernel)

@@ -12,8 +12,10 @@ from jshard.sharding.axes import Axes, device_groups
 
 # The elementwise kernels round a matmul take about a tenth as long as it does.
 _WITH_THE_REST = 1.1
-# A parameter of a weight's cast: the bytes that it reads and writes.
+# A parameter of a kernel with no arithmetic, such as a weight's cast: the bytes that it moves.
 TOUCHED = "touched"
+# One that takes a weight from a pipeline's stack. A barrier on its operand would copy that too.
+READ_WEIGHT = "read_weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Prices:
             return self._collective_seconds(op.collective)
         if TOUCHED in op.params:
             return kernel_seconds(self.hardware, op.params[TOUCHED])
-        return (
-            0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, self.axes.mesh.size)
-        )
+        # A pipeline's programs are written for one stage.
+        devices = self.axes.mesh.size // self.axes.size(self.axes.stages)
+        return 0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, devices)
 
     def _kernel_seconds(self, op: Op, devices: int) -> float:
         """Of the matmuls and attention in `op`, whose work `devices` are taken to share."""

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jshard.ir.primitives import FREE, IDENTITIES
+from jshard.ir.primitives import COLLECTIVES, FREE, IDENTITIES
 from jshard.ir.program import Loop, Op, Program, Send, Value, single
 from jshard.ir.tracing import inner_programs
 from jshard.passes.signature import Signature
@@ -34,13 +34,6 @@ _ON_THE_WAY = FREE - {"barrier", "optimization_barrier"} | {
     "custom_jvp_call",
 }
 _PARTS = "parts"
-_BY_HAND = {
-    "all_gather": "all-gather",
-    "all_to_all": "all-to-all",
-    "reduce_scatter": "reduce-scatter",
-    "psum": "all-reduce",
-    "psum_invariant": "all-reduce",
-}
 
 
 def expose_tensor_collectives(program: Program, signature: Signature) -> Program:
@@ -209,7 +202,7 @@ class _Exposer:
     def _written_by_hand(self, op: Op) -> Send | None:
         """What a `shard_map` sends, if that is all that it does, as in `jshard.manual`."""
         [body] = inner_programs(op)
-        sent = [inner for inner in body.ops if inner.name in _BY_HAND]
+        sent = [inner for inner in body.ops if inner.name in COLLECTIVES]
         if len(sent) != 1 or len(op.inputs) != 1 or len(op.outputs) != 1:
             return None
         [inner] = sent
@@ -218,4 +211,4 @@ class _Exposer:
         if not set(names) <= {*self._axes.tensor, *self._axes.experts}:
             return None
         size = max(math.prod(x.shape) * x.itemsize for x in (*inner.inputs, *inner.outputs))
-        return Send(_BY_HAND[inner.name], names, size)
+        return Send(COLLECTIVES[inner.name], names, size)

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jshard.ir.on_stages import for_each_stage, update_in_place
+from jshard.ir.program import Program
 from jshard.sharding.plan import Plan
 from jshard.sharding.plan.stages import on_one_stage
 from jshard.step.pipeline.cut import Cut
 from jshard.step.pipeline.layer_loop import Kind, Slice
-from jshard.step.pipeline.segment import Arrays, Segment, weighted
+from jshard.step.pipeline.segment import Arrays, Segment
 from jshard.step.pipeline.sends import part_of, sending, with_part
 from jshard.step.pipeline.storage import Collector, to_stages, to_stages_in_fp8
 
@@ -77,8 +78,12 @@ class Layer:
         self.segment = Segment(
             plan, placements, run, inputs, batch_arrays=carries, is_layer=True, **ways
         )
-        self.apart = functools.partial(self.segment.apart, len(cut.fixed), self.changing)
-        self.passes = self.apart()
+        self.apart = self.segment.apart(len(cut.fixed), self.changing)
+        self.forward = self.segment.finished(self.apart[0])
+
+    @functools.cached_property
+    def passes(self) -> tuple[Program, Program]:
+        return self.segment.on_stacks(self.apart)
 
 
 @dataclasses.dataclass
@@ -89,18 +94,19 @@ class Row:
     layer: Layer
     members: np.ndarray  # `[stage, chunk, slot]`: which of the kind's layers, or -1 for none
 
-    def __post_init__(self) -> None:
-        self._forward, self._backward = self.layer.passes
+    @functools.cached_property
+    def _passes(self) -> tuple[Program, Program]:
+        return self.layer.passes
 
     @property
     def has_collectives(self) -> bool:
-        return any(op.collective for op in self._forward.walk())
+        return any(op.collective for op in self.layer.forward.walk())
 
     def send_meanwhile(self, forward: Arrays, backward: Arrays) -> None:
         """From now on, each slot sends a part of the other direction's load, shaped as these."""
         slots = self.members.shape[2]
         sends = [sending(self.plan, x, step, slots) for x, step in ((backward, -1), (forward, 1))]
-        self._forward, self._backward = self.layer.apart(sends)
+        self._passes = self.layer.segment.on_stacks(self.layer.apart, sends)
 
     def load(self, leaves: Sequence[jax.Array], fixed: Arrays, load: Sequence[Any]) -> Held:
         """Once a step: fetch its weights, and make room. `load` has the shapes of what travels."""
@@ -108,58 +114,50 @@ class Row:
         self._weights: Arrays = []
         self._largest: Arrays = []
         for i, slices in enumerate(self._slices):
-            if segment.is_in_fp8(i):
-                stack, magnitude = to_stages_in_fp8(self.plan, leaves, slices)
-                self._largest.append(magnitude)
-            else:
-                stack = to_stages(self.plan, leaves, slices)
-            if fetch := segment.fetcher(i):
-                fetch_all = functools.partial(jax.lax.map, fetch)
-                stack = for_each_stage(fetch_all, self.plan.axes.stages)(stack)
-            self._weights.append(stack)
+            with jax.named_scope(f"gather[{segment.weights[i].path}]"):
+                self._weights.append(self._fetch(i, leaves, slices))
         count, chunks, slots = self.members.shape
         weights, largest = (
             [jax.ShapeDtypeStruct(x.shape[2:], x.dtype) for x in stacks]
             for stacks in (self._weights, self._largest)
         )
         inputs = *weights, *load, jnp.int32(0), *self._fixed, *largest
-        made = jax.eval_shape(self.layer.passes[0], *inputs)[len(segment.results) :]
+        made = jax.eval_shape(self.layer.forward, *inputs)[len(segment.results) :]
         leading = count, self.plan.schedule.buffers, slots
         saved = [jnp.zeros((*leading, *x.shape), x.dtype) for x in made]
         state = {i: self._weights[i] for i in self.layer.changing}
         return Held(state, saved, segment.zeros(chunks * slots))
 
     def forward(self, carry: Carry, turn: Turn) -> Carry:
+        run = self._passes[0]
+
         def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held, parts: Arrays) -> Carry:
             at, number, weights, largest = self._slot(own, held, turn, slot)
-            inputs = *load, jnp.maximum(number, 0), *self._fixed
-            results = self._forward(*weights, *inputs, *parts, *largest)
+            inputs = *load, jnp.maximum(number, 0), *self._fixed, *held.saved, turn.buffer, slot
+            results = run(*weights, *inputs, *parts, *largest)
             results, parts = _without_last(results, len(parts))
             new_load, rest = results[: len(load)], results[len(load) :]
             state, is_real = {}, turn.is_real & (number >= 0)
             for i, new in zip(self.layer.changing, rest, strict=False):
                 state[i] = self._put(held.state[i], jnp.where(is_real, new, weights[i]), at)
-            pairs = zip(held.saved, rest[len(state) :], strict=True)
-            saved = [self._put(buffers, x, turn.buffer, slot) for buffers, x in pairs]
-            held = held._replace(state=state, saved=saved)
+            held = held._replace(state=state, saved=rest[len(state) :])
             return Carry(self._unless_empty(number, new_load, load), held, parts)
 
         return self._scan(one, carry, turn, reverse=False)
 
     def backward(self, carry: Carry, turn: Turn) -> Carry:
         """Its load is the cotangents, and last what the microbatch counts for."""
+        run = self._passes[1]
 
         def one(slot: Any, own: Any, turn: Turn, load: Arrays, held: Held, parts: Arrays) -> Carry:
             at, number, weights, largest = self._slot(own, held, turn, slot)
             *cotangents, weight = load
             saved = [_take(buffers, turn.buffer, slot) for buffers in held.saved]
-            results = self._backward(*weights, *self._fixed, *saved, *cotangents, *parts, *largest)
+            adding = *held.sums, weight, turn.is_real & (number >= 0), at
+            inputs = *self._fixed, *saved, *cotangents, *adding
+            results = run(*weights, *inputs, *parts, *largest)
             results, parts = _without_last(results, len(parts))
-            is_real = turn.is_real & (number >= 0)
-            sums = [
-                self._put(total, weighted(x, weight, is_real, total.dtype), at, add=True)
-                for total, x in zip(held.sums, results, strict=False)
-            ]
+            sums = results[: len(held.sums)]
             cotangents = self._unless_empty(number, results[len(sums) :], cotangents)
             return Carry([*cotangents, weight], held._replace(sums=sums), parts)
 
@@ -173,6 +171,17 @@ class Row:
         for i, stack in held.state.items():
             state.add_stack(stack, self._slices[i], is_real)
 
+    def _fetch(self, i: int, leaves: Sequence[jax.Array], slices: list[Slice]) -> jax.Array:
+        if self.layer.segment.is_in_fp8(i):
+            stack, magnitude = to_stages_in_fp8(self.plan, leaves, slices)
+            self._largest.append(magnitude)
+        else:
+            stack = to_stages(self.plan, leaves, slices)
+        if fetch := self.layer.segment.fetcher(i):
+            fetch_all = functools.partial(jax.lax.map, fetch)
+            stack = for_each_stage(fetch_all, self.plan.axes.stages)(stack)
+        return stack
+
     @property
     def _slices(self) -> list[list[Slice]]:
         return [[own[i] for i in self.members.ravel()] for own in self.layer.kind.weights.values()]
@@ -183,8 +192,8 @@ class Row:
         weights = [_take(held.state.get(i, stack), at) for i, stack in enumerate(stacks)]
         return at, _take(members, at), weights, [_take(x, at) for x in largest]
 
-    def _put(self, stack: jax.Array, x: jax.Array, *index: Any, add: bool = False) -> jax.Array:
-        return update_in_place(stack, x, index, self.plan.mesh, self.plan.axes.stages, add)
+    def _put(self, stack: jax.Array, x: jax.Array, *index: Any) -> jax.Array:
+        return update_in_place(stack, x, index, self.plan.mesh, self.plan.axes.stages, add=False)
 
     def _unless_empty(self, number: jax.Array, new: Arrays, old: Arrays) -> Arrays:
         if self.members.min() >= 0:

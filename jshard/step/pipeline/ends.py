@@ -18,7 +18,8 @@ from jshard.sharding.plan.stages import on_one_stage
 from jshard.step.losses import are_largest, combined, divisor, neutral
 from jshard.step.objective import Inputs, microbatch_inputs
 from jshard.step.pipeline.cut import Cut
-from jshard.step.pipeline.segment import Arrays, Segment, weighted
+from jshard.step.pipeline.segment import Arrays, Segment
+from jshard.step.pipeline.stack_kernels import weighted
 from jshard.step.pipeline.storage import Collector, cast
 from jshard.utils.trees import PyTree
 

@@ -18,6 +18,7 @@ from jshard.passes.signature import Signature
 from jshard.passes.weights import Weight
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
+from jshard.step.pipeline.stack_kernels import add_gradients, read_weights, save_activations
 from jshard.utils.partition_specs import dims_of, spec_of
 
 Arrays = list[jax.Array]
@@ -76,25 +77,21 @@ class Segment:
 
     def whole(self) -> Program:
         """From weights, inputs and cotangents to the gradients, and then the results."""
-        return self._finished(self._joint)
+        return self.finished(self._joint)
 
     def forward_only(self) -> Program:
         inputs = self._joint.inputs[: len(self.weights) + self._input_count]
-        return self._finished(self._joint.part(inputs, self._joint.outputs[self._gradient_count :]))
+        return self.finished(self._joint.part(inputs, self._joint.outputs[self._gradient_count :]))
 
     def backward_only(self) -> Program:
         joint = self._joint
-        return self._finished(joint.part(joint.inputs, joint.outputs[: self._gradient_count]))
+        return self.finished(joint.part(joint.inputs, joint.outputs[: self._gradient_count]))
 
-    def apart(
-        self, fixed: int, changing: Collection[int], beside: Sequence[Op] = ()
-    ) -> tuple[Program, Program]:
+    def apart(self, fixed: int, changing: Collection[int]) -> tuple[Program, Program]:
         """The forward pass, which also gives what it saves, and the backward pass.
 
         That takes the weights, the last `fixed` inputs, what was saved, and the cotangents.
-        Whatever follows from those weights and inputs alone, it computes again. `beside` has an
-        operation for each to run meanwhile, whose operands come next and whose results come last.
-        Last, both take the magnitudes of the weights that are in FP8.
+        Whatever follows from those weights and inputs alone, it computes again.
         """
         joint, count = self._joint, len(self.weights)
         given, cotangents = _cut(joint.inputs, count + self._input_count)
@@ -109,14 +106,29 @@ class Segment:
         saved = [x for x in at_hand if x in read]
         lasting = [Value(x.shape) if x in varying else x for x in weights]
         backward = joint.part([*lasting, *constants, *saved, *cotangents], gradients)
-        forward = joint.part(given, [*results, *saved])
+        return joint.part(given, [*results, *saved]), backward
+
+    def on_stacks(
+        self, apart: tuple[Program, Program], beside: Sequence[Op] = ()
+    ) -> tuple[Program, Program]:
+        """Those two, ready to run, and writing into a stage's stacks.
+
+        `beside` has an operation for each to run meanwhile, whose operands come after the stacks'
+        and whose results come last.
+        """
+        forward, backward = (program.copy() for program in apart)
+        save_activations(forward, len(self.results), self.plan)
+        add_gradients(backward, self._trained_weights, self._joint.partial_outputs, self.plan)
+        for program in forward, backward:
+            read_weights(program, {program.inputs[i]: self.weights[i] for i in self._largest})
         for program, op in zip((forward, backward), beside, strict=False):
             program.ops.insert(0, op)
             program.inputs += op.inputs
             program.outputs += op.outputs
-        return self._finished(forward), self._finished(backward)
+        return self.finished(forward), self.finished(backward)
 
-    def _finished(self, program: Program) -> Program:
+    def finished(self, program: Program) -> Program:
+        """Ready to run. Last, it takes the magnitudes of the weights that are in FP8."""
         held = {i for i, is_held in enumerate(self._is_held) if is_held}
         program = run_passes(program, Signature(self.plan, fetched=held), SEPARATE_PASSES)
         values = {id(constant): x for x, constant in program.constants.items()}
@@ -142,7 +154,8 @@ class Segment:
             if k in self._joint.partial_outputs:
                 shape, spec = (axes.size(weight.summed), *shape), weight.partial_spec
             dtype = jnp.promote_types(weight.dtype, jnp.float32)
-            zeros = jnp.zeros((axes.size(axes.stages), *leading, *shape), dtype)
+            with jax.named_scope(f"reduce[{weight.path}]"):
+                zeros = jnp.zeros((axes.size(axes.stages), *leading, *shape), dtype)
             sums.append(
                 axes.constrain(zeros, spec_of([axes.stages, *[()] * len(leading), *dims_of(spec)]))
             )
@@ -157,18 +170,13 @@ class Segment:
             return (total / count).astype(weight.reduce_dtype)
 
         each = [functools.partial(mean, k, w) for k, w in enumerate(self._trained_weights)]
-        each = [functools.partial(jax.lax.map, f) if by_layer else f for f in each]
+        each = [jax.vmap(f) if by_layer else f for f in each]
         stages = self.plan.axes.stages
         return [for_each_stage(f, stages)(x) for f, x in zip(each, sums, strict=True)]
 
     @property
     def _trained_weights(self) -> list[Weight]:
         return [self.weights[i] for i in self.trained]
-
-
-def weighted(gradient: jax.Array, weight: jax.Array, is_real: jax.Array, dtype: Any) -> jax.Array:
-    """What one microbatch adds to a sum. An idle stage's may be NaN, which 0 would not clear."""
-    return jnp.where(is_real, gradient.astype(dtype) * weight, 0)
 
 
 def _cut(values: list[Value], count: int) -> tuple[list[Value], list[Value]]:

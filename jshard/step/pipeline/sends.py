@@ -4,7 +4,6 @@ The runtime has one stream for collectives. A whole send at the start of a chunk
 layers' own, so that it hides behind nothing. In parts, the scheduler fits it between them.
 """
 
-import functools
 import math
 
 import jax
@@ -37,7 +36,8 @@ def sending(plan: Plan, load: Arrays, step: int, slots: int) -> Op:
     parts = [Value(x.shape[1:], x.dtype) for x in load]
     size = sum(math.prod(x.shape) * x.itemsize for x in parts) * plan.schedule.stages
     send = Send("collective-permute", plan.axes.stages, size / slots / plan.mesh.size)
-    run = from_stage_map(functools.partial(passed_on, plan, step))
+    # The scheduler holds back only one operand, and the barrier makes the others wait with it.
+    run = from_stage_map(lambda xs: passed_on(plan, step, jax.lax.optimization_barrier(xs)))
     return Op("send", parts, [Value(x.shape, x.dtype) for x in parts], run, collective=send)
 
 
