@@ -16,6 +16,7 @@ from jshard.models.families.llama.rope_scaling import Yarn
 from jshard.models.families.mixture import model as mixture
 from jshard.models.families.mixture import relatives
 from jshard.models.family import Settings, Tensor
+from jshard.models.layers.linear import zeros_unless_configured
 from jshard.utils.errors import require_positive
 
 
@@ -30,7 +31,7 @@ class GptOssConfig(mixture.MixtureConfig):
 class SinkAttention(Attention):
     def __init__(self, c: GptOssConfig, rngs: nnx.Rngs) -> None:
         super().__init__(c, rngs)
-        self.sinks = nnx.Param(jnp.zeros(c.heads))
+        self.sinks = nnx.Param(zeros_unless_configured(c.heads, rngs))
 
     def attend(self, qkv: list[jax.Array], cos: Any, sin: Any, mixing: Any) -> jax.Array:
         return super().attend(qkv, cos, sin, functools.partial(mixing, sinks=self.sinks[...]))

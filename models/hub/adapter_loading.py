@@ -156,13 +156,15 @@ class _Reader:
     def with_whole_weights(self, model: Decoder) -> tuple[Decoder, set[str]]:
         """The model with the weights that the adapter holds whole, and which of those train."""
         leaves, (values, structure) = describe_leaves(model), jax.tree.flatten(model)
-        tensors, whole = tensors_of(leaves, model.config), self._of_base | self._saved
-        trained = set()
+        tensors = tensors_of([x for x in leaves if not x.path.endswith("/scales")], model.config)
+        whole, trained = self._of_base | self._saved, set()
         for i, leaf in enumerate(leaves):
-            wanted, shape = tensors[leaf.path], leaf.shape[leaf.stacked :]
+            wanted, shape = tensors.get(leaf.path, []), leaf.shape[leaf.stacked :]
             is_saved = [self._config.is_saved(module_of(x.name)) for x in wanted]
             if not any(is_saved) and not any(x.name in whole for x in wanted):
                 continue
+            if jnp.issubdtype(leaf.dtype, jnp.integer):
+                raise self._error(f"it holds all of {leaf.path}, which is quantized in the model")
             if len(set(is_saved)) > 1:
                 raise self._error(f"modules_to_save has only some layers of {leaf.path}, a stack")
             dtype = jnp.promote_types(leaf.dtype, jnp.float32) if is_saved[0] else leaf.dtype

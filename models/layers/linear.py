@@ -21,7 +21,8 @@ from jshard.utils.trees import is_variable, nodes_with_paths, variables_by_path
 
 # With more, each group's sums take longer to write than a wide weight does.
 _FEW_TOKENS = 16
-_INITIALIZATION = contextvars.ContextVar("initialization", default=(0.02, True))
+_OF_PRESETS = 0.02, True
+_INITIALIZATION = contextvars.ContextVar("initialization", default=_OF_PRESETS)
 
 
 @functools.cache  # A module's attributes are compared whenever two trees are.
@@ -43,6 +44,13 @@ def initialization(deviation: float, scales_residuals: bool) -> Iterator[None]:
         yield
     finally:
         _INITIALIZATION.reset(before)
+
+
+def zeros_unless_configured(size: int, rngs: nnx.Rngs) -> jax.Array:
+    """Drawn only inside `initialization`. A LoRA run on a preset makes its weights again."""
+    if _INITIALIZATION.get() is _OF_PRESETS:
+        return jnp.zeros(size)
+    return normal()(rngs.params(), (size,))
 
 
 class Frozen(nnx.Variable[Any]):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from . import ROOT
 
+_RUN_ELSEWHERE = ("peers/maxtext_step.py", "scripts/quality/*.py")
+
 
 def imported_by(node: ast.AST) -> Iterator[str]:
     """The modules of other libraries, but for those that the code can do without."""
@@ -27,6 +29,7 @@ def imported_by(node: ast.AST) -> Iterator[str]:
 
 def main() -> None:
     paths = (x for folder in ("jshard", "models", "scripts") for x in (ROOT / folder).rglob("*.py"))
+    paths = (x for x in paths if not any(map(x.match, _RUN_ELSEWHERE)))
     modules = sorted({name for path in paths for name in imported_by(ast.parse(path.read_bytes()))})
     errors: dict[str, str] = {}
     for name in modules:

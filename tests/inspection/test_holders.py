@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 
 import pytest
 
@@ -17,7 +18,7 @@ def test_the_holders_add_up_and_name_each_layers_activations(form):
     assert sum(x["bytes"] for x in found["holders"]) == found["memory"]["temporaries"]
     by_layer = collections.Counter()
     for x in found["holders"]:
-        if x["kind"] == "activations" and x["origin"].startswith(("llama/", "layers/")):
+        if x["kind"] == "activations" and re.search(r"\b(llama|layers)/", x["origin"]):
             by_layer[x["layer"]] += x["bytes"]
     mlp = 2 * 4 * 4096 * 8192 * 2  # The results of gate and up are kept.
     assert mlp < by_layer[0] < 3 * mlp

@@ -86,7 +86,8 @@ def test_lora_adds_only_thin_collectives():
     half_batch = 2 * 4096 * 4096 * 2
     wide = collections.Counter()
     for collective in found.collectives:
-        wide[collective.kind] += collective.count * (collective.bytes == half_batch)
+        is_half = half_batch <= collective.bytes < 1.02 * half_batch  # LoRA's columns go along.
+        wide[collective.kind] += collective.count * is_half
     # For each half of each layer, two of each kind each way. The lookup's sum may be halved too.
     assert wide.pop("all-gather") == 2 * 2 * 4
     assert wide.pop("reduce-scatter") in (2 * 2 * 4, 2 * 2 * 4 + 1)

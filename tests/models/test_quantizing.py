@@ -88,6 +88,7 @@ def test_lora_on_them_trains_as_on_their_widened_values(preset, kind, scan, size
 def test_a_run_resumes_on_another_mesh_and_exports_both_ways(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    jax.devices()  # Or the first run's --cpu-devices would decide how many there are.
     Path("base").mkdir()
     write_chat_tokenizer(write_checkpoint(Path("base")))
     write("a.txt", "abc de " * 99)
@@ -109,6 +110,14 @@ def test_a_run_resumes_on_another_mesh_and_exports_both_ways(tmp_path, monkeypat
 
     model = models.add_lora(base, rank=2)
     plan = jshard.make_plan(model, jshard.make_mesh(data=2, devices=jax.devices()[:2]))
-    given = models.loss, model, optax.sgd(0.1), plan, token_batches(26, 1)
-    state = jshard.trainer.train(*given, steps=1, out="python").state
+    given = models.loss, model, optax.sgd(0.1), plan, token_batches(26, 1).__getitem__
+    state = jshard.trainer.train(*given, steps=1, out="python")
     assert_close(logits(models.load("python")), logits(state.params))
+
+
+def test_an_adapter_cannot_replace_a_quantized_matrix(tmp_path):
+    base = write_checkpoint(tmp_path)
+    tuned = models.add_lora(models.load(base), "q_proj", rank=2, train="**/down/kernel")
+    adapter = models.export_adapter(tuned, tmp_path / "adapter")
+    with pytest.raises(jshard.ShardingError, match="down/kernel, which is quantized"):
+        models.load_adapter(models.load(base, quantize="int8"), adapter)

@@ -14,7 +14,14 @@ import jshard
 from jshard.models.families.llama.model import Block, Llama, LlamaConfig, SwiGLU, own_rotation
 from jshard.models.layers.batch import Rows
 from jshard.models.layers.decoder import Reading
-from jshard.models.layers.linear import Buffer, Matrix, bias_of, dense, weight_of
+from jshard.models.layers.linear import (
+    Buffer,
+    Matrix,
+    bias_of,
+    dense,
+    weight_of,
+    zeros_unless_configured,
+)
 from jshard.models.layers.mixers import Mixing
 from jshard.models.layers.projections import add
 from jshard.models.layers.stacks import layers_of
@@ -90,6 +97,8 @@ class Experts(nnx.Module):
 class Router(Matrix):
     def __init__(self, c: MixtureConfig, rngs: nnx.Rngs) -> None:
         super().__init__((c.width, c.experts), rngs, bias=c.expert_bias)
+        if c.expert_bias:
+            self.bias = nnx.Param(zeros_unless_configured(c.experts, rngs))
         self.top_k, self.normalize, self.scale = c.top_k, c.normalize, c.routed_scale
         self.groups, self.top_groups = c.groups, c.top_groups
         if c.sigmoid_router:

@@ -214,7 +214,7 @@ def randomized(model):
     return model.eval()
 
 
-def written_by_transformers(folder, case, settings=None):
+def new_in_transformers(case, settings=None):
     import torch
     import transformers
 
@@ -224,8 +224,12 @@ def written_by_transformers(folder, case, settings=None):
     )  # It edits them.
     config = transformers.AutoConfig.for_model(case.partition(",")[0], vocab_size=100, **settings)
     # Its default attention leaves out Gemma 2's cap.
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    randomized(model).save_pretrained(folder, max_shard_size="40KB")
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def written_by_transformers(folder, case, settings=None):
+    model = randomized(new_in_transformers(case, settings))
+    model.save_pretrained(folder, max_shard_size="40KB")
     return model
 
 

@@ -10,6 +10,8 @@ import pytest
 import jshard
 import jshard.models
 from jshard.models import registry
+from jshard.models.finetuning.flags import JobFlags
+from jshard.models.finetuning.recipe import make_recipe, preset_or_checkpoint
 from jshard.models.hub import read_config
 from tests.helpers import code_blocks, sharded_run
 from tests.models.hub.references import (
@@ -19,6 +21,7 @@ from tests.models.hub.references import (
     YARN,
     assert_agrees,
     assert_survives_a_round_trip,
+    new_in_transformers,
     read_by_transformers,
     run,
     stored,
@@ -38,6 +41,15 @@ def greedy(reference, prompt):
     for _ in range(9):
         text = torch.cat([text, reference(text).logits[:, -1:].argmax(-1)], dim=1)
     return text[0, len(prompt) :].tolist()
+
+
+def are_drawn_alike(ours, theirs):
+    if theirs.min() == theirs.max():
+        return (ours == theirs).all()
+    if theirs.numel() < 50:
+        return ours.std() > 0
+    deviation = theirs.std()
+    return 0.7 < ours.std() / deviation < 1.3 and abs(ours.mean() - theirs.mean()) < deviation / 2
 
 
 def test_every_family_has_a_case():
@@ -61,6 +73,17 @@ def test_logits_gradients_text_and_the_bits_of_an_export(tmp_path, case):
     assert stored(tmp_path / "ours") == stored(tmp_path / "theirs")
     again = jshard.models.export(jshard.models.load(tmp_path / "hub"), tmp_path / "hub again")
     assert stored(again) == stored(tmp_path / "hub")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_from_scratch_draws_each_array_as_transformers_does(tmp_path, case):
+    reference = new_in_transformers(case, CASES[case] | {"initializer_range": 0.3})
+    reference.config.save_pretrained(tmp_path / "config")
+    flags = JobFlags(str(tmp_path / "config"), from_scratch=True)
+    model = jax.jit(make_recipe(flags, "float32", preset_or_checkpoint(flags)).create)()
+    found = read_by_transformers(jshard.models.export(model, tmp_path / "ours")).state_dict()
+    drawn = reference.state_dict().items()
+    assert [name for name, x in drawn if not are_drawn_alike(found[name], x)] == []
 
 
 def test_the_family_that_the_docs_add(tmp_path, monkeypatch):

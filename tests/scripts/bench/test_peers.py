@@ -9,7 +9,8 @@ import pytest
 import jshard
 from jshard.models.finetuning.flags import JobFlags
 from jshard.models.finetuning.job import make_job
-from jshard.scripts.bench import decoding, inputs, timing, training
+from jshard.scripts.bench import decoding, inputs, suites, timing, training
+from jshard.scripts.bench.peers import maxtext
 
 FAMILIES = ["llama-tiny", "gpt2-tiny"]
 TOKENS = np.random.default_rng(0).integers(0, 40, (4, 4, 15))
@@ -123,3 +124,19 @@ def test_a_loss_scale_changes_no_result(monkeypatch):
     monkeypatch.setattr(training.jax_train, "loss_scale", lambda dtype: 64)
     found = losses(training.jax_step(job("llama-tiny")))
     np.testing.assert_allclose(found, expected("llama-tiny"), atol=1e-4)
+
+
+def test_maxtext_is_given_the_work_that_jshard_is(tmp_path):
+    *_, case = suites.SUITES["maxtext"](16, False)
+    case = dataclasses.replace(case, flags=case.flags | {"dtype": "bfloat16"})
+    settings = maxtext._settings(case, tmp_path, is_absent=False)
+    assert (settings["per_device_batch_size"] * 16, settings["max_target_length"]) == (8, 8192)
+    assert [settings[f"ici_{x}_parallelism"] for x in ("data", "fsdp", "tensor")] == [1, 2, 8]
+    names = ("emb_dim", "mlp_dim", "num_decoder_layers", "num_query_heads", "num_kv_heads")
+    assert [settings[f"base_{x}"] for x in names] == [4096, 14336, 32, 32, 8]
+
+
+def test_without_maxtexts_python_its_suite_says_what_to_set(monkeypatch):
+    monkeypatch.delenv(maxtext.VARIABLE, raising=False)
+    with pytest.raises(jshard.ShardingError, match="Set JSHARD_MAXTEXT"):
+        maxtext.find_python()
