@@ -118,6 +118,6 @@ def test_a_run_resumes_on_another_mesh_and_exports_both_ways(tmp_path, monkeypat
 def test_an_adapter_cannot_replace_a_quantized_matrix(tmp_path):
     base = write_checkpoint(tmp_path)
     tuned = models.add_lora(models.load(base), "q_proj", rank=2, train="**/down/kernel")
-    adapter = models.export_adapter(tuned, tmp_path / "adapter")
+    adapter = models.export(tuned, tmp_path / "adapter", adapter=True)
     with pytest.raises(jshard.ShardingError, match="down/kernel, which is quantized"):
         models.load_adapter(models.load(base, quantize="int8"), adapter)

@@ -77,7 +77,8 @@ class _Writer:
         if is_tied and len(results) + len(operands) > bool(started):
             # XLA starts collectives in the order in which they end, so it must know that order.
             sent = [x for op in ended if op.collective for x in self._held_results(op)]
-            self.ops += [barrier(sent[:count]) for count in range(1, len(sent))]
+            made = [x for x in results if x not in sent]  # Or it may end them before the kernel.
+            self.ops += [barrier(made + sent[:count]) for count in range(1, len(sent))]
             self.ops.append(barrier([*results, *operands.values()], [*results, *copies.values()]))
         else:
             copies = operands
