@@ -7,6 +7,7 @@ from jshard.data.chats import layouts, token_records
 from jshard.data.chats.messages import as_messages
 from jshard.data.sources import schema
 from jshard.data.sources.files import DataFile
+from jshard.data.sources.records import at
 from jshard.data.sources.schema import Record, Schema
 from jshard.data.sources.text import Place
 from jshard.utils.errors import ShardingError
@@ -33,6 +34,9 @@ def with_contents(
             log(f"{place} has a chat and a text. With no chat template, its text is read.")
             return file
         log(f"{place} has a chat and a text. Its chat is read; for the text, --field text.")
+    if how.own_field is None and set(schema.PREFERENCE) <= first.keys():
+        with at(place):  # It may be refused, and that comes before the lack of a template.
+            layouts.chat_in(first, how)
     return dataclasses.replace(file, has_chats=True)
 
 
@@ -59,6 +63,8 @@ def _lack(first: Record, how: Schema) -> str:
         return "is one message. Give each chat a record, with its list under 'messages'."
     if lists := [name for name, x in first.items() if as_messages(x)]:
         return f"{lack} For its chat, give --column messages={lists[0][:40]}"
+    if "prompt" in first and not first.keys() & {*schema.ANSWERS}:
+        lack += " To sample answers and reward them, give --objective grpo."
     texts = [name for name, x in first.items() if isinstance(x, str)]
     if len(texts) == 1 and texts[0] not in (*schema.QUESTIONS, *schema.ANSWERS):
         return f"{lack} Name it with --field {texts[0][:40]}."

@@ -1,6 +1,7 @@
 """A run's record: its maker, and what it trains and reads, which no resume may change."""
 
 import contextlib
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jshard.utils.files import disk
 
 # Version 1 has `identity` and `flags`. Version 2 adds `made_by`, `begun_with` and `notes`.
 # Version 3 has the same fields, and its runs have dropout, decay on LoRA and `data.schema`.
-# Version 4 does too. Its runs read Megatron's indexes, and may change their mixture.
+# Version 4 adds `id` and `digest`. Its runs read Megatron's indexes, and may change their mixture.
 VERSION = 4
 FILE, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 
@@ -32,9 +33,16 @@ def make_record(about: Description, before: Record | None) -> Record:
         "begun_with": begun_with(before),
         "made_by": about.maker,
         "identity": about.identity,
+        "digest": digest_of(before or {"identity": about.identity}),
         "flags": dict(about.flags or {}),
         "notes": dict(about.notes),
     }
+
+
+def digest_of(record: Record) -> str:
+    """Of the identity that it began with, to which a later jshard may add. Other runs name it."""
+    whose = json.dumps(record["identity"], sort_keys=True).encode()
+    return record.get("digest") or hashlib.sha256(whose).hexdigest()[:16]
 
 
 def maker_of(record: Record) -> str:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -134,8 +132,12 @@ class StoredRun:
 
         recipe, tx = self.recipe, optax.identity()
         like = jshard.abstract_state(recipe.create, tx, plan)
-        params = jax.tree.map(
-            lambda x, own: x.update(dtype=own.dtype), like.params, jax.eval_shape(recipe.create)
+        shapes, structure = jax.tree.flatten(like.params)
+        own = [x.dtype for x in jax.tree.leaves(jax.eval_shape(recipe.create))]
+        narrow = self.record["identity"].get("optimizer", {}).get("--state-dtype")
+        stored = [narrow if narrow and i in plan.trained else x for i, x in enumerate(own)]
+        params = jax.tree.unflatten(
+            structure, [x.update(dtype=y) for x, y in zip(shapes, stored, strict=True)]
         )
         restored = checkpoints.load(
             self.folder / record.CHECKPOINTS,
@@ -144,7 +146,10 @@ class StoredRun:
             frozen=lambda: jshard.init_state(recipe.first_params(plan), tx, plan).params,
         )
         log(f"Read the weights of step {restored.step}.")
-        model = restored.state.params
+        pairs = zip(jax.tree.leaves(restored.state.params), own, strict=True)
+        model = jax.tree.unflatten(
+            structure, [x if x.dtype == y else paced(x.astype(y)) for x, y in pairs]
+        )
         source = self.source and hub.absolute(self.source)
         model.origin = Origin(source, seed=recipe.seed, is_from_scratch=recipe.start.is_random)
         return model
@@ -331,8 +336,7 @@ class _FromRun(Start):
         return _arranged(model, options["dtype"], options["scan"], None, options["quantize"])
 
     def identity(self) -> str:
-        whose = json.dumps(self.run.record["identity"], sort_keys=True).encode()
-        return f"step {self.run.step} of {hashlib.sha256(whose).hexdigest()[:16]}"
+        return f"step {self.run.step} of {record.digest_of(self.run.record)}"
 
 
 def _arranged(

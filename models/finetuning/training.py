@@ -275,12 +275,13 @@ def _describe(job: Job, run: TrainFlags) -> Description:
     if recipe.start.notes:
         source = recipe.start.checkpoint and hub.absolute(recipe.start.checkpoint)
         described = jax.eval_shape(job.create).describe_for_run() | {"source": source}
+    narrow = job.plan.state_dtype
     return dataclasses.replace(
         about,
         identity={
             "model": model,
             "objective": {"--objective": job.flags.objective.rpartition(":")[2]},
-            "optimizer": {"--optimizer": run.optimizer},
+            "optimizer": {"--optimizer": run.optimizer, "--state-dtype": narrow and str(narrow)},
         },
         notes={"model": described, "revisions": revisions, **recipe.start.notes},
         files={path: format_config(table)},

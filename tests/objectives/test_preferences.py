@@ -179,3 +179,8 @@ def test_a_resumed_run_keeps_its_reference_and_eval_sees_what_it_learned(base, c
     assert found["loss"] == pytest.approx(-chosen.sum() / found["targets"], abs=1e-4)
     assert found["margin"] == pytest.approx((chosen - rejected).mean(), abs=1e-3)
     assert found["preferred"] == (chosen > rejected).mean()
+
+
+def test_with_no_objective_they_are_refused_even_if_there_is_no_template():
+    with pytest.raises(jshard.ShardingError, match=r"line 1: .* Give --objective dpo"):
+        jshard.data.read(write("pairs.jsonl", json_lines(PAIRS)), seq=8)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jshard
+import jshard.models
 from tests.helpers import mlp, mlp_loss, random, regression_batches, restored, sharded_run
 
 
@@ -78,3 +80,19 @@ def test_a_saved_plan_keeps_it_and_other_dtypes_are_refused():
     assert "bfloat16 state" in str(plan)
     with pytest.raises(jshard.ShardingError, match="state_dtype='float16' is not one of"):
         jshard.make_plan(params, plan.mesh, state_dtype="float16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_its_run_can_be_read_and_begun_from(lora_rank, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = {"batch": 2, "seq": 8, "steps": 1, "cpu_devices": len(jax.devices()[:2]), "plot": False}
+    own = flags | {"layers": 1, "lora_rank": lora_rank, "out": "run"}
+    jshard.models.finetune(**own, state_dtype="bfloat16")
+    with pytest.raises(jshard.ShardingError, match="--state-dtype: bfloat16 there"):
+        jshard.models.finetune(**own | {"steps": 2})
+    trained = jax.tree.leaves(nnx.state(jshard.models.load("run"), nnx.Param))
+    assert {str(x.dtype) for x in trained} == {"float32"}
+    assert all((x == x.astype(jnp.bfloat16)).all() for x in trained)
+    jshard.models.finetune(**flags, model="run", out="next", state_dtype="bfloat16")
+    assert jshard.models.export(jshard.models.load("next"), "exported").is_dir()
