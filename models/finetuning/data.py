@@ -40,6 +40,8 @@ def read_data(job: Job, run: TrainFlags, before: Record | None = None) -> Datase
     has_only_chats = all(own.has_only_chats for own in (data, data.held_out) if own)
     if has_only_chats and run.end_of_text is not None and run.chat_template != "plain":
         raise ShardingError("--end-of-text ends documents. A chat ends as its template says.")
+    if job.flags.from_scratch and not run.tokenizer and data.notes.get("tokenizer") == "bytes":
+        log(f"{job.flags.model} has no tokenizer, so each byte is a token. Or give --tokenizer.")
     _describe(data, job.batch, run)
     return data
 

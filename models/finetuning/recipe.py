@@ -95,6 +95,12 @@ class FromScratch(Start):
     def is_random(self) -> bool:
         return True
 
+    def tokenizer(self) -> Any:
+        """A config alone is like a preset."""
+        folder = as_path(self.checkpoint or "")
+        is_alone = folder.is_dir() and not any(folder.glob("tokenizer*"))
+        return "bytes" if is_alone else self.checkpoint
+
     def create(self, **options: Any) -> Decoder:
         with initialization(self.deviation, scales_residuals=self.config.model_type == "gpt2"):
             return super().create(**options)

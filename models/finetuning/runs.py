@@ -191,7 +191,7 @@ def find_run(
         out, dataclasses.replace(COMMAND, identity={"model": recipe.identity()})
     )
     named = None if base and table.get("tokenizer") == table["model"] else table.get("tokenizer")
-    default = "bytes" if not recipe.start.checkpoint and not _read_tokens(saved) else None
+    default = "bytes" if recipe.start.tokenizer() == "bytes" and not _read_tokens(saved) else None
     named = named or tokenizer_of_adapter(recipe.flags.adapter) or default
     return StoredRun(out, saved, recipe, None, named)
 

@@ -48,7 +48,7 @@ def test_from_scratch_draws_the_weights_as_the_family_does(preset, of_residuals)
 
 @pytest.mark.slow
 def test_a_run_whose_batch_and_mixture_change_resumes_and_branches_to_the_same_bits():
-    flags = {"model": config_alone("llama-tiny"), "from_scratch": True, "tokenizer": "bytes"}
+    flags = {"model": config_alone("llama-tiny"), "from_scratch": True}
     flags |= {"data": [write("a.txt", "Aa bb. " * 99), write("b.txt", "12 34; " * 99)]}
     flags |= {"data_weights": "3,1", "data_weights_at": "4=1,3", "batch": 4, "batch_ramp": "2:2"}
     flags |= {"seq": 16, "cpu_devices": 2, "scan": True, "plot": False, "tensorboard": False}
