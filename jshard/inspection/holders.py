@@ -62,7 +62,7 @@ def find_holders(
     if not lifetimes.buffers:
         return (), None
     instructions = {x.name: x for own in module.computations.values() for x in own.instructions}
-    merged = _merged(lifetimes.buffers, instructions)
+    merged = _merged(lifetimes, instructions)
     buffers, kinds = [x.buffer for x in merged], [_kind(x, weight_shapes) for x in merged]
 
     count = max(buffer.last for buffer in buffers) + 1
@@ -141,11 +141,23 @@ def _past_barriers(x: Instruction) -> Instruction:
     return x
 
 
-def _merged(buffers: list[Buffer], instructions: Mapping[str, Instruction]) -> list[_Held]:
+def _maker(
+    buffer: Buffer, order: list[str], instructions: Mapping[str, Instruction]
+) -> Instruction | None:
+    """From jax 0.12, HLO's text leaves out what an asynchronous start wraps, so this is that."""
+    if buffer.instruction in instructions:
+        return instructions[buffer.instruction]
+    kind = f"{buffer.instruction.partition('.')[0]}-start"
+    nearby = map(instructions.get, order[buffer.first : buffer.last + 1])
+    starts = (x for x in nearby if x and x.opcode in (kind, "async-start"))
+    return next((x for x in starts if any(y.bytes == buffer.size for y in x.arrays)), None)
+
+
+def _merged(lifetimes: Lifetimes, instructions: Mapping[str, Instruction]) -> list[_Held]:
     """In the order of their offsets."""
     found: list[_Held] = []
-    for x in sorted(buffers, key=lambda x: (x.offset, x.size, x.first)):
-        if (maker := instructions.get(x.instruction)) is None:
+    for x in sorted(lifetimes.buffers, key=lambda x: (x.offset, x.size, x.first)):
+        if (maker := _maker(x, lifetimes.order, instructions)) is None:
             continue
         before = found[-1].buffer if found else None
         if (

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jshard.ir.on_stages import for_each_stage, keep_shard_maps_local
 from jshard.ir.program import Op, Program, Value
@@ -18,7 +19,12 @@ from jshard.passes.signature import Signature
 from jshard.passes.weights import Weight
 from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
-from jshard.step.pipeline.stack_kernels import add_gradients, read_weights, save_activations
+from jshard.step.pipeline.stack_kernels import (
+    add_gradients,
+    in_row_order,
+    read_weights,
+    save_activations,
+)
 from jshard.utils.partition_specs import dims_of, spec_of
 
 Arrays = list[jax.Array]
@@ -150,16 +156,17 @@ class Segment:
         """What its gradients are added to: `[stage, *leading, ...]`."""
         axes, sums = self.plan.axes, []
         for k, weight in enumerate(self._trained_weights):
-            shape, spec = weight.shape, weight.stored
-            if k in self._joint.partial_outputs:
-                shape, spec = (axes.size(weight.summed), *shape), weight.partial_spec
-            dtype = jnp.promote_types(weight.dtype, jnp.float32)
+            partials = [axes.size(weight.summed)] if k in self._joint.partial_outputs else []
+            shape = axes.size(axes.stages), *leading, *partials, *weight.shape
             with jax.named_scope(f"reduce[{weight.path}]"):
-                zeros = jnp.zeros((axes.size(axes.stages), *leading, *shape), dtype)
-            sums.append(
-                axes.constrain(zeros, spec_of([axes.stages, *[()] * len(leading), *dims_of(spec)]))
-            )
+                zeros = jnp.zeros(shape, jnp.promote_types(weight.dtype, jnp.float32))
+            sums.append(axes.constrain(zeros, self._spec_of_sum(k, len(leading))))
         return sums
+
+    def _spec_of_sum(self, k: int, leading: int) -> PartitionSpec:
+        weight = self._trained_weights[k]
+        spec = weight.partial_spec if k in self._joint.partial_outputs else weight.stored
+        return spec_of([self.plan.axes.stages, *[()] * leading, *dims_of(spec)])
 
     def means(self, sums: Arrays, count: jax.Array, *, by_layer: bool = False) -> Arrays:
         """Each stage's gradients, from `zeros` and all that was added: summed over its devices."""
@@ -169,6 +176,8 @@ class Segment:
                 return weight.reduce(total / count)
             return (total / count).astype(weight.reduce_dtype)
 
+        if by_layer:
+            sums = [in_row_order(x, self._spec_of_sum(k, 1), self.plan) for k, x in enumerate(sums)]
         each = [functools.partial(mean, k, w) for k, w in enumerate(self._trained_weights)]
         each = [jax.vmap(f) if by_layer else f for f in each]
         stages = self.plan.axes.stages

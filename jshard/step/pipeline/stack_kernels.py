@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jshard.ir.on_stages import update_in_place
 from jshard.ir.primitives import IDENTITIES
@@ -59,6 +60,15 @@ def add_gradients(
 def weighted(gradient: jax.Array, weight: jax.Array, is_real: jax.Array, dtype: Any) -> jax.Array:
     """What one microbatch adds to a sum. An idle stage's may be NaN, which 0 would not clear."""
     return jnp.where(is_real, gradient.astype(dtype) * weight, 0)
+
+
+def in_row_order(stack: jax.Array, spec: PartitionSpec, plan: Plan) -> jax.Array:
+    """Or XLA lays it out to suit a later reduce-scatter, and then adds into it in two passes."""
+
+    def on_shard(x: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    return jax.shard_map(on_shard, mesh=plan.mesh, in_specs=spec, out_specs=spec)(stack)
 
 
 def _into_stacks(
