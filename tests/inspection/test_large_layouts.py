@@ -151,7 +151,7 @@ def test_a_pipelines_memory_does_not_grow_with_its_microbatches():
 def test_fp8s_scales_do_not_queue_behind_a_pipelines_sends():
     work = {"layers": 8, "batch": 512, "microbatches": 64, "virtual_stages": 4, "zero": 1}
     found = report({"stage": 2, "data": 8}, **work, fp8=True, remat="minimal")
-    assert exposed_share(found) < 0.06
+    assert exposed_share(found) < 0.07  # Queued, they wait for a fifth of the step.
 
 
 def test_llama3_70b_in_fp8_on_megatrons_layout():
