@@ -159,6 +159,11 @@ def is_attention(op: Op) -> bool:
     return op.name.startswith("dot_product_attention") or is_stand_in(op)
 
 
+def is_fp8_matmul(op: Op) -> bool:
+    """Its scales follow its two operands."""
+    return op.name == "dot_general" and len(op.inputs) > 2
+
+
 def factors_of(op: Op) -> Factors | None:
     """None if there is no rule for `op`."""
     if is_attention(op):

@@ -146,6 +146,11 @@ class Axes:
         return self.wide(self._having("layers"))
 
     @property
+    def stage_devices(self) -> int:
+        """How many share one stage's work, as a pipeline's programs are written. With none, all."""
+        return self.mesh.size // self.size(self.stages)
+
+    @property
     def tensor(self) -> tuple[str, ...]:
         """The axes of more than one device that split heads and features."""
         return self.wide(self._having("tensor"))

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from jshard.ir.primitives import IDENTITIES
+from jshard.ir.primitives import IDENTITIES, is_fp8_matmul
 from jshard.ir.program import Loop, Op, Program, Value, barrier
 from jshard.passes.scheduling.graph import Graph
 from jshard.passes.scheduling.timing import Event
@@ -103,8 +103,8 @@ class _Writer:
             return None
         if op.collective or op.name == "fetch":
             return op.inputs[-1]
-        if op.name == "dot_general" and len(op.inputs) > 2:
-            return op.inputs[2]  # FP8's scale. Past a barrier, an array would be transposed anew.
+        if is_fp8_matmul(op):
+            return op.inputs[2]  # A scale. Past a barrier, an array would be transposed anew.
         inputs = op.inputs
         if isinstance(op.run, Loop):
             inputs = inputs[op.run.constant_count : op.run.first_stack]

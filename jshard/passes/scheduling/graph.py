@@ -25,7 +25,7 @@ class Graph:
         self.axes = {op: frozenset(op.collective.axes) for op in self.seconds if op.collective}
         self.moves_activations = any(role_of(op) == "activation" for op in self.collectives)
         # Beside these, a pipeline's long send would hold up the collectives inside them.
-        has_send = frozenset(prices.axes.stages) in self.axes.values() and prices.axes.stages
+        has_send = any(own and own == {*prices.axes.stages} for own in self.axes.values())
         self.use_the_stream = {op for op in self.kernels if has_send and _has_collectives(op)}
         self.needs: dict[Op, frozenset[Op]] = {}
         self.users: dict[Op, list[Op]] = collections.defaultdict(list)

@@ -5,7 +5,7 @@ import dataclasses
 from jshard.hardware.costs import collective_time, kernel_seconds
 from jshard.hardware.gpu import Hardware
 from jshard.hardware.profiles import hardware_to_schedule_for
-from jshard.ir.primitives import SUMS, factors_of, is_attention
+from jshard.ir.primitives import SUMS, factors_of, is_attention, is_fp8_matmul
 from jshard.ir.program import Loop, Op, Send
 from jshard.ir.tracing import inner_programs, is_pallas_kernel
 from jshard.sharding.axes import Axes, device_groups
@@ -33,9 +33,9 @@ class Prices:
             return self._collective_seconds(op.collective)
         if TOUCHED in op.params:
             return kernel_seconds(self.hardware, op.params[TOUCHED])
-        # A pipeline's programs are written for one stage.
-        devices = self.axes.mesh.size // self.axes.size(self.axes.stages)
-        return 0 if op.has_effects else _WITH_THE_REST * self._kernel_seconds(op, devices)
+        if op.has_effects:
+            return 0
+        return _WITH_THE_REST * self._kernel_seconds(op, self.axes.stage_devices)
 
     def _kernel_seconds(self, op: Op, devices: int) -> float:
         """Of the matmuls and attention in `op`, whose work `devices` are taken to share."""
@@ -46,7 +46,7 @@ class Prices:
         if is_pallas_kernel(op.params) and (cost := op.params["cost_estimate"]):
             return kernel_seconds(self.hardware, cost.bytes_accessed, "matmul", cost.flops)
         if (op.name in SUMS or is_attention(op)) and (factors := factors_of(op)):
-            bits = 8 if op.name == "dot_general" and len(op.inputs) > 2 else 16
+            bits = 8 if is_fp8_matmul(op) else 16
             return kernel_seconds(self.hardware, 0, factors.kind, factors.flops / devices, bits)
         devices = 1 if op.name == "shard_map" else devices  # Its shapes are one device's already.
         return sum(

@@ -31,12 +31,11 @@ _NEGLIGIBLE = 16  # times smaller than the largest write
 def save_activations(program: Program, first: int, plan: Plan) -> None:
     """Its results from `first` on go into stacks. It comes to take those, a buffer and a slot."""
     axes = plan.axes
-    devices = plan.mesh.size // axes.size(axes.stages)
 
     def put(_: int, stack: jax.Array, x: jax.Array, *index: jax.Array) -> jax.Array:
         return update_in_place(stack, x, index, plan.mesh, axes.stages, add=False)
 
-    touched = [2 * x.size * x.itemsize / devices for x in program.outputs[first:]]
+    touched = [2 * x.size * x.itemsize / axes.stage_devices for x in program.outputs[first:]]
     _into_stacks(program, dict(enumerate(touched, first)), put, 2)
 
 
