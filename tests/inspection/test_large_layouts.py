@@ -21,14 +21,18 @@ def report(mesh, **flags):
     return found
 
 
-def checked_report(mesh, **flags):
-    """The solver must have foreseen it."""
-    subject = job(mesh, **LLAMA | flags)
-    found, plan = subject.inspect(), subject.plan
+def prediction_for(subject):
+    plan = subject.plan
     given = {x: int(getattr(plan, x)) for x in ("zero", "microbatches", "virtual_stages")}
     sizes = ",".join(f"{name}={size}" for name, size in plan.mesh.shape.items())
     flags = dataclasses.replace(subject.flags, **given, mesh=sizes, auto=True, shortlist=0)
-    prediction = make_job(dataclasses.replace(flags, memory="1TiB"), plan.mesh).plan.prediction
+    return make_job(dataclasses.replace(flags, memory="1TiB"), plan.mesh).plan.prediction
+
+
+def checked_report(mesh, **flags):
+    """The solver must have foreseen it."""
+    subject = job(mesh, **LLAMA | flags)
+    found, prediction = subject.inspect(), prediction_for(subject)
     assert prediction.step_ms == pytest.approx(found.step_ms, rel=0.08)
     assert prediction.peak_bytes == pytest.approx(found.peak_bytes, rel=0.15)
     assert (faults(found), found.not_understood) == (set(), ())
@@ -157,7 +161,10 @@ def test_fp8s_scales_do_not_queue_behind_a_pipelines_sends():
 def test_llama3_70b_in_fp8_on_megatrons_layout():
     work = {"model": "llama3-70b", "batch": 32, "seq": 4096, "fp8": True, "remat": "minimal"}
     mesh = {"stage": 4, "data": 2, "model": 4}
-    found = report(mesh, **work, microbatches=16, virtual_stages=5, zero=1)
+    subject = job(mesh, **LLAMA | work, microbatches=16, virtual_stages=5, zero=1)
+    found = subject.inspect()
+    assert found.not_understood == ()
+    assert prediction_for(subject).step_ms == pytest.approx(found.step_ms, rel=0.05)
     assert found.peak_bytes <= 72 * GIB
     assert exposed_share(found) < 0.125
     assert found.compute_ms["other"] < 0.55 * found.compute_ms["matmul"]

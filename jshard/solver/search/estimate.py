@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from jshard.hardware.costs import HOST_SYNC_SECONDS, host_copy_seconds, kernel_seconds
 from jshard.hardware.gpu import Hardware
 from jshard.nn.mixture.layout import travels_in_chunks
+from jshard.nn.self_attention.long import ROUND_ROWS
 from jshard.passes.weights import weights_of
 from jshard.sharding.context_method import choose_split, split_seconds
 from jshard.sharding.plan import Plan
@@ -35,6 +36,7 @@ _CONTEXT_SHARE, _HOST_SHARE = 0.65, 0.65
 _EXPERT_SHARES = 0.4, 0.65, 0.95
 # The host asks whether each of a tick's five phases is due, and again after the usual two.
 _TESTS_A_TICK = 7
+_AWAITED_SCALES = 4  # in a layer's two passes, in replays of Llamas
 
 
 def needs_estimate(plan: Plan) -> bool:
@@ -190,6 +192,7 @@ class _Step:
         # How many times a device runs all the layers, idle ticks included, and what is outside.
         runs = len(schedule.busy_ticks(backward=False)) * self._chunk, schedule.rounds
         work = [*map(self._scaled, cost.in_layers), *self._attention(), *self._experts()]
+        work += self._scales()
         real = plan.microbatches / schedule.stages
         yield "the layers", [x.times(real) for x in work]
         yield "the pipeline's bubble", [x.times(runs[0] - real) for x in work if plan.axes.stages]
@@ -264,15 +267,30 @@ class _Step:
         yield Charge(seconds * share * 2 / 3, Stream.HIDDEN + 1, move)
 
     def _sends(self) -> Iterator[Charge]:
-        """In each tick, four arrays travel: between chunks and to or from the ends, each way."""
-        axes, ticks = self._plan.axes, self._plan.schedule.ticks
-        if axes.stages:
-            size = self._cost.stream_bytes * self._examples / axes.size(axes.tensor)
-            move = Move("collective-permute", axes.stages, size)
-            seconds = self._weights.cluster.time(move).seconds * 4 * ticks
-            # Tensor parallelism's collectives wait behind them, on the one stream.
-            yield from self._partly_hidden(move, seconds, 4 * ticks, 0 if axes.tensor else 1)
-            yield Charge(_TESTS_A_TICK * ticks * HOST_SYNC_SECONDS)
+        """Arrays travel between chunks, and to or from the ends, each way."""
+        plan, axes, schedule = self._plan, self._plan.axes, self._plan.schedule
+        if not axes.stages:
+            return
+        size = self._cost.stream_bytes * self._examples / axes.size(axes.tensor)
+        move = Move("collective-permute", axes.stages, size)
+        # Tensor parallelism's collectives wait behind a whole one, on the one stream.
+        calls, share = 4 * schedule.ticks, 0.0 if axes.tensor else 1.0
+        if axes.tensor and plan.virtual_stages > 1 and plan.overlap:
+            # Those between chunks go in parts, and hide while the other direction has work.
+            hidden = 2 * max(0, len(schedule.busy_ticks(backward=False)) - schedule.crossing)
+            calls = hidden + 2 * (schedule.crossing + (schedule.rounds + 1) * schedule.stages)
+            share = hidden / calls
+        seconds = self._weights.cluster.time(move).seconds * calls
+        yield from self._partly_hidden(move, seconds, calls, share)
+        yield Charge(_TESTS_A_TICK * schedule.ticks * HOST_SYNC_SECONDS)
+
+    def _scales(self) -> list[Charge]:
+        """The all-reduces of FP8's magnitudes that a pipeline's layers wait for."""
+        axes = self._plan.axes
+        if not (axes.stages and axes.tensor and any(p.fp8 for p in self._plan.placements)):
+            return []
+        move = Move("all-reduce", axes.wide(dict.fromkeys([*axes.gradient, *axes.tensor])), 4)
+        return self._weights.sent({move: _AWAITED_SCALES}, Stream.SERIAL, self._cost.layers)
 
     def _attention(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost
@@ -289,9 +307,10 @@ class _Step:
             )
             kind = "all-to-all" if split.head_groups > 1 else "all-gather"
             move = Move(kind, axes.sequence, 2 * tokens * heads.queries * heads.dim / shards)
-            yield from self._partly_hidden(
-                move, seconds, round(6 * cost.attention_layers), _CONTEXT_SHARE
-            )
+            # Only another round of heads can hide them.
+            has_rounds = tokens * heads.queries / shards >= 2 * ROUND_ROWS
+            calls = round(6 * cost.attention_layers)
+            yield from self._partly_hidden(move, seconds, calls, _CONTEXT_SHARE * has_rounds)
 
     def _experts(self) -> Iterator[Charge]:
         axes, cost = self._plan.axes, self._cost
