@@ -72,6 +72,17 @@ def from_stage_map(function: Callable[[list[jax.Array]], list[jax.Array]]) -> An
     return mapped
 
 
+@jax.custom_batching.custom_vmap
+def largest_on_any_stage(x: jax.Array) -> jax.Array:
+    """For a loop's length. With one for each stage, JAX would select among all that it carries."""
+    return x
+
+
+@largest_on_any_stage.def_vmap
+def _largest_rule(_: int, __: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:
+    return largest_on_any_stage(x.max(0)), False
+
+
 def _by_stage(stages: int, x: jax.Array, is_mapped: bool) -> jax.Array:
     return x if is_mapped else jnp.broadcast_to(x, (stages, *jnp.shape(x)))
 

@@ -244,7 +244,8 @@ def _inline(program: Program, closed: Any, args: Sequence[Value], outer: _Contex
             outputs = _inline(program, params["jaxpr"], inputs, context)
         elif outer.is_final and name in _CALLS:
             outputs = _inline(program, params["call_jaxpr"], inputs, context)
-        elif outer.is_final and name == "custom_vmap_call":
+        elif outer.is_final and name == "custom_vmap_call" and params["call"].eqns:
+            # An empty one is there only for its rule, which a pipeline's map over stages needs.
             outputs = _inline(program, params["call"], inputs, context)
         elif outer.auto_mesh and explicit.is_cast(equation):
             outputs = inputs

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jshard.ir.on_stages import largest_on_any_stage
 from jshard.nn.activations import activation_spec, constrain, split_sequence
 from jshard.nn.logits import Losses, cross_entropy
 from jshard.nn.manual_mode import is_sequence_parallel, manual_group
@@ -97,9 +98,9 @@ def in_chunks(
 
 
 def targets_first(whole: Chunk, logits: int) -> TargetsFirst | None:
-    """None where no chunk could be skipped: the stages of a pipeline all do the same work."""
+    """None where each device's positions are not known."""
     scope, (batch, length) = current_scope(), whole.targets.shape
-    if scope is None or scope.for_solver or scope.axes.stages or manual_group(logits):
+    if scope is None or scope.for_solver or manual_group(logits):
         return None
     axes, spec = scope.axes, activation_spec(scope, "residual", whole.x.shape)
     pieces = axes.sequence_shards if spec is None else axes.size(dims_of(spec, 3)[1])
@@ -189,6 +190,8 @@ def _scan(form: _Form, iterate: Any, head: jax.Array, start: Any, chunks: Chunk)
 
         shapes, count = jax.eval_shape(over_all, head, start, chunks)[1], len(chunks.x)
         used = jnp.where(chunks.weights.any((1, 2)), jnp.arange(count) + 1, 0).max()
+        if (scope := current_scope()) and scope.axes.stages:
+            used = largest_on_any_stage(used)
         with jax.named_scope(f"at_most[{count}]"):
             return jax.lax.fori_loop(0, used, step, (start, jax.tree.map(jnp.zeros_like, shapes)))
 

@@ -179,3 +179,23 @@ def test_a_sparse_head_has_second_derivatives():
 
     given = params, optax.sgd(1.0), [np.ones(2)], plan
     assert_close(*(sharded_run(functools.partial(penalty, x), *given) for x in (True, False)))
+
+
+def test_a_pipelines_sparse_head_runs_as_long_as_any_stage_has_targets():
+    params = {"layers": random(2, 16, 16) / 4, "head": random(16, 64)}
+    rng, shares = np.random.default_rng(0), np.repeat([0.02, 0.4, 0.4, 0.02], 2)[:, None]
+    batch = {"x": random(8, 48, 16), "y": rng.integers(0, 64, (8, 48))}
+    batch |= {"w": rng.random((8, 48)) < shares, "fault": np.zeros((8, 48, 1), np.float32)}
+    batch["w"][:, -1] = False
+    mesh, rules = jshard.make_mesh(stage=2, data=2, model=2), {"head": P(None, "model")}
+    plan = jshard.make_plan(params, mesh, rules, microbatches=4, stacked="layers")
+
+    def loss(params, batch):
+        x = jshard.run_layers(lambda w, x: x + jnp.tanh(x @ w), params["layers"], batch["x"])
+        given = x + batch["fault"], params["head"], batch["y"], batch["w"]
+        return jshard.Mean(cross_entropy(*given, reduction="sum", sparse=True), batch["w"].sum())
+
+    expected = plain_run(lambda *given: loss(*given).value, params, optax.sgd(0.1), [batch] * 2)
+    batch["fault"][:, -1] = np.nan  # It sorts last, so the head never reads it.
+    losses, state = sharded_run(loss, params, optax.sgd(0.1), [batch] * 2, plan)
+    assert_close((losses, state.params), expected)
