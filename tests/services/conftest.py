@@ -1,4 +1,4 @@
-"""An S3 server on loopback. Every client gets its address and dummy credentials."""
+"""Buckets' servers on loopback. Every client gets its address and dummy credentials."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import select
 import socket
 import threading
 
+import fsspec
 import pytest
 
 SECRET = "dummy-secret-31415"
@@ -98,3 +99,21 @@ def bucket(gate):
     name = f"bucket-{next(_BUCKETS)}"
     boto3.client("s3", endpoint_url=f"http://127.0.0.1:{gate.port}").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def google_bucket(monkeypatch):
+    from gcp_storage_emulator.server import create_server
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for name, value in {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It would ask Google for the bucket's kind.
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy",
+        "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
+        yield "gs://bucket"

@@ -1,7 +1,8 @@
-"""Checkpoints, logs, data and models in an S3 server."""
+"""Checkpoints, logs, data and models in an S3 server, and in an emulator of Google's."""
 
 import http.server
 import json
+import os
 import signal
 import threading
 import time
@@ -20,6 +21,7 @@ import jshard.models
 from jshard import checkpoints
 from jshard.checkpoints.manifest import list_steps
 from jshard.utils.files import lease
+from jshard.utils.files.buckets import kvstore_of
 from jshard.utils.files.disk import as_path
 from tests.data.samples import json_lines, write_megatron, write_tokenizer
 from tests.released.surface import run
@@ -146,6 +148,52 @@ def test_a_bucket_that_cannot_be_used_is_refused_with_the_cause(bucket, monkeypa
         assert "refused the credentials" in refusal(f"{bucket}/run")
         server.shutdown()
     assert "Could not connect" in refusal(f"{bucket}/run")
+
+
+def test_credentials_for_a_part_of_a_bucket_are_enough(monkeypatch):
+    class OnePrefix(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_ours = "prefix=ours%2F" in self.path
+            self.send_response(200 if is_ours else 403)
+            self.end_headers()
+            refusal = b"<Error><Code>AccessDenied</Code></Error>"
+            self.wfile.write(b"<ListBucketResult/>" if is_ours else refusal)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), OnePrefix) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        with pytest.raises(jshard.ShardingError, match="refused the credentials"):
+            as_path("s3://shared/theirs/run")
+        assert as_path("s3://shared/ours/*.bin").name == "*.bin"
+        server.shutdown()
+
+
+def test_arrays_go_to_the_server_that_a_profile_names(bucket, gate, monkeypatch):
+    server = f"http://127.0.0.1:{gate.port}"
+    Path("profile").write_text(f"[default]\nendpoint_url = {server}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", "profile")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert kvstore_of(as_path(f"{bucket}/run"))["endpoint"] == server
+
+
+def test_a_corpus_and_checkpoints_in_googles_storage(google_bucket, monkeypatch):
+    with pytest.raises(jshard.ShardingError, match="it does not exist"):
+        as_path("gs://missing/run")
+    folder, server = as_path(f"{google_bucket}/run"), os.environ["STORAGE_EMULATOR_HOST"]
+    monkeypatch.delenv("TENSORSTORE_GCS_HTTP_URL")
+    kvstore_of(folder)
+    assert os.environ["TENSORSTORE_GCS_HTTP_URL"] == server
+
+    np.arange(256, dtype=np.uint16).tofile("corpus.bin")
+    as_path(f"{google_bucket}/corpus.bin").write_bytes(Path("corpus.bin").read_bytes())
+    there, here = (jshard.data.read(x, seq=8) for x in (f"{google_bucket}/*.bin", "corpus.bin"))
+    jax.tree.map(np.testing.assert_array_equal, there.batches(4)[3], here.batches(4)[3])
+    for step in (1, 2):
+        with checkpoints.Checkpoints(folder, keep=1) as saved:
+            saved.save(state_on(step, data=8))
+    assert list_steps(folder) == [2]
+    restored = checkpoints.load(folder, state_on(data=2, model=4))
+    jax.tree.map(np.testing.assert_array_equal, restored.state, state_on(2))
 
 
 def test_two_processes_from_scratch_outlive_a_kill_in_a_save_and_an_outage(bucket, gate, tmp_path):
