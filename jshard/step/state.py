@@ -22,7 +22,7 @@ from jshard.utils.errors import ShardingError
 from jshard.utils.runtime import compile_cache
 from jshard.utils.runtime.dispatch import paced
 from jshard.utils.statics import Statics
-from jshard.utils.trees import PyTree
+from jshard.utils.trees import PyTree, is_scales
 
 
 class TrainState(struct.PyTreeNode):
@@ -155,6 +155,12 @@ def _creator(abstract: AbstractParams, tx: optax.GradientTransformation, plan: P
 
 
 def _master(x: jax.Array, placement: Placement, plan: Plan) -> jax.Array:
+    if is_scales(placement.path):
+        # They are made from their matrix, so XLA should move them only once they are finished.
+        kernel = f"{placement.path.removesuffix('scales')}kernel"
+        for p in plan.placements:
+            if p.path == kernel and len(p.shape) == x.ndim:
+                x = plan.axes.constrain(x, p.stored)
     x = plan.axes.constrain(x, placement.stored)
     if placement.own_dtype is not None:
         return x.astype(placement.dtype)

@@ -166,6 +166,11 @@ def _with_stacked_siblings(leaves: list[Leaf]) -> list[Leaf]:
     ]
 
 
+def is_scales(path: str) -> bool:
+    """Whether these scale the groups of a quantized `kernel` beside them."""
+    return path.endswith("/scales")
+
+
 def bytes_of(size: int, dtype: Any) -> int:
     """Of `size` elements on a device, where two of int4 share a byte."""
     return -(-size // 2) if dtype in (jnp.int4, jnp.uint4) else size * dtype.itemsize

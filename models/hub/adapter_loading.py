@@ -39,7 +39,7 @@ from jshard.utils.current_mesh import no_mesh
 from jshard.utils.errors import ShardingError, ShardingWarning
 from jshard.utils.files import hub as files
 from jshard.utils.runtime.dispatch import paced
-from jshard.utils.trees import describe_leaves
+from jshard.utils.trees import describe_leaves, is_scales
 
 
 @no_mesh()
@@ -156,7 +156,7 @@ class _Reader:
     def with_whole_weights(self, model: Decoder) -> tuple[Decoder, set[str]]:
         """The model with the weights that the adapter holds whole, and which of those train."""
         leaves, (values, structure) = describe_leaves(model), jax.tree.flatten(model)
-        tensors = tensors_of([x for x in leaves if not x.path.endswith("/scales")], model.config)
+        tensors = tensors_of([x for x in leaves if not is_scales(x.path)], model.config)
         whole, trained = self._of_base | self._saved, set()
         for i, leaf in enumerate(leaves):
             wanted, shape = tensors.get(leaf.path, []), leaf.shape[leaf.stacked :]

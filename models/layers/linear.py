@@ -17,7 +17,7 @@ from flax import nnx
 
 from jshard.models.layers.sequence_chunks import by_token
 from jshard.nn import ExpertMatrix
-from jshard.utils.trees import is_variable, nodes_with_paths, variables_by_path
+from jshard.utils.trees import is_scales, is_variable, nodes_with_paths, variables_by_path
 
 # With more, each group's sums take longer to write than a wide weight does.
 _FEW_TOKENS = 16
@@ -175,7 +175,7 @@ def widened(integers: Any, scales: Any, xp: Any = jnp) -> Any:
 
 
 def is_quantized(tree: Any) -> bool:
-    return any(path.endswith("/scales") for path in variables_by_path(tree))
+    return any(map(is_scales, variables_by_path(tree)))
 
 
 def lora_of(module: Any) -> Adapter | None:

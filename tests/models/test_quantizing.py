@@ -60,6 +60,16 @@ def test_loading_gives_the_same_bits_on_any_mesh_in_shards(tmp_path):
         models.add_lora(whole, train="layers/mlp/up/kernel")
 
 
+def test_a_state_is_born_quantized_with_the_same_bits_and_no_replication(capfd):
+    def create():
+        return models.quantize(models.create("llama-tiny", layers=1, scan=True), "int8")
+
+    plan = jshard.make_plan(create, jshard.make_mesh(data=4, model=2), models.rules(create))
+    found = jshard.init_state(create, optax.sgd(0.1), plan).params
+    assert "involuntary full remat" not in capfd.readouterr().err.lower()
+    assert_close(found, jax.jit(create)(), 0)
+
+
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -15,7 +15,7 @@ from jshard.utils.errors import ShardingWarning, nearest
 from jshard.utils.partition_specs import axes_in
 from jshard.utils.patterns import fold, matches
 from jshard.utils.text import format_bytes, some_of
-from jshard.utils.trees import Leaf
+from jshard.utils.trees import Leaf, is_scales
 
 LARGE_BYTES = 2**20
 
@@ -109,7 +109,7 @@ def narrower_weights(plan: Plan, option: Callable[..., str]) -> str:
     trained = sum(plan.placements[i].stored_bytes(plan.axes) for i in plan.trained)
     floating = (p for p in plan.placements if jnp.issubdtype(p.dtype, jnp.floating))
     frozen = sum(p.stored_bytes(plan.axes) for p in floating if not p.trainable)
-    if frozen > trained and all(not p.path.endswith("/scales") for p in plan.placements):
+    if frozen > trained and not any(is_scales(p.path) for p in plan.placements):
         setting = option("quantize", "int4")
         return f" At some cost in accuracy, {setting} stores frozen matrices in 4 bits."
     if trained > frozen and plan.state_dtype is None:
