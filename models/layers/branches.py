@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jshard.nn.token_gather import take_tokens
+
 
 class Branches(NamedTuple):
     """Whatever treats each token alone runs on the row. Only a mixer sees the texts whole."""
@@ -33,20 +35,19 @@ class Branches(NamedTuple):
 
     def previous(self, x: jax.Array) -> jax.Array:
         """For each token, `x` at the one before it in its text."""
-        return _picked(x, _picked(jax.lax.collapse(self.places, 1), jnp.maximum(self.first - 1, 0)))
+        return _in_row(x[:, None], _in_row(self.places, jnp.maximum(self.first - 1, 0)))
 
     def mix(self, mixer: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) -> jax.Array:
-        texts = [jax.lax.collapse(_picked(x, self.places), 0, 2) for x in arrays]
-        mixed = mixer(
-            *texts, **options | {"documents": None}
-        )  # Padding comes after all it could harm.
-        return _picked(mixed.reshape(len(self.places), -1, *mixed.shape[2:]), self.first)
+        texts = [jax.lax.collapse(take_tokens(x[:, None], self.places), 0, 2) for x in arrays]
+        # Padding comes after all that it could harm.
+        mixed = mixer(*texts, **options | {"documents": None})
+        return _in_row(mixed.reshape(*self.places.shape, *mixed.shape[2:]), self.first)
 
 
 def by_text(x: jax.Array, places: jax.Array) -> jax.Array:
     """From a number for each token of a row to `[batch, texts, length]`, with 0 for padding."""
-    return jnp.where(places < 0, 0, _picked(x, jnp.maximum(places, 0)))
+    return jnp.where(places < 0, 0, take_tokens(x[:, None], jnp.maximum(places, 0)))
 
 
-def _picked(x: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, own: row.at[own].get(mode="clip"))(x, places)
+def _in_row(texts: jax.Array, places: jax.Array) -> jax.Array:
+    return take_tokens(texts, places[:, None])[:, 0]

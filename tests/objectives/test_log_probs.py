@@ -2,12 +2,14 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jshard
 import jshard.models
 from jshard.data.examples import Shape, shared_row
 from jshard.models.layers.branches import by_text
+from tests.helpers import assert_matches_plain_run
 from tests.objectives.samples import from_whole_logits
 
 
@@ -32,6 +34,26 @@ def test_texts_that_share_a_prompt_score_as_they_do_alone(preset):
     *found, expected = three_ways(model)
     assert np.count_nonzero(expected) == 6
     np.testing.assert_allclose(found, [expected] * 2, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"context": 4, "model": 2}, {"stage": 2, "context": 4}])
+def test_shared_prompts_cross_the_context_axis_without_being_made_whole(sizes, capfd):
+    model = jax.jit(lambda: jshard.models.create("llama-tiny", scan=True))()
+    texts = [([5, 6, 7, 8, 9], [[9, 10, 11], [12, 3]]), ([4], [range(1, 8), [2, 3, 4]])]
+    rows = [shared_row(prompt, [*map(list, rests)], Shape(16, 2, 8)) for prompt, rests in texts]
+    batch = jax.tree.map(lambda *xs: np.stack(xs), *rows)
+
+    def loss(model, batch):
+        chosen, rejected = by_text(jshard.models.log_probs(model, batch), batch["branches"]).T.sum(
+            0
+        )
+        return (rejected - 2 * chosen).mean() / 10
+
+    mesh, options = jshard.make_mesh(**sizes), {"microbatches": sizes.get("stage", 1)}
+    plan = jshard.make_plan(model, mesh, jshard.models.rules(model), **options)
+    assert_matches_plain_run(loss, model, optax.sgd(0.1), [batch], plan)
+    assert "involuntary full remat" not in capfd.readouterr().err.lower()
 
 
 def test_branches_with_segments_are_refused():
