@@ -34,8 +34,10 @@ class BudgetFlags:
     def __post_init__(self) -> None:
         if self.tokens is not None:
             parse_tokens(self.tokens)
-        if self.price is not None and not (self.tokens and math.isfinite(self.price)):
-            raise ShardingError("--price must be a finite number, and needs --tokens.")
+        if self.price is not None and not math.isfinite(self.price):
+            raise ShardingError(f"--price must be a finite number, not {self.price}.")
+        if self.price is not None and self.tokens is None:
+            raise ShardingError("--price needs --tokens, the length of the run to price.")
 
 
 def budget(

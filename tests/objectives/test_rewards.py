@@ -18,7 +18,7 @@ from tests.objectives.samples import said
 from tests.scripts.runs import Run, numbers, rows, saved_steps, tiny_job
 
 REWARDS = """
-import pathlib
+import asyncio, pathlib
 
 def letters(completions, **_):
     return [sum("a" <= x <= "z" for x in text) for text in completions]
@@ -29,6 +29,14 @@ def only_odd(completions, odd, **_):
 def echo(**given):
     pathlib.Path("given.txt").write_text(repr(given))
     return [0, 1]
+
+def named(completions, level): return [len(x) for x in level]
+
+loops = set()
+async def later(completions, **_):
+    await asyncio.sleep(0)
+    loops.add(asyncio.get_running_loop())
+    return [len(loops), len(completions)]
 
 def raises(**_): return 1 / 0
 def exits(**_): raise SystemExit
@@ -76,6 +84,13 @@ def test_a_reward_is_called_as_trl_calls_it(base):
     )
     reward(text, ["a", "b"], [[1], [2]])
     assert "'prompts': ['Q', 'Q'], 'completions': ['a', 'b']" in Path("given.txt").read_text()
+
+
+def test_a_reward_may_be_async_or_take_only_some_arguments():
+    (prompt,) = read([{"prompt": "Q", "level": "hard"}]).examples
+    rewards = RewardFunctions(["rewards.py:later", "rewards.py:named"])
+    for _ in range(2):
+        assert rewards(prompt, ["a", "b"], [[1], [2]]) == [[1, 4], [2, 4]]
 
 
 @pytest.mark.parametrize(

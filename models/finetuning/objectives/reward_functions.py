@@ -1,9 +1,13 @@
 """The user's rewards, called as TRL calls them."""
 
+import asyncio
 import copy
+import functools
+import inspect
 import math
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jshard import ShardingError
@@ -36,7 +40,7 @@ class RewardFunctions:
             what = f"The reward {entry}, on the prompt at {prompt.place},"
             try:
                 with watchdog.waiting_for(what):
-                    given = function(**copy.deepcopy(arguments))
+                    given = _called(function, arguments)
             except (Exception, SystemExit) as error:
                 raise ShardingError(f"{what} failed:\n{traceback.format_exc(-3)}") from error
             found.append(_as_numbers(given, len(texts), what))
@@ -44,6 +48,25 @@ class RewardFunctions:
         if any(all(map(math.isnan, own)) for own in rewards):
             raise ShardingError(f"Every reward gave None for the prompt at {prompt.place}.")
         return rewards
+
+
+def _called(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """With all the arguments, or with those that it names if it takes no others."""
+    parameters = inspect.signature(function).parameters
+    if all(x.kind != x.VAR_KEYWORD for x in parameters.values()):
+        arguments = {name: x for name, x in arguments.items() if name in parameters}
+    given = function(**copy.deepcopy(arguments))
+    if inspect.iscoroutine(given):
+        return asyncio.run_coroutine_threadsafe(given, _event_loop()).result()
+    return given
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client's connections belong to the loop that made them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _as_numbers(given: Any, count: int, what: str) -> list[float]:

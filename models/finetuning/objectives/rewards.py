@@ -70,10 +70,12 @@ class Rewards(WithReference):
             "ended": Mean(batch["ended"].sum(), texts),
         }
         entries = self.flags.reward or ()
-        for i, entry in enumerate(entries if len(entries) > 1 else ()):
+        names = [entry.rpartition(":")[2] for entry in entries if len(entries) > 1]
+        for i, name in enumerate(names):
+            name += f"_{i + 1}" * (names.count(name) > 1)
             own = by_function[..., i]
             applies = ~jnp.isnan(own) & is_group[:, None]
-            found[f"reward_{entry.rpartition(':')[2]}"] = Mean(jnp.nansum(own), applies.sum())
+            found[f"reward_{name}"] = Mean(jnp.nansum(own), applies.sum())
         return found
 
     def sizes(self, seq: int) -> Sizes:
