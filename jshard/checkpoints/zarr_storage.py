@@ -17,6 +17,11 @@ from jshard.utils.runtime import processes, watchdog
 
 # An object is sent in one request, and is sent again whole if that fails.
 _CHUNK_BYTES = 2**28
+# TensorStore's codes for faults of the server or the network, which say nothing of the objects.
+_NOT_DAMAGE = (
+    *("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "CANCELLED"),
+    *("PERMISSION_DENIED", "UNAUTHENTICATED", "INTERNAL", "UNKNOWN"),
+)
 
 
 class Writer:
@@ -82,7 +87,7 @@ def read(path: Any, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax
         reads = {name: _start_reads(stores[name].result(), x) for name, x in wanted.items()}
         return {name: _placed(reads.pop(name), x) for name, x in wanted.items()}
     except ValueError as error:
-        if str(error).startswith(("UNAVAILABLE", "ABORTED", "PERMISSION", "UNAUTH", "DEADLINE")):
+        if str(error).startswith(_NOT_DAMAGE):
             raise OSError(f"its server gave {str(error).partition(':')[0]}") from None
         raise Damaged("its arrays cannot be read") from error
 
