@@ -36,6 +36,7 @@ _CONTEXT_SHARE, _HOST_SHARE = 0.65, 0.65
 _EXPERT_SHARES = 0.4, 0.65, 0.95
 # The host asks whether each of a tick's five phases is due, and again after the usual two.
 _TESTS_A_TICK = 7
+_SEND_ROOM = 0.1  # the longest stretch between a layer's collectives, as a share of its two passes
 _AWAITED_SCALES = 4  # in a layer's two passes, in replays of Llamas
 
 
@@ -273,15 +274,16 @@ class _Step:
             return
         size = self._cost.stream_bytes * self._examples / axes.size(axes.tensor)
         move = Move("collective-permute", axes.stages, size)
+        seconds = self._weights.cluster.time(move).seconds
         # Tensor parallelism's collectives wait behind a whole one, on the one stream.
         calls, share = 4 * schedule.ticks, 0.0 if axes.tensor else 1.0
         if axes.tensor and plan.virtual_stages > 1 and plan.overlap:
-            # Those between chunks go in parts, and hide while the other direction has work.
-            hidden = 2 * max(0, len(schedule.busy_ticks(backward=False)) - schedule.crossing)
-            calls = hidden + 2 * (schedule.crossing + (schedule.rounds + 1) * schedule.stages)
-            share = hidden / calls
-        seconds = self._weights.cluster.time(move).seconds * calls
-        yield from self._partly_hidden(move, seconds, calls, share)
+            # Those beside a chunk go in parts, which hide if they fit between those collectives.
+            in_parts = 2 * len(schedule.busy_ticks(backward=False))
+            calls = in_parts + 2 * (schedule.crossing + (schedule.rounds + 1) * schedule.stages)
+            computing = sum(self._scaled(x).seconds for x in self._cost.in_layers if not x.move)
+            share = in_parts / calls * (seconds < _SEND_ROOM * computing * self._chunk)
+        yield from self._partly_hidden(move, seconds * calls, calls, share)
         yield Charge(_TESTS_A_TICK * schedule.ticks * HOST_SYNC_SECONDS)
 
     def _scales(self) -> list[Charge]:
