@@ -170,6 +170,19 @@ def test_llama3_70b_in_fp8_on_megatrons_layout():
     assert found.compute_ms["other"] < 0.55 * found.compute_ms["matmul"]
 
 
+@pytest.mark.parametrize(
+    ("mesh", "flags"),
+    [
+        ({"stage": 2, "data": 2, "model": 2}, {"batch": 8, "microbatches": 4, "lora_rank": 8}),
+        ({"data": 4, "model": 2}, {"batch": 8, "objective": "dpo"}),
+        ({"context": 8}, {"batch": 4, "objective": "dpo"}),
+    ],
+)
+def test_the_partitioner_moves_no_saved_stack_and_no_shared_prompt(mesh, flags):
+    found = {finding.code for finding in report(mesh, layers=2, seq=4096, **flags).findings}
+    assert not found & {"all-to-all", "sequence-traffic", "full-rematerialization"}
+
+
 def test_the_solver_foresees_sends_that_hold_up_tensor_parallelism():
     work = {"batch": 64, "seq": 2048, "microbatches": 64, "remat": "full", "shortlist": 0}
     flags = JobFlags(**LLAMA | work, mesh="stage=16,model=2", auto=True)

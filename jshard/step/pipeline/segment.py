@@ -21,6 +21,7 @@ from jshard.sharding.layout import Placement
 from jshard.sharding.plan import Plan
 from jshard.step.pipeline.stack_kernels import (
     add_gradients,
+    constrain_saved,
     in_row_order,
     read_weights,
     save_activations,
@@ -112,7 +113,9 @@ class Segment:
         saved = [x for x in at_hand if x in read]
         lasting = [Value(x.shape) if x in varying else x for x in weights]
         backward = joint.part([*lasting, *constants, *saved, *cotangents], gradients)
-        return joint.part(given, [*results, *saved]), backward
+        forward = joint.part(given, [*results, *saved])
+        constrain_saved(forward, backward)
+        return forward, backward
 
     def on_stacks(
         self, apart: tuple[Program, Program], beside: Sequence[Op] = ()

@@ -5,6 +5,7 @@ more. Left to XLA, that is done while nothing travels.
 """
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,6 +26,8 @@ from jshard.sharding.specs import shard_size
 from jshard.utils.partition_specs import axes_in, spec_of
 
 _FLOAT32_BYTES = 4
+# Tensor parallelism cuts an activation into chunks of tokens with these.
+_TAKING_TOKENS = (*IDENTITIES, "stop_gradient", "reshape", "slice", "squeeze")
 _NEGLIGIBLE = 16  # times smaller than the largest write
 
 
@@ -37,6 +40,27 @@ def save_activations(program: Program, first: int, plan: Plan) -> None:
 
     touched = [2 * x.size * x.itemsize / axes.stage_devices for x in program.outputs[first:]]
     _into_stacks(program, dict(enumerate(touched, first)), put, 2)
+
+
+def constrain_saved(forward: Program, backward: Program) -> None:
+    """Repeat the constraint of each activation that `backward` is given.
+
+    Or XLA may lay its stack out to suit the reader, and move all of that for every write.
+    """
+    constraints: dict[Value, Op] = {}
+    for op in forward.ops:
+        if op.name == "sharding_constraint":
+            constraints[op.outputs[0]] = op
+        elif op.name in _TAKING_TOKENS and op.inputs[0] in constraints:
+            constraints[op.outputs[0]] = constraints[op.inputs[0]]
+    for i, x in enumerate(backward.inputs):
+        if x in constraints and _has_features_of(x, constraints[x].outputs[0]):
+            backward.inputs[i] = read = dataclasses.replace(x)
+            backward.ops.insert(0, dataclasses.replace(constraints[x], inputs=[read], outputs=[x]))
+
+
+def _has_features_of(x: Value, whole: Value) -> bool:
+    return len(x.shape) == len(whole.shape) > 2 and x.shape[2:] == whole.shape[2:]
 
 
 def add_gradients(
