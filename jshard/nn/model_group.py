@@ -105,7 +105,7 @@ class Group:
     def spec(self, tokens: tuple[int, ...], dim: int | None) -> PartitionSpec:
         """`tokens`, as `[batch, seq]`, over their axes if those divide; `dim` over the group."""
         axes = self.axes
-        dims = [axes.batch if tokens[0] % axes.batch_shards == 0 else ()]
+        dims = [axes.batch_for(tokens[0])]
         if len(tokens) > 1:
             divides = tokens[1] % (axes.sequence_shards * self.size) == 0
             dims.append(axes.sequence if divides else ())

@@ -30,7 +30,7 @@ def take_tokens(x: jax.Array, places: jax.Array) -> jax.Array:
     def on_shards(x: jax.Array, places: jax.Array) -> jax.Array:
         return traded(_taken(traded(x, x.ndim - 1, 2), places), 2, x.ndim - 1)
 
-    batch = axes.batch if len(x) % axes.batch_shards == 0 else ()
+    batch = axes.batch_for(len(x))
     stretch = spec_of([batch, (), sequence, heads])
     specs = stretch, spec_of([batch])
     return jax.shard_map(on_shards, mesh=axes.mesh, in_specs=specs, out_specs=stretch)(x, places)

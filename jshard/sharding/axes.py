@@ -168,6 +168,10 @@ class Axes:
     def sequence_shards(self) -> int:
         return self.size(self.sequence)
 
+    def batch_for(self, rows: int) -> tuple[str, ...]:
+        """The axes that split the batch, or none if they do not divide so many rows."""
+        return self.batch if rows % self.batch_shards == 0 else ()
+
     def with_batch_axes(self, names: Sequence[str], named: Collection[str]) -> list[str]:
         """In an activation's spec, `data` stands for all the standard axes that split the batch.
 

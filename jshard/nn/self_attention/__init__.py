@@ -237,7 +237,7 @@ def head_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[tuple[str, ...], tu
     """The mesh axes that split the batch, and the heads, of queries of this shape."""
     spec = _heads_spec(scope, shape)
     if spec is None:
-        return _batch_axes(scope, shape), ()
+        return scope.axes.batch_for(shape[0]), ()
     batch, _, heads, _ = dims_of(spec, 4)
     kept = [tuple(x for x in names if x not in scope.axes.sequence) for names in (batch, heads)]
     return kept[0], kept[1]
@@ -251,11 +251,8 @@ def _heads_spec(scope: Scope, shape: tuple[int, ...]) -> PartitionSpec | None:
         return spec
     heads = [axis] if axis and not is_solvers and shape[2] % scope.axes.size([axis]) == 0 else []
     sequence = scope.axes.sequence if shape[1] >= scope.axes.sequence_shards else ()
-    return spec_of([_batch_axes(scope, shape), sequence, heads, ()]) if heads or sequence else None
-
-
-def _batch_axes(scope: Scope, shape: tuple[int, ...]) -> tuple[str, ...]:
-    return scope.axes.batch if shape[0] % scope.axes.batch_shards == 0 else ()
+    batch = scope.axes.batch_for(shape[0])
+    return spec_of([batch, sequence, heads, ()]) if heads or sequence else None
 
 
 def as_heads(scope: Scope | None, x: jax.Array) -> jax.Array:

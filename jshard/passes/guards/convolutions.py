@@ -83,7 +83,7 @@ def _on_shards(
     is_summed = params["batch_group_count"] > 1
     count = "batch_group_count" if is_summed else "feature_group_count"
     examples = image.shape[dims.lhs_spec[is_summed]]
-    by_example = axes.wide(axes.batch) if examples % axes.batch_shards == 0 else ()
+    by_example = axes.wide(axes.batch_for(examples))
     by_group: tuple[str, ...] = ()
     for name in axes.wide((*axes.batch, *axes.tensor)):
         if name not in by_example and params[count] % axes.size((*by_group, name)) == 0:
